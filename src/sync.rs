@@ -1,0 +1,55 @@
+//! The one door to locks, atomics and threads, so that a model checker can replace them.
+//!
+//! No user code runs under a lock of ours, so poisoning carries no information and is ignored.
+
+use std::sync::PoisonError;
+use std::time::Instant;
+use std::{sync as imp, thread as imp_thread};
+
+pub(crate) use imp::{MutexGuard, atomic};
+pub(crate) use std::thread_local;
+
+pub(crate) mod thread {
+    pub(crate) use super::imp_thread::*;
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct Mutex<T>(imp::Mutex<T>);
+
+impl<T> Mutex<T> {
+    pub(crate) const fn new(value: T) -> Self {
+        Self(imp::Mutex::new(value))
+    }
+
+    #[inline]
+    pub(crate) fn lock(&self) -> MutexGuard<'_, T> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct Condvar(imp::Condvar);
+
+impl Condvar {
+    /// Waits for a notification, or until `deadline` if there is one. May wake for no reason.
+    pub(crate) fn wait<'a, T>(
+        &self,
+        guard: MutexGuard<'a, T>,
+        deadline: Option<Instant>,
+    ) -> MutexGuard<'a, T> {
+        let Some(deadline) = deadline else {
+            return self.0.wait(guard).unwrap_or_else(PoisonError::into_inner);
+        };
+        let left = deadline.saturating_duration_since(Instant::now());
+        let woken = self.0.wait_timeout(guard, left);
+        woken.unwrap_or_else(PoisonError::into_inner).0
+    }
+
+    pub(crate) fn notify_one(&self) {
+        self.0.notify_one();
+    }
+
+    pub(crate) fn notify_all(&self) {
+        self.0.notify_all();
+    }
+}
