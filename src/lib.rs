@@ -2,6 +2,9 @@
 
 mod event;
 #[allow(dead_code, unused_imports)]
+mod store;
+#[allow(dead_code, unused_imports)]
 mod sync;
 
 pub use event::{Event, Key, Supertypes};
+pub use store::{Fsync, Headers, Position, Record, TopicError, WhenFull};

@@ -1,0 +1,111 @@
+use std::error::Error;
+use std::io;
+use std::ops::Range;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use super::Position;
+
+/// Why a call on a broker, topic or reader failed.
+#[derive(Debug, Clone, thiserror::Error)]
+#[non_exhaustive]
+#[allow(missing_docs, reason = "each variant's text names its fields")]
+pub enum TopicError {
+    /// `name` cannot name a topic, group or pattern, for this `reason`.
+    #[error("the name {name:?} is refused: {reason}")]
+    InvalidName { name: String, reason: String },
+    /// `setting` has a value that is not allowed, for this `reason`.
+    #[error("invalid `{setting}`: {reason}")]
+    InvalidSetting {
+        setting: &'static str,
+        reason: String,
+    },
+    /// The `store` cannot do `what` was asked.
+    #[error("the {store} store does not support {what}")]
+    Unsupported { store: &'static str, what: String },
+    /// The `topic` was never created, or has been deleted.
+    #[error("there is no topic {topic:?}: it was never created, or has been deleted")]
+    UnknownTopic { topic: String },
+    /// The `group` has no offsets in the `topic`.
+    #[error("topic {topic:?} has no group {group:?}")]
+    UnknownGroup { topic: String, group: String },
+    /// The `topic` `holds` one event type in this process, and another was `asked` for.
+    #[error("topic {topic:?} holds `{holds}`, not `{asked}`")]
+    WrongType {
+        topic: String,
+        holds: &'static str,
+        asked: &'static str,
+    },
+    /// The `topic` `has` one number of partitions, and another was `asked` for.
+    #[error("topic {topic:?} has {has} partitions, not {asked}")]
+    PartitionCount { topic: String, has: u32, asked: u32 },
+    /// `partition` is not one of the topic's `partitions`.
+    #[error("there is no partition {partition}: the topic has {partitions}, numbered from 0")]
+    PartitionOutOfRange { partition: u32, partitions: u32 },
+    /// `position` lies past its partition's `end`.
+    #[error("{position} is past the partition's end, {end}")]
+    OffsetOutOfRange { position: Position, end: u64 },
+    /// The store keeps bytes, and the `topic` was given no codec.
+    #[error("topic {topic:?} needs a codec: add `.json()`, `.postcard()` or `.codec(..)`")]
+    MissingCodec { topic: String },
+    /// The codec could not encode the event.
+    #[error("the event could not be encoded: {reason}")]
+    Encode { reason: String },
+    /// The record at `position` does not decode. The next poll goes on after it.
+    #[error("the record at {position} does not decode: {reason}")]
+    Decode { position: Position, reason: String },
+    /// The record's key, headers and value come to `size` bytes, over the `limit`.
+    #[error("the record is {size} bytes, over the limit of {limit} (`max_record_bytes`)")]
+    TooLarge { size: usize, limit: usize },
+    /// The `partition` holds as many unread records as it may.
+    #[error("partition {partition} is full of records that a reader has yet to read")]
+    Full { partition: u32 },
+    /// Retention removed the offsets `missed` from the `partition` before they were read. The next
+    /// poll goes on at the oldest record kept.
+    #[error("retention removed offsets {missed:?} of partition {partition} before they were read")]
+    Gap { partition: u32, missed: Range<u64> },
+    /// The `partition` went to another member, so what was polled from it is not committed.
+    #[error("the commit is refused: partition {partition} went to another member of the group")]
+    Fenced { partition: u32 },
+    /// Another member of the group reads the `partition`.
+    #[error("partition {partition} is not assigned to this member of the group")]
+    NotAssigned { partition: u32 },
+    /// The `group` has members, so its offsets cannot be changed from outside.
+    #[error("group {group:?} has members: end them before changing its offsets")]
+    GroupActive { group: String },
+    /// The broker has been shut down.
+    #[error("the broker is shut down")]
+    Closed,
+    /// The store did not answer in time, for this `reason`. Nothing was written.
+    #[error("the store is unavailable: {reason}")]
+    Unavailable { reason: String },
+    /// The record may or may not have been written, for this `reason`.
+    #[error("the record may or may not have been written: {reason}")]
+    Indeterminate { reason: String },
+    /// The `file` is damaged at byte `offset`, for this `reason`.
+    #[error("{file:?} is damaged at byte {offset}: {reason}")]
+    Damaged {
+        file: PathBuf,
+        offset: u64,
+        reason: String,
+    },
+    /// Another broker owns the directory at `path`.
+    #[error("{path:?} is in use by another broker")]
+    Locked { path: PathBuf },
+    /// The operating system refused to `action` the file or directory at `path`.
+    #[error("could not {action} {path:?}: {error}")]
+    Io {
+        action: &'static str,
+        path: PathBuf,
+        error: Arc<io::Error>,
+    },
+    /// Any other failure of the store or the system.
+    #[error(transparent)]
+    Other(Arc<dyn Error + Send + Sync>),
+}
+
+impl TopicError {
+    pub(crate) fn other(error: impl Into<Box<dyn Error + Send + Sync>>) -> Self {
+        Self::Other(error.into().into())
+    }
+}

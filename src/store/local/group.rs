@@ -1,0 +1,248 @@
+//! A consumer group: who reads which partition, and how one changes hands.
+//!
+//! Each partition has an `owner`, and a `target` chosen by [`balance`]. It goes to its target as
+//! soon as it is not `busy`, that is, once its owner has no record of it in hand. The owner is told
+//! through its [`Seat`], and learns from `lost` what it must forget.
+
+use std::collections::BTreeMap;
+use std::mem;
+use std::sync::Arc;
+use std::task::Waker;
+
+use super::balance::balance;
+use super::{Offsets, Storage, shared_offsets};
+use crate::store::{Position, Result};
+use crate::sync::Mutex;
+use crate::sync::atomic::AtomicBool;
+use crate::sync::atomic::Ordering::{Relaxed, SeqCst};
+
+pub(super) struct Group {
+    name: String,
+    /// Written under `state`.
+    pub(super) commits: Offsets,
+    state: Mutex<State>,
+    /// Orders saves, so that an older snapshot never replaces a newer one.
+    saving: Mutex<()>,
+}
+
+struct State {
+    members: BTreeMap<u64, Member>,
+    targets: Vec<Option<u64>>,
+    owners: Vec<Option<u64>>,
+    busy: Vec<bool>,
+}
+
+#[derive(Default)]
+struct Member {
+    seat: Arc<Seat>,
+    lost: Vec<u32>,
+    waker: Option<Waker>,
+}
+
+/// What a member checks without the group's lock.
+#[derive(Default)]
+pub(super) struct Seat {
+    pub(super) revoked: AtomicBool,
+    pub(super) granted: AtomicBool,
+}
+
+/// The members to wake once no lock is held.
+#[must_use]
+#[derive(Default)]
+pub(super) struct Moved(Vec<Waker>);
+
+impl Moved {
+    pub(super) fn wake(self) {
+        self.0.into_iter().for_each(Waker::wake);
+    }
+}
+
+impl Group {
+    pub(super) fn new(name: &str, offsets: &[u64]) -> Self {
+        Self {
+            name: name.to_owned(),
+            commits: shared_offsets(offsets),
+            state: Mutex::new(State {
+                members: BTreeMap::new(),
+                targets: vec![None; offsets.len()],
+                owners: vec![None; offsets.len()],
+                busy: vec![false; offsets.len()],
+            }),
+            saving: Mutex::default(),
+        }
+    }
+
+    pub(super) fn offsets(&self) -> Vec<u64> {
+        self.commits.iter().map(|next| next.load(Relaxed)).collect()
+    }
+
+    pub(super) fn is_active(&self) -> bool {
+        !self.state.lock().members.is_empty()
+    }
+
+    pub(super) fn save(&self, storage: &impl Storage, durable: bool) -> Result<()> {
+        let _saving = self.saving.lock();
+        storage.save_group(&self.name, &self.offsets(), durable)
+    }
+
+    pub(super) fn join(&self, id: u64) -> (Arc<Seat>, Moved) {
+        let mut state = self.state.lock();
+        let seat = state.members.entry(id).or_default().seat.clone();
+        (seat, state.rebalance())
+    }
+
+    pub(super) fn leave(&self, id: u64) {
+        let mut state = self.state.lock();
+        let member = state.members.remove(&id);
+        state.put_down_all(id);
+        let moved = state.rebalance();
+        drop(state);
+        drop(member);
+        moved.wake();
+    }
+
+    /// Has `waker` woken whenever this member gains or must give up a partition.
+    pub(super) fn listen(&self, id: u64, waker: &Waker) {
+        let _replaced = self.state.lock().member(id).waker.replace(waker.clone());
+    }
+
+    /// Starts `next` at the commit in each partition that the member has gained.
+    pub(super) fn adopt(&self, id: u64, next: &mut [Option<u64>]) {
+        let mut state = self.state.lock();
+        state.member(id).seat.granted.store(false, SeqCst);
+        for (partition, next) in next.iter_mut().enumerate() {
+            if next.is_none() && state.holds(id, partition) {
+                *next = Some(self.commits[partition].load(Relaxed));
+            }
+        }
+    }
+
+    /// Keeps the partition from moving, unless the member has been asked to release something.
+    pub(super) fn pick_up(&self, id: u64, partition: u32) -> bool {
+        let mut state = self.state.lock();
+        let free = !state.member(id).seat.revoked.load(SeqCst);
+        state.busy[partition as usize] |= free;
+        free
+    }
+
+    /// The member has no more of this partition in hand.
+    pub(super) fn put_down(&self, id: u64, partition: u32) {
+        let (mut state, index) = (self.state.lock(), partition as usize);
+        if state.holds(id, index) {
+            state.busy[index] = false;
+            let mut moved = Moved::default();
+            state.hand_over(index, &mut moved);
+            drop(state);
+            moved.wake();
+        }
+    }
+
+    /// Gives up what the group wants, and returns all that the member has lost.
+    pub(super) fn release(&self, id: u64) -> Vec<u32> {
+        let mut state = self.state.lock();
+        let mut moved = Moved::default();
+        for index in 0..state.owners.len() {
+            if state.owners[index] == Some(id) && state.targets[index] != Some(id) {
+                state.busy[index] = false;
+                state.hand_over(index, &mut moved);
+            }
+        }
+        let member = state.member(id);
+        member.seat.revoked.store(false, SeqCst);
+        // A partition that went and came back is adopted afresh.
+        member.seat.granted.store(true, SeqCst);
+        let lost = mem::take(&mut member.lost);
+        drop(state);
+        moved.wake();
+        lost
+    }
+
+    /// Notes the commits of the partitions that the member holds, and names one that it does not.
+    pub(super) fn mark(&self, id: u64, next: &[Position]) -> Option<u32> {
+        let state = self.state.lock();
+        let mut fenced = None;
+        for &Position { partition, offset } in next {
+            if state.holds(id, partition as usize) {
+                self.commits[partition as usize].store(offset, Relaxed);
+            } else {
+                fenced = Some(partition);
+            }
+        }
+        fenced
+    }
+
+    pub(super) fn assignment(&self, id: u64) -> Vec<u32> {
+        let owners = &self.state.lock().owners;
+        let own = (0..).zip(owners).filter(|(_, owner)| **owner == Some(id));
+        own.map(|(partition, _)| partition).collect()
+    }
+
+    /// What lies between the member's place and `ends`, in the partitions that are meant for it.
+    pub(super) fn unread(&self, id: u64, next: &[Option<u64>], ends: &[u64]) -> u64 {
+        let state = self.state.lock();
+        let unread = |index: usize| {
+            let place = next[index].filter(|_| state.holds(id, index));
+            ends[index].saturating_sub(place.unwrap_or(self.commits[index].load(Relaxed)))
+        };
+        let meant = (0..ends.len()).filter(|&index| state.targets[index] == Some(id));
+        meant.map(unread).sum()
+    }
+}
+
+impl State {
+    fn member(&mut self, id: u64) -> &mut Member {
+        let member = self.members.get_mut(&id);
+        member.expect("a session is a member until it is dropped")
+    }
+
+    /// Whether the member owns the partition, and has done so since it last looked.
+    fn holds(&self, id: u64, index: usize) -> bool {
+        self.owners[index] == Some(id) && !self.members[&id].lost.contains(&(index as u32))
+    }
+
+    fn put_down_all(&mut self, id: u64) {
+        for (owner, busy) in self.owners.iter().zip(&mut self.busy) {
+            *busy &= *owner != Some(id);
+        }
+    }
+
+    fn rebalance(&mut self) -> Moved {
+        let before = self.targets.clone();
+        balance(&mut self.targets, self.members.keys().copied());
+        let mut moved = Moved::default();
+        for (index, awaited) in before.into_iter().enumerate() {
+            // One that was waiting for this partition may now have nothing left to wait for.
+            if awaited != self.targets[index] && awaited != self.owners[index] {
+                let member = awaited.and_then(|id| self.members.get(&id));
+                moved
+                    .0
+                    .extend(member.and_then(|member| member.waker.clone()));
+            }
+            self.hand_over(index, &mut moved);
+        }
+        moved
+    }
+
+    /// Moves the partition to its target, or asks its owner to.
+    fn hand_over(&mut self, index: usize, moved: &mut Moved) {
+        let (owner, target, busy) = (self.owners[index], self.targets[index], self.busy[index]);
+        if owner == target {
+            return;
+        }
+        if let Some(member) = owner.and_then(|id| self.members.get_mut(&id)) {
+            if !busy && !member.lost.contains(&(index as u32)) {
+                member.lost.push(index as u32);
+            }
+            member.seat.revoked.store(true, SeqCst);
+            moved.0.extend(member.waker.clone());
+        }
+        if busy {
+            return;
+        }
+        self.owners[index] = target;
+        if let Some(member) = target.and_then(|id| self.members.get(&id)) {
+            member.seat.granted.store(true, SeqCst);
+            moved.0.extend(member.waker.clone());
+        }
+    }
+}

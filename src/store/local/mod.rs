@@ -1,0 +1,258 @@
+//! Sessions and consumer groups for the stores that live in this process.
+
+mod backlog;
+mod balance;
+mod group;
+mod session;
+mod signal;
+mod storage;
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::sync::Arc;
+use std::task::{Poll, Waker};
+
+use self::backlog::Backlog;
+use self::group::Group;
+use self::session::LocalSession;
+use self::signal::Signal;
+use super::{
+    ByteLog, Join, Log, RawEntry, Result, Session, Settings, Sink, Timestamp, TopicError, WhenFull,
+};
+use crate::sync::Mutex;
+use crate::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use crate::sync::atomic::{AtomicBool, AtomicU64};
+
+pub(crate) use storage::{ByteStorage, Read, Storage};
+
+/// An offset for each partition, which others may read without a lock.
+type Offsets = Arc<[AtomicU64]>;
+
+fn shared_offsets(offsets: &[u64]) -> Offsets {
+    offsets.iter().copied().map(AtomicU64::new).collect()
+}
+
+/// One topic: a [`Storage`], its groups, and the sessions that wait for it to grow.
+pub(crate) struct Local<S> {
+    name: String,
+    partitions: u32,
+    storage: S,
+    grew: Arc<Signal>,
+    groups: Mutex<BTreeMap<String, Arc<Group>>>,
+    backlog: Option<Backlog>,
+    next_id: AtomicU64,
+    retired: AtomicBool,
+}
+
+impl<S: Storage> Local<S> {
+    /// `groups` are the stored commits, none beyond its partition's end.
+    pub(crate) fn new(
+        name: &str,
+        settings: &Settings,
+        storage: S,
+        groups: Vec<(String, Vec<u64>)>,
+    ) -> Arc<Self> {
+        let until_read = settings.retention.and_then(|kept| kept.until_read);
+        let local = Self {
+            name: name.to_owned(),
+            partitions: settings.partitions,
+            backlog: until_read.map(|limit| Backlog::new(limit, settings.partitions, &storage)),
+            storage,
+            grew: Arc::default(),
+            groups: Mutex::default(),
+            next_id: AtomicU64::new(0),
+            retired: AtomicBool::new(false),
+        };
+        for (name, offsets) in groups {
+            let group = local.new_group(&name, &offsets);
+            local.groups.lock().insert(name, group);
+        }
+        Arc::new(local)
+    }
+
+    pub(crate) fn storage(&self) -> &S {
+        &self.storage
+    }
+
+    /// The topic is being deleted: from now on every use of it is `UnknownTopic`.
+    pub(crate) fn retire(&self) {
+        self.retired.store(true, Release);
+        self.grew.notify();
+        if let Some(backlog) = &self.backlog {
+            backlog.room.notify();
+        }
+    }
+
+    /// Admits up to `count` records, and has `write` append as many as were admitted, at least one.
+    #[inline]
+    pub(crate) fn append_with<T>(
+        &self,
+        partition: u32,
+        count: usize,
+        write: impl FnOnce(usize) -> Result<T>,
+    ) -> Result<T> {
+        self.check_live()?;
+        let written = match &self.backlog {
+            None => write(count),
+            Some(backlog) => backlog.admit(&self.storage, partition, count, write),
+        };
+        self.grew.notify();
+        written
+    }
+
+    pub(crate) fn session(self: Arc<Self>, join: Join<'_>) -> Result<Box<dyn Session<S::Sink>>> {
+        self.check_live()?;
+        let id = self.next_id.fetch_add(1, Relaxed);
+        let Some(name) = join.group else {
+            return Ok(Box::new(LocalSession::alone(self, id, join)));
+        };
+        // Held until the member is in, so that the group cannot be reset or deleted under it.
+        let mut groups = self.groups.lock();
+        let group = match groups.get(name) {
+            Some(group) => group.clone(),
+            None => {
+                self.storage.save_group(name, join.start, true)?;
+                let group = self.new_group(name, join.start);
+                groups.entry(name.to_owned()).or_insert(group).clone()
+            }
+        };
+        let (seat, moved) = group.join(id);
+        drop(groups);
+        moved.wake();
+        let session = LocalSession::member(self, id, join, group, seat);
+        Ok(Box::new(session))
+    }
+
+    fn new_group(&self, name: &str, offsets: &[u64]) -> Arc<Group> {
+        let group = Group::new(name, offsets);
+        self.track(&group.commits);
+        Arc::new(group)
+    }
+
+    /// Gives a group that has no members new offsets, or with none deletes it.
+    fn replace_group(&self, name: &str, offsets: Option<&[u64]>) -> Result<()> {
+        self.check_live()?;
+        let mut groups = self.groups.lock();
+        if groups.get(name).is_some_and(|group| group.is_active()) {
+            let group = name.to_owned();
+            return Err(TopicError::GroupActive { group });
+        }
+        let old = if let Some(offsets) = offsets {
+            self.storage.save_group(name, offsets, true)?;
+            groups.insert(name.to_owned(), self.new_group(name, offsets))
+        } else {
+            self.storage.delete_group(name)?;
+            groups.remove(name)
+        };
+        drop(groups);
+        if let Some(old) = old {
+            self.untrack(&old.commits);
+        }
+        Ok(())
+    }
+
+    fn track(&self, reader: &Offsets) {
+        if let Some(backlog) = &self.backlog {
+            backlog.track(&self.storage, reader);
+        }
+    }
+
+    fn untrack(&self, reader: &Offsets) {
+        if let Some(backlog) = &self.backlog {
+            backlog.untrack(&self.storage, reader);
+        }
+    }
+
+    /// A tracked reader has moved in this partition.
+    fn progressed(&self, partition: u32) {
+        if let Some(backlog) = &self.backlog {
+            backlog.advance(&self.storage, partition);
+        }
+    }
+
+    #[inline]
+    fn check_live(&self) -> Result<()> {
+        if self.retired.load(Acquire) {
+            let topic = self.name.clone();
+            return Err(TopicError::UnknownTopic { topic });
+        }
+        Ok(())
+    }
+}
+
+impl<S: Storage> Log for Local<S> {
+    fn partitions(&self) -> u32 {
+        self.partitions
+    }
+
+    fn bounds(&self) -> Result<Vec<Range<u64>>> {
+        self.check_live()?;
+        let bounds = |partition| self.storage.start(partition)..self.storage.end(partition);
+        Ok((0..self.partitions).map(bounds).collect())
+    }
+
+    fn offsets_at(&self, time: Timestamp) -> Result<Vec<u64>> {
+        self.check_live()?;
+        let offset = |partition| self.storage.offset_at(partition, time);
+        (0..self.partitions).map(offset).collect()
+    }
+
+    fn groups(&self) -> Result<Vec<String>> {
+        self.check_live()?;
+        Ok(self.groups.lock().keys().cloned().collect())
+    }
+
+    fn committed(&self, group: &str) -> Result<Vec<Option<u64>>> {
+        self.check_live()?;
+        Ok(match self.groups.lock().get(group) {
+            Some(group) => group.offsets().into_iter().map(Some).collect(),
+            None => vec![None; self.partitions as usize],
+        })
+    }
+
+    fn reset(&self, group: &str, offsets: &[u64]) -> Result<()> {
+        self.replace_group(group, Some(offsets))
+    }
+
+    fn delete_group(&self, group: &str) -> Result<()> {
+        self.replace_group(group, None)
+    }
+
+    fn poll_room(&self, partition: u32, waker: &Waker) -> Poll<()> {
+        let Some(backlog) = &self.backlog else {
+            return Poll::Ready(());
+        };
+        backlog.room.listen(waker);
+        if backlog.has_room(partition) || self.check_live().is_err() {
+            return Poll::Ready(());
+        }
+        Poll::Pending
+    }
+
+    fn when_full(&self) -> WhenFull {
+        let backlog = self.backlog.as_ref();
+        backlog.map_or(WhenFull::Refuse, |backlog| backlog.limit.when_full)
+    }
+}
+
+impl<S: ByteStorage> ByteLog for Local<S> {
+    fn append(&self, entries: &mut [RawEntry<'_>], time: Timestamp) -> Result<()> {
+        for mut run in entries.chunk_by_mut(|a, b| a.partition == b.partition) {
+            while let Some(partition) = run.first().map(|entry| entry.partition) {
+                let (first, count) = self.append_with(partition, run.len(), |count| {
+                    Ok((self.storage.append(partition, &run[..count], time)?, count))
+                })?;
+                let written;
+                (written, run) = run.split_at_mut(count);
+                for (entry, offset) in written.iter_mut().zip(first..) {
+                    entry.offset = Some(offset);
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn join(self: Arc<Self>, join: Join<'_>) -> Result<Box<dyn Session<dyn Sink>>> {
+        self.session(join)
+    }
+}

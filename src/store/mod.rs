@@ -1,0 +1,160 @@
+//! The private contract between topics and the stores that keep them.
+//!
+//! A store keeps partitioned logs and the offsets of groups. Names, partitioning, codecs, size
+//! limits, retries and dead letters sit above it, so a store may trust its arguments. No call waits
+//! for a record or for room, and a call that does I/O ends within the store's configured timeout.
+
+mod entry;
+mod error;
+mod headers;
+pub(crate) mod local;
+mod record;
+mod settings;
+
+use std::ops::Range;
+use std::sync::Arc;
+use std::task::{Poll, Waker};
+use std::time::{Duration, Instant};
+
+pub use entry::Position;
+pub(crate) use entry::{RawEntry, RawRecord, Sink, Timestamp};
+pub use error::TopicError;
+pub use headers::Headers;
+pub use record::Record;
+pub(crate) use record::{Batch, Chunk, Fetched, Run, Slots, Stored, Undecodable, Value};
+pub use settings::{Fsync, WhenFull};
+pub(crate) use settings::{Retention, Settings, UntilRead};
+
+pub(crate) type Result<T, E = TopicError> = std::result::Result<T, E>;
+
+/// A store of encoded records: a directory, or a cluster.
+pub(crate) trait ByteStore: Send + Sync {
+    /// Opens the topic. One that is missing is made from `create`, or else is `UnknownTopic`.
+    ///
+    /// A topic that exists keeps its stored settings. The broker holds on to the result, and does
+    /// not ask for the same name again unless it has deleted it.
+    fn open(&self, name: &str, create: Option<&Settings>) -> Result<Arc<dyn ByteLog>>;
+
+    /// The name of every topic, in any order.
+    fn topics(&self) -> Result<Vec<String>>;
+
+    /// Removes the topic with its records and its groups' offsets.
+    fn delete(&self, name: &str) -> Result<()>;
+
+    /// Makes everything accepted so far durable. It may be repeated, and reads may follow it.
+    fn close(&self, deadline: Instant) -> Result<()>;
+
+    /// How often to look for topics that other processes have made, if any can.
+    fn rescan(&self) -> Option<Duration> {
+        None
+    }
+}
+
+/// What can be asked of one topic, whatever its records hold.
+///
+/// Every `Vec` of offsets has one element for each partition, in order.
+pub(crate) trait Log: Send + Sync {
+    fn partitions(&self) -> u32;
+
+    /// From the oldest record kept to the offset that the next will get.
+    fn bounds(&self) -> Result<Vec<Range<u64>>>;
+
+    /// The first record stamped at or after `time`, or else the end.
+    fn offsets_at(&self, time: Timestamp) -> Result<Vec<u64>>;
+
+    /// The groups that have offsets in this topic, in any order.
+    fn groups(&self) -> Result<Vec<String>>;
+
+    /// Where the group resumes. All `None` for an unknown group.
+    fn committed(&self, group: &str) -> Result<Vec<Option<u64>>>;
+
+    /// Durably replaces the offsets of a group, new or not. `GroupActive` if it has members.
+    fn reset(&self, group: &str, offsets: &[u64]) -> Result<()>;
+
+    /// Forgets a group's offsets. `GroupActive` if it has members.
+    fn delete_group(&self, group: &str) -> Result<()>;
+
+    /// After an append was refused as `Full`: ready when it is worth trying again.
+    fn poll_room(&self, _partition: u32, _waker: &Waker) -> Poll<()> {
+        Poll::Ready(())
+    }
+
+    /// What an append that was refused as `Full` should do.
+    fn when_full(&self) -> WhenFull {
+        WhenFull::Refuse
+    }
+}
+
+/// One topic of a [`ByteStore`].
+pub(crate) trait ByteLog: Log {
+    /// Appends `entries`, waits until they are acknowledged, and sets the `offset` of each that is.
+    ///
+    /// The entries of one partition are adjacent and in order. `Ok` means that all have an offset.
+    /// After an error those with none were not written, unless the error is `Indeterminate`.
+    fn append(&self, entries: &mut [RawEntry<'_>], time: Timestamp) -> Result<()>;
+
+    /// Starts reading. When this returns, a new group's start is stored as its commit.
+    fn join(self: Arc<Self>, join: Join<'_>) -> Result<Box<dyn Session<dyn Sink>>>;
+}
+
+/// Who starts to read, and where.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Join<'a> {
+    /// With no group, the session reads every partition, and `mark` and `commit` store nothing.
+    pub(crate) group: Option<&'a str>,
+    /// An offset for each partition, at most its end. A group's commit wins over it.
+    pub(crate) start: &'a [u64],
+    /// The owner may not call again for a long time, so a partition from which it has nothing
+    /// uncommitted may move without waiting for [`Session::release`].
+    pub(crate) pull: bool,
+}
+
+/// What one [`Session::poll`] found.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub(crate) enum Polled {
+    /// At least one record went to the sink.
+    Records,
+    /// Retention removed these before they were read. The next poll goes on after them.
+    Gap { partition: u32, missed: Range<u64> },
+    /// Nothing for now. The waker is woken when that may have changed, or `revoked` has.
+    Idle,
+}
+
+/// One reader's place in a topic. Dropping it stores its marks and leaves its group.
+///
+/// A partition moves in three steps. The group asks for it, which makes `revoked` true and wakes
+/// the last waker. The owner finishes its current record and marks it. Then it calls `release`,
+/// and only then does the next member start, at the commit.
+pub(crate) trait Session<S: ?Sized>: Send {
+    /// Hands up to `max` records to `out`, in order within a partition, fairly among partitions,
+    /// and under no lock, since a sink runs a codec. Never waits. `Idle` while `revoked`.
+    ///
+    /// An error hands out nothing and skips nothing, and the call may be tried again.
+    fn poll(&mut self, out: &mut S, max: usize, waker: &Waker) -> Result<Polled>;
+
+    /// Whether the group wants, or has taken, a partition. Asked before every record.
+    fn revoked(&self) -> bool;
+
+    /// Stores the marks, gives up what the group wants, and lists every partition lost since the
+    /// last call. The caller forgets what it had polled from those.
+    fn release(&mut self) -> Result<Vec<u32>>;
+
+    /// Notes where the group resumes, cheaply. The store makes it durable soon, with no further
+    /// call. Partitions that this session has lost are ignored.
+    fn mark(&mut self, next: &[Position]) -> Result<()>;
+
+    /// Marks `next`, and waits until all marks are durable. If one of these partitions has been
+    /// lost, the rest are committed and the error is `Fenced`.
+    fn commit(&mut self, next: &[Position]) -> Result<()>;
+
+    /// Moves one partition, to at most its end. `NotAssigned` if another member has it.
+    fn seek(&mut self, to: Position) -> Result<()>;
+
+    /// The partitions that this session reads now, ascending.
+    fn assignment(&self) -> Vec<u32>;
+
+    /// How many records below `ends` have yet to be polled, in the partitions that this session
+    /// has or is about to get. At least 1 while it cannot tell. Never waits; the last waker is
+    /// woken if this falls to 0 with no record to show for it.
+    fn unread(&mut self, ends: &[u64]) -> u64;
+}
