@@ -7,6 +7,8 @@
 mod entry;
 mod error;
 mod headers;
+#[cfg(feature = "kafka")]
+pub(crate) mod kafka;
 pub(crate) mod local;
 mod record;
 mod settings;

@@ -1,0 +1,260 @@
+//! Reads partitions from given offsets. It knows nothing of groups, and has no thread.
+
+use std::collections::VecDeque;
+use std::mem;
+use std::ops::Range;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+
+use rdkafka::Message;
+use rdkafka::consumer::{BaseConsumer, Consumer};
+use rdkafka::error::{KafkaError, RDKafkaErrorCode as Code};
+use rdkafka::message::{BorrowedHeaders, Headers as _};
+
+use super::client::{self, ClosedAside, Listener};
+use super::cluster::FIRST_PATIENCE;
+use super::log::KafkaLog;
+use super::seat::Bell;
+use crate::store::{
+    Headers, Log, Polled, Position, RawRecord, Result, Sink, Timestamp, TopicError,
+};
+
+pub(super) struct Fetcher {
+    client: ClosedAside<BaseConsumer<Listener>>,
+    log: Arc<KafkaLog>,
+    /// For each partition that is being read.
+    cursors: Vec<Option<Cursor>>,
+    /// Partitions whose cursor has moved since `moved` was last called.
+    moved: Vec<u32>,
+    gaps: VecDeque<(u32, Range<u64>)>,
+    /// The client has stopped reading a partition, and does not say which.
+    stalled: bool,
+    /// Kept until the records before it have been handed out.
+    failure: Option<TopicError>,
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Cursor {
+    pub(super) next: u64,
+    /// One past the last record. From here to `next` are only offsets that hold none.
+    pub(super) after_record: u64,
+    listed: bool,
+}
+
+impl Fetcher {
+    pub(super) fn new(log: Arc<KafkaLog>, group: Option<&str>, bell: Arc<Bell>) -> Result<Self> {
+        let cluster = &log.cluster;
+        let mut client: BaseConsumer<_> = cluster.client(&cluster.properties.fetcher(group))?;
+        client.set_nonempty_callback(move || bell.ring());
+        // Left to itself, the client may take a second to look for the leaders.
+        let _only_saves_time = client.fetch_metadata(Some(&log.name), FIRST_PATIENCE);
+        Ok(Self {
+            client: cluster.threads.closing_aside(client),
+            cursors: vec![None; log.partitions() as usize],
+            log,
+            moved: Vec::new(),
+            gaps: VecDeque::new(),
+            stalled: false,
+            failure: None,
+        })
+    }
+
+    pub(super) fn cursor(&self, partition: u32) -> Option<Cursor> {
+        self.cursors[partition as usize]
+    }
+
+    /// Reads these partitions from these offsets, whether or not it was reading them.
+    pub(super) fn start(&mut self, from: &[Position]) -> Result<()> {
+        if from.is_empty() {
+            return Ok(());
+        }
+        // Unlike a seek, this works on a partition that has yet to start, or has stalled.
+        self.stop(from.iter().map(|at| at.partition))?;
+        let list = client::positions(&self.log.name, from);
+        self.client
+            .incremental_assign(&list)
+            .map_err(TopicError::other)?;
+        for &Position { partition, offset } in from {
+            self.cursors[partition as usize] = Some(Cursor {
+                next: offset,
+                after_record: offset,
+                listed: false,
+            });
+        }
+        Ok(())
+    }
+
+    /// Stops reading these partitions, and discards what was fetched from them.
+    pub(super) fn stop(&mut self, partitions: impl Iterator<Item = u32>) -> Result<()> {
+        let take = |partition: u32| {
+            let offset = self.cursors[partition as usize].take()?.next;
+            Some(Position { partition, offset })
+        };
+        let stopped: Vec<_> = partitions.filter_map(take).collect();
+        if stopped.is_empty() {
+            return Ok(());
+        }
+        self.gaps
+            .retain(|(partition, _)| self.cursors[*partition as usize].is_some());
+        let list = client::positions(&self.log.name, &stopped);
+        self.client
+            .incremental_unassign(&list)
+            .map_err(TopicError::other)
+    }
+
+    pub(super) fn poll(&mut self, out: &mut dyn Sink, max: usize) -> Result<Polled> {
+        loop {
+            if let Some(failure) = &self.failure {
+                return Err(failure.clone());
+            }
+            if self.stalled {
+                self.recover()?;
+            }
+            if let Some((partition, missed)) = self.gaps.pop_front() {
+                return Ok(Polled::Gap { partition, missed });
+            }
+            if self.drain(out, max) > 0 {
+                return Ok(Polled::Records);
+            }
+            if !self.stalled && self.failure.is_none() {
+                return Ok(Polled::Idle);
+            }
+        }
+    }
+
+    /// Hands over what the client has fetched, up to the first sign of trouble.
+    fn drain(&mut self, out: &mut dyn Sink, max: usize) -> usize {
+        let (client, mut count, mut at_an_end) = (&*self.client, 0, false);
+        while count < max
+            && let Some(event) = client::next_event(client, client.context())
+        {
+            let record = match event {
+                Ok(record) => record,
+                Err(KafkaError::PartitionEOF(_)) => {
+                    at_an_end = true;
+                    continue;
+                }
+                Err(error) => {
+                    self.stalled = stalls(client::code(&error));
+                    self.failure = failure(&self.log.name, &error, client.context());
+                    if self.stalled || self.failure.is_some() {
+                        break;
+                    }
+                    continue;
+                }
+            };
+            let (partition, offset) = (record.partition() as u32, record.offset() as u64);
+            let Some(cursor) = &mut self.cursors[partition as usize] else {
+                continue;
+            };
+            (cursor.next, cursor.after_record) = (offset + 1, offset + 1);
+            if !mem::replace(&mut cursor.listed, true) {
+                self.moved.push(partition);
+            }
+            let millis = record.timestamp().to_millis().unwrap_or(0).max(0) as u64;
+            count += 1;
+            out.record(RawRecord {
+                position: Position { partition, offset },
+                time: Timestamp(millis.saturating_mul(super::NANOS_PER_MILLI)),
+                key: record.key(),
+                headers: record.headers().map(headers).unwrap_or_default(),
+                value: record.payload(),
+            });
+        }
+        if at_an_end {
+            self.pass_markers();
+        }
+        count
+    }
+
+    /// Moves past the transaction markers and aborted records that the client has passed.
+    fn pass_markers(&mut self) {
+        let places = self.client.position();
+        let places = places.and_then(|list| client::offsets_in(&list, self.log.partitions()));
+        for (partition, place) in (0..).zip(places.unwrap_or_default()) {
+            if let (Some(cursor), Some(place)) = (&mut self.cursors[partition as usize], place)
+                && cursor.next < place
+            {
+                cursor.next = place;
+                if !mem::replace(&mut cursor.listed, true) {
+                    self.moved.push(partition);
+                }
+            }
+        }
+    }
+
+    /// Starts every partition again within its bounds, and notes what retention has taken.
+    fn recover(&mut self) -> Result<()> {
+        let (mut from, mut gaps) = (Vec::new(), self.gaps.clone());
+        for (partition, kept) in (0..).zip(self.log.bounds()?) {
+            let Some(Cursor { next, .. }) = self.cursor(partition) else {
+                continue;
+            };
+            if next < kept.start {
+                gaps.push_back((partition, next..kept.start));
+            } else if next > kept.end {
+                let (topic, end) = (&*self.log.name, kept.end);
+                tracing::warn!(
+                    topic,
+                    partition,
+                    next,
+                    end,
+                    "an offset is past the end, and is clamped"
+                );
+            }
+            let offset = next.clamp(kept.start, kept.end);
+            from.push(Position { partition, offset });
+        }
+        self.start(&from)?;
+        (self.gaps, self.stalled) = (gaps, false);
+        Ok(())
+    }
+
+    /// The partitions that have advanced since the last call.
+    pub(super) fn moved(&mut self) -> impl Iterator<Item = (u32, Cursor)> {
+        self.moved.drain(..).filter_map(|partition| {
+            let cursor = self.cursors[partition as usize].as_mut()?;
+            cursor.listed = false;
+            Some((partition, *cursor))
+        })
+    }
+
+    /// How far `partition` is from `end`, if it is being read. A gap to report counts as one.
+    pub(super) fn unread(&self, partition: u32, end: u64) -> Option<u64> {
+        let has_gap = self.gaps.iter().any(|(of, _)| *of == partition);
+        Some(end.saturating_sub(self.cursor(partition)?.next) + u64::from(has_gap))
+    }
+}
+
+/// Whether an offset has left the log, or the topic has gone. Its bounds will tell which.
+fn stalls(code: Code) -> bool {
+    client::is_unknown_topic(code)
+        || matches!(
+            code,
+            Code::AutoOffsetReset | Code::OffsetOutOfRange | Code::LogTruncation
+        )
+}
+
+/// The errors after which reading on would skip records, or get none. The client mends the rest.
+fn failure(topic: &str, error: &KafkaError, listener: &Listener) -> Option<TopicError> {
+    let code = client::code(error);
+    let stops = matches!(
+        code,
+        Code::TopicAuthorizationFailed
+            | Code::BadCompression
+            | Code::BadMessage
+            | Code::InvalidMessage
+            | Code::NotImplemented
+            | Code::UnsupportedCompressionType
+            | Code::Fatal
+    );
+    stops.then(|| TopicError::other(listener.explain(format!("cannot read {topic:?}: {code}"))))
+}
+
+fn headers(headers: &BorrowedHeaders) -> Headers {
+    // rdkafka panics at a name that is not UTF-8. That must cost the header, not the subscription.
+    let get = |index| catch_unwind(AssertUnwindSafe(|| headers.get(index))).ok();
+    let all = (0..headers.count()).filter_map(get);
+    all.map(|header| (header.key, header.value.unwrap_or_default()))
+        .collect()
+}

@@ -1,0 +1,160 @@
+//! Topics on Apache Kafka, as plain records in plain topics.
+//!
+//! A store has one producer, and one probe for metadata and offsets. Each session has a client that
+//! only fetches. A member of a group has a second client, on a thread of its own, that only keeps
+//! the membership and commits: so a slow handler never misses a poll, and a rebalance stops none of
+//! the partitions that stay.
+//!
+//! The client runs callbacks under its own locks, and they take ours. So it is never called under
+//! a lock of ours.
+
+mod admin;
+mod client;
+mod cluster;
+mod fetcher;
+mod log;
+mod member;
+mod producer;
+mod properties;
+mod seat;
+mod session;
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::{Arc, Weak};
+use std::time::{Duration, Instant};
+
+use rdkafka::error::{KafkaError, RDKafkaErrorCode as Code};
+
+use self::admin::Admin;
+use self::cluster::Cluster;
+use self::log::KafkaLog;
+use self::properties::Properties;
+use super::{ByteLog, ByteStore, Result, Settings, Timestamp, TopicError};
+use crate::sync::Mutex;
+
+/// How often patterns look for topics that other processes have made.
+const RESCAN: Duration = Duration::from_secs(2);
+
+/// The keys of the broker's config that concern Kafka.
+pub(crate) struct KafkaOptions<'a> {
+    pub(crate) bootstrap_servers: &'a str,
+    pub(crate) properties: &'a BTreeMap<String, String>,
+    pub(crate) timeout: Duration,
+    pub(crate) max_record_bytes: usize,
+}
+
+pub(crate) struct KafkaStore {
+    cluster: Arc<Cluster>,
+    logs: Mutex<HashMap<String, Weak<KafkaLog>>>,
+}
+
+impl KafkaStore {
+    pub(crate) fn connect(options: &KafkaOptions<'_>) -> Result<Self> {
+        Ok(Self {
+            cluster: Arc::new(Cluster::connect(Properties::new(options)?)?),
+            logs: Mutex::default(),
+        })
+    }
+
+    /// Creates the topic, and waits until the leader of every partition serves it.
+    fn create(&self, name: &str, settings: &Settings, deadline: Instant) -> Result<u32> {
+        let cluster = &*self.cluster;
+        Admin::new(cluster, deadline)?.create(name, settings)?;
+        let partitions = cluster.ask(&format!("find the new {name:?}"), deadline, |patience| {
+            let found = cluster.partitions(name, patience)?;
+            found.ok_or(KafkaError::MetadataFetch(Code::UnknownTopicOrPartition))
+        })?;
+        cluster.bounds(name, partitions, deadline)?;
+        Ok(partitions)
+    }
+}
+
+impl ByteStore for KafkaStore {
+    fn open(&self, name: &str, create: Option<&Settings>) -> Result<Arc<dyn ByteLog>> {
+        create.map_or(Ok(()), check_supported)?;
+        let (cluster, deadline) = (&self.cluster, self.cluster.deadline());
+        let look = |patience| cluster.partitions(name, patience);
+        let partitions = match (
+            cluster.ask(&format!("open {name:?}"), deadline, look)?,
+            create,
+        ) {
+            (Some(partitions), _) => partitions,
+            (None, Some(settings)) => self.create(name, settings, deadline)?,
+            (None, None) => return Err(unknown_topic(name)),
+        };
+        let left = deadline.saturating_duration_since(Instant::now());
+        cluster
+            .producer()
+            .prepare(name, left.min(cluster::FIRST_PATIENCE));
+        let log = Arc::new(KafkaLog::new(cluster.clone(), name, partitions));
+        self.logs.lock().insert(name.into(), Arc::downgrade(&log));
+        Ok(log)
+    }
+
+    fn topics(&self) -> Result<Vec<String>> {
+        let topics = self.cluster.topics(self.cluster.deadline())?;
+        Ok(topics.into_iter().map(|(name, _)| name).collect())
+    }
+
+    fn delete(&self, name: &str) -> Result<()> {
+        let (cluster, deadline) = (&*self.cluster, self.cluster.deadline());
+        let deleted = Admin::new(cluster, deadline)?.delete(name);
+        if matches!(deleted, Ok(()) | Err(TopicError::UnknownTopic { .. })) {
+            let log = self.logs.lock().remove(name);
+            log.iter()
+                .filter_map(Weak::upgrade)
+                .for_each(|log| log.retire());
+        }
+        deleted?;
+        // The brokers hear of it a moment after the controller.
+        cluster.ask(
+            &format!("see {name:?} go"),
+            deadline,
+            |patience| match cluster.partitions(name, patience)? {
+                Some(_) => Err(KafkaError::MetadataFetch(Code::TopicAlreadyExists)),
+                None => Ok(()),
+            },
+        )
+    }
+
+    fn close(&self, deadline: Instant) -> Result<()> {
+        // An append waits for its acknowledgement, so only marks can be outstanding.
+        let logs: Vec<_> = self
+            .logs
+            .lock()
+            .values()
+            .filter_map(Weak::upgrade)
+            .collect();
+        logs.iter().try_for_each(|log| log.store_marks(deadline))
+    }
+
+    fn rescan(&self) -> Option<Duration> {
+        Some(RESCAN)
+    }
+}
+
+fn check_supported(settings: &Settings) -> Result<()> {
+    let retention = settings.retention.unwrap_or_default();
+    let what = match (retention.records, retention.until_read) {
+        (None, None) => return Ok(()),
+        (Some(_), _) => "retention by count: use `retain_bytes` or `retain_for`",
+        (_, Some(_)) => "retention until read: use `retain_bytes` or `retain_for`",
+    };
+    Err(unsupported(what))
+}
+
+fn unsupported(what: impl Into<String>) -> TopicError {
+    let (store, what) = ("Kafka", what.into());
+    TopicError::Unsupported { store, what }
+}
+
+fn unknown_topic(name: &str) -> TopicError {
+    TopicError::UnknownTopic { topic: name.into() }
+}
+
+/// Kafka keeps time in milliseconds.
+const NANOS_PER_MILLI: u64 = 1_000_000;
+
+fn millis(time: Timestamp) -> i64 {
+    (time.0 / NANOS_PER_MILLI).cast_signed()
+}

@@ -1,0 +1,391 @@
+//! What a session and the thread that keeps its membership tell each other.
+//!
+//! The thread `grant`s partitions and the session `adopt`s them. To take one back the thread
+//! `want`s it, and waits until the session has `release`d it; then it commits the last marks, and
+//! only then answers the group. A partition stays `lost` until the session has been told, so a mark
+//! from before cannot land after the partition has come back.
+
+use std::mem;
+use std::sync::Arc;
+use std::task::Waker;
+use std::time::{Duration, Instant};
+
+use crate::store::{Position, Result, TopicError};
+use crate::sync::atomic::Ordering::{Relaxed, SeqCst};
+use crate::sync::atomic::{AtomicBool, AtomicU64};
+use crate::sync::{Condvar, Mutex, MutexGuard};
+
+/// Wakes whoever polled a session last.
+#[derive(Default)]
+pub(super) struct Bell(Mutex<Option<Waker>>);
+
+impl Bell {
+    pub(super) fn listen(&self, waker: &Waker) {
+        let mut known = self.0.lock();
+        if !known.as_ref().is_some_and(|known| known.will_wake(waker)) {
+            let _replaced = known.replace(waker.clone());
+            drop(known);
+        }
+    }
+
+    pub(super) fn ring(&self) {
+        let waker = self.0.lock().clone();
+        waker.into_iter().for_each(Waker::wake);
+    }
+
+    pub(super) fn forget(&self) {
+        let _waker = self.0.lock().take();
+    }
+}
+
+/// What this process's members of one group know together, for the sake of `flush`.
+///
+/// Kafka does not tell a member that a partition is on its way. So for a while after any change,
+/// every partition may be, and counts as unread unless one of us has got to its end.
+pub(super) struct Roster {
+    places: Box<[AtomicU64]>,
+    settles_at: Mutex<Instant>,
+}
+
+impl Roster {
+    /// Well over the longest silence in a hand-over: a heartbeat, and the client's pause between joins.
+    const SETTLING: Duration = Duration::from_secs(4);
+
+    pub(super) fn new(partitions: u32) -> Self {
+        Self {
+            places: (0..partitions).map(|_| AtomicU64::new(0)).collect(),
+            settles_at: Mutex::new(Instant::now()),
+        }
+    }
+
+    pub(super) fn stir(&self) {
+        *self.settles_at.lock() = Instant::now() + Self::SETTLING;
+    }
+
+    pub(super) fn is_settled(&self) -> bool {
+        *self.settles_at.lock() <= Instant::now()
+    }
+
+    pub(super) fn place(&self, partition: u32) -> &AtomicU64 {
+        &self.places[partition as usize]
+    }
+}
+
+pub(super) struct Seat {
+    pub(super) roster: Arc<Roster>,
+    pub(super) bell: Arc<Bell>,
+    pull: bool,
+    /// Whether any slot is `wanted` or `lost`. Written under `state`.
+    revoked: AtomicBool,
+    state: Mutex<State>,
+    changed: Condvar,
+}
+
+#[derive(Default)]
+pub(super) struct State {
+    slots: Vec<Slot>,
+    /// Granted, and not yet adopted.
+    grants: Vec<Position>,
+    /// The session is in a poll, and may have records of any partition in hand.
+    polling: bool,
+    /// When the oldest mark that is not committed was made.
+    pub(super) marked_at: Option<Instant>,
+    /// Somebody waits for the marks to be committed.
+    pub(super) urgent: bool,
+    /// A flush waits for the roster to settle, and must be woken to look again.
+    pub(super) watched: bool,
+    /// The client has events to be polled.
+    pub(super) stirred: bool,
+    pub(super) joined: bool,
+    pub(super) leaving: bool,
+    pub(super) left: bool,
+    /// Why the last commit failed, if it did.
+    pub(super) setback: Option<TopicError>,
+    /// Why the membership is over.
+    pub(super) failure: Option<TopicError>,
+}
+
+#[derive(Clone, Default)]
+struct Slot {
+    held: bool,
+    wanted: bool,
+    lost: bool,
+    /// A reader has polled records and not committed them.
+    in_hand: bool,
+    /// To be committed.
+    mark: Option<u64>,
+    committed: Option<u64>,
+}
+
+impl Seat {
+    pub(super) fn new(roster: Arc<Roster>, pull: bool, bell: Arc<Bell>) -> Self {
+        let slots = vec![Slot::default(); roster.places.len()];
+        Self {
+            roster,
+            bell,
+            pull,
+            revoked: AtomicBool::new(false),
+            state: Mutex::new(State {
+                slots,
+                ..State::default()
+            }),
+            changed: Condvar::default(),
+        }
+    }
+
+    pub(super) fn lock(&self) -> MutexGuard<'_, State> {
+        self.state.lock()
+    }
+
+    /// Changes the state, and tells whoever waits on it.
+    pub(super) fn update<T>(&self, change: impl FnOnce(&mut State) -> T) -> T {
+        let outcome = change(&mut self.lock());
+        self.changed.notify_all();
+        outcome
+    }
+
+    pub(super) fn wait<'a>(
+        &self,
+        state: MutexGuard<'a, State>,
+        until: Instant,
+    ) -> MutexGuard<'a, State> {
+        self.changed.wait(state, Some(until))
+    }
+
+    pub(super) fn wait_until(
+        &self,
+        deadline: Instant,
+        done: impl Fn(&State) -> bool,
+    ) -> MutexGuard<'_, State> {
+        let mut state = self.lock();
+        while !done(&state) && Instant::now() < deadline {
+            state = self.wait(state, deadline);
+        }
+        state
+    }
+}
+
+/// The session's side.
+impl Seat {
+    #[inline]
+    pub(super) fn revoked(&self) -> bool {
+        self.revoked.load(SeqCst)
+    }
+
+    /// The partitions granted since the last call, unless something must be released first.
+    pub(super) fn adopt(&self, polling: bool) -> Result<Option<Vec<Position>>> {
+        let mut state = self.lock();
+        state.failure.clone().map_or(Ok(()), Err)?;
+        if self.revoked() {
+            return Ok(None);
+        }
+        state.polling = polling;
+        Ok(Some(mem::take(&mut state.grants)))
+    }
+
+    /// Ends a poll. For each partition that advanced: where its last record ends, and where it is.
+    pub(super) fn polled(&self, moved: impl Iterator<Item = (u32, u64, u64)>) {
+        let mut state = self.lock();
+        state.polling = false;
+        let mut news = self.revoked();
+        for (partition, after_record, next) in moved {
+            let slot = &mut state.slots[partition as usize];
+            if slot.mark.or(slot.committed) != Some(after_record) {
+                slot.in_hand = true;
+            } else if after_record < next {
+                // Only transaction markers follow the mark. Left there, they would show as lag.
+                news |= self.note(
+                    &mut state,
+                    Position {
+                        partition,
+                        offset: next,
+                    },
+                ) == Some(true);
+            }
+        }
+        drop(state);
+        if news {
+            self.changed.notify_all();
+        }
+    }
+
+    pub(super) fn release(&self) -> Vec<u32> {
+        self.update(|state| {
+            state.give_up_wanted();
+            self.revoked.store(false, SeqCst);
+            let slots = (0..).zip(&mut state.slots);
+            slots
+                .filter_map(|(partition, slot)| mem::take(&mut slot.lost).then_some(partition))
+                .collect()
+        })
+    }
+
+    /// `None` if the partition is not ours, or else whether this is the first mark since a commit.
+    fn note(&self, state: &mut State, at: Position) -> Option<bool> {
+        let slot = &mut state.slots[at.partition as usize];
+        if !slot.held || slot.lost {
+            return None;
+        }
+        slot.in_hand = false;
+        self.roster.place(at.partition).store(at.offset, Relaxed);
+        if slot.mark.is_none() && slot.committed == Some(at.offset) {
+            return Some(false);
+        }
+        slot.mark = Some(at.offset);
+        let first = state.marked_at.is_none();
+        state.marked_at.get_or_insert_with(Instant::now);
+        Some(first)
+    }
+
+    /// Notes the marks of the partitions that are ours, and names one that is not.
+    pub(super) fn mark(&self, next: &[Position]) -> Option<u32> {
+        let mut state = self.lock();
+        let (mut fenced, mut news) = (None, self.revoked());
+        for &at in next {
+            match self.note(&mut state, at) {
+                Some(first) => news |= first,
+                None => fenced = Some(at.partition),
+            }
+        }
+        drop(state);
+        if news {
+            self.changed.notify_all();
+        }
+        fenced
+    }
+
+    pub(super) fn commit(&self, next: &[Position], deadline: Instant) -> Result<()> {
+        let fenced = self.mark(next);
+        self.store_marks(deadline)?;
+        let state = self.lock();
+        let dropped =
+            |at: &&Position| state.slots[at.partition as usize].committed != Some(at.offset);
+        let fenced = fenced.or(next.iter().find(dropped).map(|at| at.partition));
+        fenced.map_or(Ok(()), |partition| Err(TopicError::Fenced { partition }))
+    }
+
+    /// Waits until every mark is committed, or dropped with its partition.
+    pub(super) fn store_marks(&self, deadline: Instant) -> Result<()> {
+        self.update(|state| state.urgent = state.marked_at.is_some());
+        let over =
+            |state: &State| state.marked_at.is_none() || state.failure.is_some() || state.left;
+        let state = self.wait_until(deadline, over);
+        if state.marked_at.is_none() {
+            return Ok(());
+        }
+        let known = state.failure.clone().or_else(|| state.setback.clone());
+        Err(known.unwrap_or_else(|| TopicError::Unavailable {
+            reason: "Kafka did not acknowledge a commit in time".to_owned(),
+        }))
+    }
+
+    pub(super) fn assignment(&self) -> Vec<u32> {
+        let state = self.lock();
+        let held = (0..).zip(&state.slots).filter(|(_, slot)| slot.held);
+        held.map(|(partition, _)| partition).collect()
+    }
+
+    /// What lies before `ends`, given what the fetcher says of the partitions that it reads.
+    pub(super) fn unread(&self, ends: &[u64], read: impl Fn(u32, u64) -> Option<u64>) -> u64 {
+        let settled = self.roster.is_settled();
+        let mut state = self.lock();
+        let (mut ours, mut maybe) = (0, false);
+        for ((partition, slot), &end) in (0..).zip(&state.slots).zip(ends) {
+            let behind = end.saturating_sub(self.roster.place(partition).load(Relaxed));
+            if slot.held {
+                ours += read(partition, end)
+                    .filter(|_| !slot.lost)
+                    .unwrap_or(behind);
+            } else {
+                maybe |= behind > 0 && !(settled && state.joined);
+            }
+        }
+        if maybe && !mem::replace(&mut state.watched, true) {
+            drop(state);
+            self.changed.notify_all();
+        }
+        ours.max(maybe.into())
+    }
+}
+
+/// The thread's side.
+impl Seat {
+    pub(super) fn grant(&self, from: &[Position]) {
+        self.roster.stir();
+        self.update(|state| {
+            for &Position { partition, offset } in from {
+                let slot = &mut state.slots[partition as usize];
+                (slot.held, slot.committed) = (true, Some(offset));
+                self.roster.place(partition).store(offset, Relaxed);
+            }
+            state.grants.extend(from);
+            state.joined = true;
+        });
+        self.bell.ring();
+    }
+
+    /// Asks for the partitions back. If they are `gone` already, there is nothing to wait for.
+    pub(super) fn want(&self, partitions: &[u32], gone: bool) {
+        self.update(|state| {
+            for &partition in partitions {
+                let slot = &mut state.slots[partition as usize];
+                slot.wanted = slot.held;
+                self.revoked.fetch_or(slot.held, SeqCst);
+            }
+            if gone {
+                state.give_up_wanted();
+            }
+        });
+        self.bell.ring();
+    }
+
+    /// Whether nothing that is wanted is still held. An idle reader's partitions are simply taken.
+    pub(super) fn is_vacated(&self, state: &mut State) -> bool {
+        let in_hand = |slot: &Slot| slot.wanted && slot.in_hand;
+        let idle = self.pull && !state.polling && !state.slots.iter().any(in_hand);
+        if idle || state.leaving {
+            state.give_up_wanted();
+        }
+        !state.slots.iter().any(|slot| slot.wanted)
+    }
+}
+
+impl State {
+    fn give_up_wanted(&mut self) {
+        for slot in self.slots.iter_mut().filter(|slot| slot.wanted) {
+            (slot.held, slot.wanted, slot.lost, slot.in_hand) = (false, false, true, false);
+        }
+        self.grants
+            .retain(|at| self.slots[at.partition as usize].held);
+    }
+
+    pub(super) fn marks(&self) -> Vec<Position> {
+        let mark = |(partition, slot): (u32, &Slot)| {
+            Some(Position {
+                partition,
+                offset: slot.mark?,
+            })
+        };
+        (0..).zip(&self.slots).filter_map(mark).collect()
+    }
+
+    pub(super) fn committed(&mut self, marks: &[Position]) {
+        for at in marks {
+            let slot = &mut self.slots[at.partition as usize];
+            slot.committed = Some(at.offset);
+            slot.mark = slot.mark.filter(|newer| *newer != at.offset);
+        }
+        (self.marked_at, self.setback) = (Some(Instant::now()), None);
+        self.drop_marks(&[]);
+    }
+
+    /// Forgets the marks of partitions that have gone, and says whether there were any.
+    pub(super) fn drop_marks(&mut self, partitions: &[u32]) -> bool {
+        let take = |&partition: &u32| self.slots[partition as usize].mark.take();
+        let dropped = partitions.iter().filter_map(take).count();
+        if self.slots.iter().all(|slot| slot.mark.is_none()) {
+            (self.marked_at, self.urgent) = (None, false);
+        }
+        dropped > 0
+    }
+}

@@ -1,0 +1,145 @@
+//! One reader's place in a Kafka topic: a fetcher, and in a group a member that steers it.
+
+use std::sync::Arc;
+use std::task::Waker;
+
+use super::fetcher::Fetcher;
+use super::log::KafkaLog;
+use super::member::Member;
+use super::seat::Bell;
+use crate::store::{Join, Log, Polled, Position, Result, Session, Sink, TopicError};
+
+pub(super) struct KafkaSession {
+    fetcher: Fetcher,
+    member: Option<Member>,
+    bell: Arc<Bell>,
+    log: Arc<KafkaLog>,
+}
+
+impl KafkaSession {
+    pub(super) fn start(log: Arc<KafkaLog>, join: Join<'_>) -> Result<Self> {
+        let bell = log.new_bell();
+        let mut fetcher = Fetcher::new(log.clone(), join.group, bell.clone())?;
+        let member = if let Some(group) = join.group {
+            let seat = log.new_seat(group, join.pull, bell.clone());
+            Some(Member::join(&log, group, join, seat)?)
+        } else {
+            let place = |(partition, &offset)| Position { partition, offset };
+            fetcher.start(&(0..).zip(join.start).map(place).collect::<Vec<_>>())?;
+            None
+        };
+        Ok(Self {
+            fetcher,
+            member,
+            bell,
+            log,
+        })
+    }
+
+    /// Takes each mark past the transaction markers that follow it.
+    fn extended(&self, next: &[Position]) -> Vec<Position> {
+        let extend = |&at: &Position| match self.fetcher.cursor(at.partition) {
+            Some(cursor) if cursor.after_record == at.offset => Position {
+                offset: cursor.next,
+                ..at
+            },
+            _ => at,
+        };
+        next.iter().map(extend).collect()
+    }
+}
+
+impl Session<dyn Sink> for KafkaSession {
+    fn poll(
+        &mut self,
+        out: &mut (dyn Sink + 'static),
+        max: usize,
+        waker: &Waker,
+    ) -> Result<Polled> {
+        self.bell.listen(waker);
+        self.log.check_live()?;
+        let Some(Member { seat, .. }) = &self.member else {
+            self.fetcher.moved().for_each(drop);
+            return self.fetcher.poll(out, max);
+        };
+        let Some(granted) = seat.adopt(true)? else {
+            return Ok(Polled::Idle);
+        };
+        let started = self.fetcher.start(&granted);
+        let polled = started.and_then(|()| self.fetcher.poll(out, max));
+        seat.polled(
+            self.fetcher
+                .moved()
+                .map(|(partition, at)| (partition, at.after_record, at.next)),
+        );
+        polled
+    }
+
+    #[inline]
+    fn revoked(&self) -> bool {
+        self.member
+            .as_ref()
+            .is_some_and(|member| member.seat.revoked())
+    }
+
+    fn release(&mut self) -> Result<Vec<u32>> {
+        let lost = self.member.as_ref().map(|member| member.seat.release());
+        self.fetcher.stop(lost.iter().flatten().copied())?;
+        Ok(lost.unwrap_or_default())
+    }
+
+    fn mark(&mut self, next: &[Position]) -> Result<()> {
+        self.log.check_live()?;
+        if let Some(member) = &self.member {
+            member.seat.mark(&self.extended(next));
+        }
+        Ok(())
+    }
+
+    fn commit(&mut self, next: &[Position]) -> Result<()> {
+        self.log.check_live()?;
+        match &self.member {
+            Some(member) => member
+                .seat
+                .commit(&self.extended(next), self.log.cluster.deadline()),
+            None => Ok(()),
+        }
+    }
+
+    fn seek(&mut self, to: Position) -> Result<()> {
+        self.log.check_live()?;
+        if let Some(member) = &self.member {
+            self.fetcher
+                .start(&member.seat.adopt(false)?.unwrap_or_default())?;
+        }
+        let partition = to.partition;
+        if self.fetcher.cursor(partition).is_none() || !self.assignment().contains(&partition) {
+            return Err(TopicError::NotAssigned { partition });
+        }
+        self.fetcher.start(&[to])
+    }
+
+    fn assignment(&self) -> Vec<u32> {
+        match &self.member {
+            Some(member) => member.seat.assignment(),
+            None => (0..self.log.partitions()).collect(),
+        }
+    }
+
+    fn unread(&mut self, ends: &[u64]) -> u64 {
+        let read = |partition, end| self.fetcher.unread(partition, end);
+        match &self.member {
+            Some(member) => member.seat.unread(ends, read),
+            None => (0..)
+                .zip(ends)
+                .filter_map(|(partition, &end)| read(partition, end))
+                .sum(),
+        }
+    }
+}
+
+impl Drop for KafkaSession {
+    fn drop(&mut self) {
+        self.bell.forget();
+    }
+}
