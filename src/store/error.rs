@@ -92,6 +92,23 @@ pub enum TopicError {
     /// Another broker owns the directory at `path`.
     #[error("{path:?} is in use by another broker")]
     Locked { path: PathBuf },
+    /// The `path` is not a store's directory, for this `reason`. It was left as it was.
+    #[error("{path:?} is not a typebus store: {reason}")]
+    NotAStore { path: PathBuf, reason: String },
+    /// The directory at `path` cannot be written to. It was left as it was.
+    #[error("{path:?} is read-only: a broker must write to it, but `DiskDir` can read it")]
+    ReadOnly { path: PathBuf },
+    /// The `file` has a format `version` above the one that this release has `supported`.
+    #[error("{file:?} has format version {version}, newer than {supported}: upgrade typebus")]
+    NewerFormat {
+        file: PathBuf,
+        version: u32,
+        supported: u32,
+    },
+    /// The partition kept in `path` cannot tell what reached the device, for this `reason`. It can
+    /// still be read.
+    #[error("{path:?} takes no writes until the store is reopened: {reason}")]
+    NeedsReopen { path: PathBuf, reason: String },
     /// The operating system refused to `action` the file or directory at `path`.
     #[error("could not {action} {path:?}: {error}")]
     Io {

@@ -64,6 +64,12 @@ impl Backlog {
         })
     }
 
+    /// A `write` that is about to fail, and so give back its room, did append `count` records.
+    pub(super) fn keep(&self, partition: u32, count: usize) {
+        let unread = &self.partitions[partition as usize];
+        unread.admitted.fetch_add(count as u64, SeqCst);
+    }
+
     pub(super) fn has_room(&self, partition: u32) -> bool {
         let unread = &self.partitions[partition as usize];
         self.room_at(unread, unread.admitted.load(SeqCst)) > 0

@@ -239,14 +239,15 @@ impl<S: ByteStorage> ByteLog for Local<S> {
     fn append(&self, entries: &mut [RawEntry<'_>], time: Timestamp) -> Result<()> {
         for mut run in entries.chunk_by_mut(|a, b| a.partition == b.partition) {
             while let Some(partition) = run.first().map(|entry| entry.partition) {
-                let (first, count) = self.append_with(partition, run.len(), |count| {
-                    Ok((self.storage.append(partition, &run[..count], time)?, count))
+                let count = self.append_with(partition, run.len(), |count| {
+                    let appended = self.storage.append(partition, &mut run[..count], time);
+                    if let (Err(_), Some(backlog)) = (&appended, &self.backlog) {
+                        let kept = run.iter().take_while(|entry| entry.offset.is_some());
+                        backlog.keep(partition, kept.count());
+                    }
+                    appended.map(|()| count)
                 })?;
-                let written;
-                (written, run) = run.split_at_mut(count);
-                for (entry, offset) in written.iter_mut().zip(first..) {
-                    entry.offset = Some(offset);
-                }
+                run = &mut run[count..];
             }
         }
         Ok(())

@@ -56,7 +56,9 @@ pub(crate) enum Read {
 
 /// A [`Storage`] of encoded records. [`Local`](super::Local) makes a `ByteLog` of it.
 pub(crate) trait ByteStorage: Storage<Sink = dyn Sink> {
-    /// Appends all of `entries` or none, and returns the first one's offset once `end` covers them.
+    /// Appends `entries` with no other record among them, and sets their offsets once `end` covers
+    /// them. After an error only a prefix, perhaps empty, has been written and has offsets.
+    ///
     /// They are stamped `time`, or as the record before them if that is later. Calls may overlap.
-    fn append(&self, partition: u32, entries: &[RawEntry<'_>], time: Timestamp) -> Result<u64>;
+    fn append(&self, partition: u32, entries: &mut [RawEntry<'_>], time: Timestamp) -> Result<()>;
 }

@@ -1,0 +1,108 @@
+//! Group commit: one thread runs an fsync, and it covers everyone who wrote before it began.
+//!
+//! Fsyncs of a partition never overlap. The system reports a failure to only one caller, and a
+//! second would take its own success for proof. For the same reason none follows a failure.
+
+use super::{Partition, State};
+use crate::store::disk::error::{At, is_out_of_descriptors};
+use crate::store::disk::index::STRIDE;
+use crate::store::{Result, TopicError};
+use crate::sync::MutexGuard;
+
+impl Partition {
+    /// Makes everything written so far durable.
+    pub(crate) fn sync(&self) -> Result<()> {
+        let ticket = self.state.lock().changes;
+        self.sync_to(ticket)
+    }
+
+    /// As `sync`, and leaves a checkpoint at the very end, so that opening has nothing to scan.
+    pub(crate) fn close(&self) -> Result<()> {
+        self.sync()?;
+        let mut state = self.state.lock();
+        while state.syncing {
+            state = self.sync_ended.wait(state, None);
+        }
+        if state.failed.is_none() && state.checkpointed < state.synced {
+            self.lead(state, 1)?;
+        }
+        Ok(())
+    }
+
+    /// Makes the files made and removed so far durably so.
+    pub(super) fn sync_dir(&self) -> Result<()> {
+        let mut state = self.state.lock();
+        state.dir_changed = true;
+        let ticket = state.change();
+        drop(state);
+        self.sync_to(ticket)
+    }
+
+    /// Returns once the change with this `ticket` is durable.
+    pub(super) fn sync_to(&self, ticket: u64) -> Result<()> {
+        let mut state = self.state.lock();
+        while state.synced_changes < ticket {
+            if !state.syncing {
+                state.check()?;
+                return self.lead(state, STRIDE);
+            }
+            state = self.sync_ended.wait(state, None);
+        }
+        Ok(())
+    }
+
+    /// Runs one fsync. It moves the checkpoint too, if that would be `lag` bytes behind.
+    fn lead(&self, mut state: MutexGuard<'_, State>, lag: u64) -> Result<()> {
+        state.syncing = true;
+        let (segment, tip, changes) = (state.active.segment.clone(), state.written, state.changes);
+        let (unsynced, dir_changed) = (changes > state.synced_changes, state.dir_changed);
+        state.dir_changed = false;
+        let checkpoint = state.checkpointed == 0 || tip.len >= state.checkpointed + lag;
+        drop(state);
+
+        let synced = (|| {
+            if unsynced {
+                segment.log.get()?.sync().at("sync", segment.path())?;
+            }
+            if dir_changed {
+                self.files.fs.sync_dir(&self.dir).at("sync", &self.dir)?;
+            }
+            // Without a checkpoint, opening only reads more.
+            Ok(checkpoint && segment.index.write_checkpoint(tip.checkpoint()).is_ok())
+        })();
+
+        let mut state = self.state.lock();
+        state.syncing = false;
+        let outcome = match synced {
+            Ok(checkpointed) => {
+                (state.synced, state.synced_changes) = (tip.len, changes);
+                if checkpointed {
+                    state.checkpointed = tip.len;
+                }
+                if self.waits_for_sync {
+                    self.show(&mut state, tip);
+                }
+                Ok(())
+            }
+            // No fsync failed: one could not be started, and may be later.
+            Err(error) if is_out_of_descriptors(&error) => {
+                state.dir_changed |= dir_changed;
+                Err(error)
+            }
+            Err(error) => Err(self.fail(&mut state, &error)),
+        };
+        drop(state);
+        self.sync_ended.notify_all();
+        outcome
+    }
+
+    /// Refuses all later writes, and returns the error that they will get.
+    #[cold]
+    pub(super) fn fail(&self, state: &mut State, cause: &TopicError) -> TopicError {
+        let failed = state.failed.get_or_insert_with(|| TopicError::NeedsReopen {
+            path: self.dir.clone(),
+            reason: cause.to_string(),
+        });
+        failed.clone()
+    }
+}
