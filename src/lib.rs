@@ -1,12 +1,28 @@
 //! A typed event bus.
 
+#[allow(dead_code, unused_imports)]
+mod config;
+#[allow(dead_code, unused_imports)]
+mod delivery;
+#[allow(dead_code, unused_imports)]
+pub mod dispatch;
+#[allow(dead_code, unused_imports)]
 mod event;
 #[allow(dead_code, unused_imports)]
 mod store;
 #[allow(dead_code, unused_imports)]
 mod sync;
+#[allow(dead_code, unused_imports)]
+mod unwind;
+#[allow(dead_code, unused_imports)]
+mod wait;
 
-pub use event::{Event, Key, Supertypes};
+pub use config::ConfigError;
+pub use delivery::{
+    AsyncHandler, BusStats, DeadLetter, DeadLetterQueue, Handler, Outcome, RedeliverError,
+    Subscription, SubscriptionStats, WaitError,
+};
+pub use event::{DeadEvent, Event, Key, Supertypes};
 #[cfg(all(fuzzing, feature = "disk"))]
 #[doc(hidden)]
 pub use store::disk::fuzz::segment as fuzz_segment;

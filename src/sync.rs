@@ -2,15 +2,22 @@
 //!
 //! No user code runs under a lock of ours, so poisoning carries no information and is ignored.
 
-use std::sync::PoisonError;
+use std::sync::{PoisonError, TryLockError};
 use std::time::Instant;
 use std::{sync as imp, thread as imp_thread};
 
+pub(crate) use ::thread_local::ThreadLocal;
 pub(crate) use imp::{MutexGuard, atomic};
 pub(crate) use std::thread_local;
 
 pub(crate) mod thread {
     pub(crate) use super::imp_thread::*;
+}
+
+/// A number that no other call returns, and never 0.
+pub(crate) fn next_id() -> u64 {
+    static NEXT: std::sync::atomic::AtomicU64 = std::sync::atomic::AtomicU64::new(1);
+    NEXT.fetch_add(1, std::sync::atomic::Ordering::Relaxed)
 }
 
 #[derive(Debug, Default)]
@@ -24,6 +31,14 @@ impl<T> Mutex<T> {
     #[inline]
     pub(crate) fn lock(&self) -> MutexGuard<'_, T> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub(crate) fn try_lock(&self) -> Option<MutexGuard<'_, T>> {
+        match self.0.try_lock() {
+            Ok(guard) => Some(guard),
+            Err(TryLockError::Poisoned(poisoned)) => Some(poisoned.into_inner()),
+            Err(TryLockError::WouldBlock) => None,
+        }
     }
 }
 

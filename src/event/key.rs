@@ -68,7 +68,8 @@ key_from!(i8, i16, i32, i64, isize => |n| Repr::Word((n as i64).to_be_bytes()));
 key_from!(u128, i128 => |n| Repr::Wide(n.to_be_bytes()));
 key_from!(&'a str, &'a String => |text| Repr::Bytes(Cow::Borrowed(text.as_bytes())));
 key_from!(&'a [u8], &'a Vec<u8> => |bytes| Repr::Bytes(Cow::Borrowed(bytes)));
-key_from!(String, Vec<u8> => |owned| Repr::Bytes(Cow::Owned(owned.into())));
+key_from!(String => |text| Repr::Bytes(Cow::Owned(text.into_bytes())));
+key_from!(Vec<u8> => |bytes| Repr::Bytes(Cow::Owned(bytes)));
 
 impl<'a, const N: usize> From<&'a [u8; N]> for Key<'a> {
     fn from(bytes: &'a [u8; N]) -> Self {

@@ -1,13 +1,22 @@
 //! What an event is: the [`Event`] trait, its [`Key`] and its [`Supertypes`].
 
+mod arena;
+mod dead_event;
 mod key;
+mod kind;
+mod parcel;
 mod supertypes;
+mod view;
 
 use std::any::{Any, type_name};
 use std::fmt;
 
+pub use dead_event::DeadEvent;
 pub use key::Key;
+pub(crate) use kind::Kind;
+pub(crate) use parcel::{Cause, Cells, Collector, Envelope, Parcel};
 pub use supertypes::Supertypes;
+pub(crate) use view::View;
 
 /// A value that can be published.
 ///
@@ -34,7 +43,7 @@ pub use supertypes::Supertypes;
     note = "an `Arc`, a `Box` or a reference is never an event: publish the value itself, or pass a `Box<dyn Event>` to `publish_boxed`",
     note = "to subscribe to a `dyn Trait`, declare it as `trait Trait: typebus::Event`"
 )]
-pub trait Event: Any + Send + Sync {
+pub trait Event: Any + Send + Sync + kind::Concrete {
     /// What orders this event: events with equal keys share a shard, or a topic's partition.
     fn key(&self) -> Option<Key<'_>> {
         None

@@ -1,0 +1,226 @@
+//! A bus handler of any type and shape, behind one call.
+
+use std::any::{TypeId, type_name};
+use std::sync::Arc;
+
+use anyhow::anyhow;
+use tracing::{Instrument, Span};
+
+use super::{Attempt, RedeliverError, Settled, Subscriber, Undelivered};
+use crate::event::{Cause, DeadEvent, Event, Parcel, View};
+use crate::sync::Mutex;
+use crate::unwind;
+use crate::wait::graph::{self, Actor};
+
+pub(crate) type Filter<E> = Box<dyn Fn(&E) -> bool + Send + Sync>;
+type Resend = Arc<dyn Fn(Parcel) -> Result<(), RedeliverError> + Send + Sync>;
+
+/// A subscriber with its handler. The handler is released when the last clone is dropped.
+pub(crate) type Member = Arc<Callee<dyn Calls>>;
+
+pub(crate) struct Callee<C: ?Sized> {
+    /// A copy of the subscriber's, to spare the hot loops a load.
+    pub(crate) id: u64,
+    hears_dead_events: bool,
+    resend: Resend,
+    calls: C,
+}
+
+pub(crate) trait Calls: Send + Sync {
+    fn subscriber(&self) -> &Arc<Subscriber>;
+    fn call(&self, event: &View<'_>, first: bool) -> Attempt;
+}
+
+struct Typed<E: ?Sized, F> {
+    subscriber: Arc<Subscriber>,
+    /// Taken only when dropped.
+    code: Option<(Option<Filter<E>>, F)>,
+    on_release: Option<Box<dyn FnOnce() + Send + Sync>>,
+}
+
+impl<E, F> Calls for Typed<E, F>
+where
+    E: Event + ?Sized,
+    F: Fn(&E, &View<'_>) -> Attempt + Send + Sync,
+{
+    fn subscriber(&self) -> &Arc<Subscriber> {
+        &self.subscriber
+    }
+
+    fn call(&self, view: &View<'_>, first: bool) -> Attempt {
+        let Some((filter, handler)) = self
+            .code
+            .as_ref()
+            .filter(|_| !self.subscriber.aborted.is_open())
+        else {
+            return Attempt::Aborted;
+        };
+        let event = match unwind::catch(|| view.get::<E>()) {
+            Ok(Some(event)) => event,
+            Ok(None) => return Attempt::Skipped,
+            Err(error) => return Attempt::Refused(error),
+        };
+        if let Some(filter) = filter.as_ref().filter(|_| first) {
+            match unwind::catch(|| filter(event)) {
+                Ok(true) => {}
+                Ok(false) => return Attempt::Skipped,
+                Err(error) => return Attempt::Refused(error.context("the filter failed")),
+            }
+        }
+        handler(event, view)
+    }
+}
+
+impl<E: ?Sized, F> Drop for Typed<E, F> {
+    fn drop(&mut self) {
+        if let Some((filter, handler)) = self.code.take() {
+            self.subscriber.hub.discard(filter);
+            self.subscriber.hub.discard([handler]);
+        }
+        self.subscriber.release();
+        if let Some(on_release) = self.on_release.take() {
+            on_release();
+        }
+    }
+}
+
+impl Callee<dyn Calls> {
+    pub(crate) fn member<E: Event + ?Sized>(
+        subscriber: Arc<Subscriber>,
+        filter: Option<Filter<E>>,
+        handler: impl Fn(&E, &View<'_>) -> Attempt + Send + Sync + 'static,
+        resend: impl Fn(Parcel) -> Result<(), RedeliverError> + Send + Sync + 'static,
+        on_release: impl FnOnce() + Send + Sync + 'static,
+    ) -> Member {
+        Arc::new(Callee {
+            id: subscriber.id,
+            hears_dead_events: TypeId::of::<E>() == TypeId::of::<DeadEvent>(),
+            resend: Arc::new(resend),
+            calls: Typed {
+                subscriber,
+                code: Some((filter, handler)),
+                on_release: Some(Box::new(on_release)),
+            },
+        })
+    }
+
+    #[inline]
+    pub(crate) fn subscriber(&self) -> &Arc<Subscriber> {
+        self.calls.subscriber()
+    }
+
+    /// The first attempt at an event that has no envelope. Unless it is `Done`, `conclude` it.
+    #[inline(always)]
+    pub(crate) fn call(&self, event: &View<'_>) -> Attempt {
+        self.calls.call(event, true)
+    }
+
+    /// Sees a delivery through from its first attempt, and counts it.
+    pub(crate) async fn conclude(&self, parcel: &Parcel, first: Attempt) {
+        let again = || self.calls.call(&parcel.view(), false);
+        if let Settled::Failed { error, attempts } = self.subscriber().settle(first, again).await {
+            self.fail(parcel, error, attempts);
+        }
+    }
+
+    pub(crate) fn fail(&self, parcel: &Parcel, error: anyhow::Error, attempts: u32) {
+        let (parcel, resend) = (parcel.keepsake(), self.resend.clone());
+        let kept = Kept {
+            parcel,
+            as_dead_event: self.hears_dead_events,
+            resend,
+        };
+        self.subscriber().fail(kept, error, attempts);
+    }
+
+    /// A whole delivery, with whatever the event's envelope asks for.
+    pub(crate) async fn deliver(&self, parcel: &Parcel) {
+        let Some(envelope) = parcel.envelope() else {
+            let first = self.call(&parcel.view());
+            return self.conclude(parcel, first).await;
+        };
+        let echo = self.hears_dead_events && envelope.cause.has(Cause::DEAD_EVENT);
+        if echo || envelope.except == Some(self.id) {
+            return self.subscriber().count(super::Count::Skipped, 1);
+        }
+        let hub = &self.subscriber().hub;
+        let outer = hub.local().cause();
+        let own = if self.hears_dead_events {
+            Cause::DEAD_EVENT
+        } else {
+            Cause::NONE
+        };
+        hub.local().set_cause(envelope.cause.and(own));
+        let delivery = async {
+            let first = self.call(&parcel.view());
+            self.conclude(parcel, first).await;
+        };
+        delivery
+            .instrument(self.span_following(&envelope.span, parcel))
+            .await;
+        hub.local().set_cause(outer);
+    }
+
+    /// A span for this delivery, made by the collector of the publisher's span.
+    fn span_following(&self, publisher: &Span, parcel: &Parcel) -> Span {
+        let span = publisher.with_subscriber(|(cause, collector)| {
+            tracing::dispatcher::with_default(collector, || {
+                let (subscriber, event) = (&self.subscriber().name, parcel.kind().name());
+                let span = tracing::info_span!(target: "typebus", parent: None, "handler", ?subscriber, event);
+                span.follows_from(cause);
+                span
+            })
+        });
+        span.unwrap_or_else(Span::none)
+    }
+}
+
+struct Kept {
+    parcel: Parcel,
+    as_dead_event: bool,
+    resend: Resend,
+}
+
+impl Undelivered for Kept {
+    fn event(&self) -> &dyn Event {
+        let view = self.parcel.view();
+        match view.get::<DeadEvent>() {
+            Some(dead) if self.as_dead_event => dead,
+            _ => view.event(),
+        }
+    }
+
+    fn redeliver(&self) -> Result<(), RedeliverError> {
+        (self.resend)(self.parcel.clone())
+    }
+}
+
+/// The event as an `Arc<E>`, for an async handler or a receiver.
+pub(crate) fn share<E: Event + ?Sized>(view: &View<'_>) -> anyhow::Result<Arc<E>> {
+    unwind::catch(|| view.share())?.ok_or_else(|| {
+        anyhow!(
+            "an `Arc<{}>` needs a supertype cast that returns the event itself: `|e| e`",
+            type_name::<E>()
+        )
+    })
+}
+
+/// Makes a handler that several threads may reach take its calls one at a time.
+pub(crate) fn exclusive<E: ?Sized>(
+    handler: impl FnMut(&E) -> Attempt + Send,
+) -> impl Fn(&E) -> Attempt + Send + Sync {
+    let (handler, lock) = (Mutex::new(handler), Actor::new());
+    move |event| {
+        let held = handler.try_lock().or_else(|| {
+            let _waiting = graph::wait_for_lock(lock)?;
+            Some(handler.lock())
+        });
+        let Some(mut handler) = held else {
+            return Attempt::Failed(anyhow!(
+                "this `FnMut` handler is in a call that waits for this one"
+            ));
+        };
+        let _role = lock.play();
+        handler(event)
+    }
+}

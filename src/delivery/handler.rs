@@ -1,0 +1,93 @@
+use std::sync::Arc;
+
+/// What a handler returns: `()` or `anyhow::Result<()>`.
+///
+/// The trait is sealed: with one kind of `Result`, `?` in a closure needs no annotation.
+#[diagnostic::on_unimplemented(
+    message = "a handler cannot return `{Self}`",
+    label = "a handler returns `()` or `anyhow::Result<()>`",
+    note = "end the last expression with `;`, or with `?; Ok(())` if it can fail",
+    note = "if this is a future, use `subscribe_async`"
+)]
+pub trait Outcome: IntoResult {}
+
+pub trait IntoResult {
+    #[doc(hidden)]
+    fn into_result(self) -> anyhow::Result<()>;
+}
+
+/// Names the never type, which a closure that only panics returns.
+type Never = <fn() -> ! as Returns>::Type;
+
+pub trait Returns {
+    type Type;
+}
+
+impl<T> Returns for fn() -> T {
+    type Type = T;
+}
+
+impl Outcome for () {}
+impl Outcome for anyhow::Result<()> {}
+impl Outcome for Never {}
+
+impl IntoResult for () {
+    #[inline(always)]
+    fn into_result(self) -> anyhow::Result<()> {
+        Ok(())
+    }
+}
+
+impl IntoResult for anyhow::Result<()> {
+    #[inline(always)]
+    fn into_result(self) -> anyhow::Result<()> {
+        self
+    }
+}
+
+impl IntoResult for Never {
+    fn into_result(self) -> anyhow::Result<()> {
+        self
+    }
+}
+
+/// A function or closure that takes `&E`, and returns `()` or `anyhow::Result<()>`.
+#[diagnostic::on_unimplemented(
+    message = "`{Self}` is not a handler of `{E}`",
+    label = "a handler takes one `&{E}`, and returns `()` or `anyhow::Result<()>`",
+    note = "write `|event| {{ .. }}`, or name a `fn(event: &{E})`",
+    note = "to change captured state use `subscribe_mut`, and to await use `subscribe_async`"
+)]
+pub trait Handler<E: ?Sized>: Fn(&E) -> <Self as Handler<E>>::Out + Send + Sync + 'static {
+    /// What the handler returns.
+    type Out: Outcome;
+}
+
+impl<E: ?Sized, F, O> Handler<E> for F
+where
+    F: Fn(&E) -> O + Send + Sync + 'static,
+    O: Outcome,
+{
+    type Out = O;
+}
+
+/// A function or closure that takes `Arc<E>`, and returns a future of `()` or `anyhow::Result<()>`.
+#[diagnostic::on_unimplemented(
+    message = "`{Self}` is not an async handler of `{E}`",
+    label = "an async handler takes one `Arc<{E}>`, and returns a future",
+    note = "write `|event| async move {{ .. }}`, or name an `async fn(event: Arc<{E}>)`"
+)]
+pub trait AsyncHandler<E: ?Sized>:
+    Fn(Arc<E>) -> <Self as AsyncHandler<E>>::Future + Send + Sync + 'static
+{
+    /// The future that the handler returns.
+    type Future: Future<Output: Outcome> + Send + 'static;
+}
+
+impl<E: ?Sized, F, Fut> AsyncHandler<E> for F
+where
+    F: Fn(Arc<E>) -> Fut + Send + Sync + 'static,
+    Fut: Future<Output: Outcome> + Send + 'static,
+{
+    type Future = Fut;
+}

@@ -1,0 +1,25 @@
+//! Calling a handler: subscriptions, retries, dead letters and statistics, for the bus and for topics.
+
+mod callee;
+mod dead_letter;
+mod handler;
+mod hub;
+#[cfg(feature = "metrics")]
+mod metrics;
+mod retry;
+mod stats;
+mod subscriber;
+mod subscription;
+
+pub(crate) use callee::{Callee, Calls, Filter, Member, exclusive, share};
+pub(crate) use dead_letter::Undelivered;
+pub use dead_letter::{DeadLetter, DeadLetterQueue, RedeliverError};
+pub(crate) use handler::IntoResult;
+pub use handler::{AsyncHandler, Handler, Outcome};
+pub(crate) use hub::{Activity, ErrorHook, Hub, Local, Stamp};
+pub(crate) use retry::{Attempt, Retry, Settled};
+pub(crate) use stats::Count;
+pub use stats::{BusStats, SubscriptionStats};
+pub(crate) use subscriber::{Identity, Subscriber};
+pub(crate) use subscription::Control;
+pub use subscription::{Subscription, WaitError};

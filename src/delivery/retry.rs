@@ -1,0 +1,182 @@
+use std::future::poll_fn;
+use std::pin::Pin;
+use std::task::Poll;
+use std::time::Duration;
+
+use super::{Count, IntoResult, Outcome, Subscriber};
+use crate::config::{self, ConfigError};
+use crate::{unwind, wait};
+
+/// How often, and how patiently, one delivery is tried.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Retry {
+    pub(crate) attempts: u32,
+    pub(crate) backoff: Duration,
+    pub(crate) max_backoff: Duration,
+    /// How long an async attempt may take.
+    pub(crate) timeout: Option<Duration>,
+}
+
+impl Retry {
+    pub(crate) const MAX_ATTEMPTS: u32 = 1_000_000;
+    /// The longest wait that any setting may ask for: a year.
+    pub(crate) const MAX_WAIT: Duration = Duration::from_secs(365 * 24 * 3600);
+
+    pub(crate) const fn new(attempts: u32) -> Self {
+        Self {
+            attempts,
+            backoff: Duration::ZERO,
+            max_backoff: Duration::from_secs(30),
+            timeout: None,
+        }
+    }
+
+    pub(crate) fn validate(&self) -> Result<(), ConfigError> {
+        config::check("attempts", self.attempts, 1, Self::MAX_ATTEMPTS)?;
+        config::check("backoff", self.backoff, Duration::ZERO, Self::MAX_WAIT)?;
+        config::check(
+            "max_backoff",
+            self.max_backoff,
+            Duration::ZERO,
+            Self::MAX_WAIT,
+        )?;
+        let timeout = self.timeout.unwrap_or(Self::MAX_WAIT);
+        config::check("timeout", timeout, Duration::from_nanos(1), Self::MAX_WAIT)
+    }
+
+    /// The wait after `failures` failed attempts.
+    pub(crate) fn pause(&self, failures: u32) -> Duration {
+        let doubled = self
+            .backoff
+            .saturating_mul(2u32.saturating_pow(failures - 1));
+        doubled.min(self.max_backoff)
+    }
+}
+
+type Running = Pin<Box<dyn Future<Output = anyhow::Result<()>> + Send>>;
+
+/// How one call of a handler went.
+pub(crate) enum Attempt {
+    Done,
+    Skipped,
+    Aborted,
+    Failed(anyhow::Error),
+    /// Failed, in a way that another try cannot mend.
+    Refused(anyhow::Error),
+    Running(Running),
+}
+
+impl Attempt {
+    /// Calls a handler.
+    #[inline(always)]
+    pub(crate) fn call<O: Outcome>(handler: impl FnOnce() -> O) -> Self {
+        match unwind::catch(|| handler().into_result()) {
+            Ok(Ok(())) => Self::Done,
+            Ok(Err(error)) | Err(error) => Self::Failed(error),
+        }
+    }
+
+    /// Calls an async handler.
+    pub(crate) fn start<F>(handler: impl FnOnce() -> F) -> Self
+    where
+        F: Future<Output: Outcome> + Send + 'static,
+    {
+        match unwind::catch(handler) {
+            Ok(future) => Self::Running(Box::pin(async { future.await.into_result() })),
+            Err(error) => Self::Failed(error),
+        }
+    }
+}
+
+/// How a delivery ended.
+pub(crate) enum Settled {
+    Done,
+    Skipped,
+    Aborted,
+    /// Not yet counted: pass it to [`Subscriber::fail`].
+    Failed {
+        error: anyhow::Error,
+        attempts: u32,
+    },
+}
+
+/// A handler's future, which may panic when it is polled and when it is dropped.
+struct Guarded(Option<Running>);
+
+impl Drop for Guarded {
+    fn drop(&mut self) {
+        unwind::discard(self.0.take());
+    }
+}
+
+impl Subscriber {
+    /// Sees a delivery through from its first `attempt`, and counts all but a failure.
+    pub(crate) async fn settle(
+        &self,
+        mut attempt: Attempt,
+        mut again: impl FnMut() -> Attempt,
+    ) -> Settled {
+        let mut attempts = 1;
+        let (count, settled) = loop {
+            attempt = match attempt {
+                Attempt::Done => break (Count::Delivered, Settled::Done),
+                Attempt::Skipped => break (Count::Skipped, Settled::Skipped),
+                Attempt::Aborted => break (Count::Dropped, Settled::Aborted),
+                Attempt::Running(future) => self.finish(Guarded(Some(future))).await,
+                Attempt::Failed(error) if attempts < self.retry.attempts => {
+                    unwind::discard(error);
+                    let pause = wait::sleep_until(wait::deadline(self.retry.pause(attempts)));
+                    wait::unless(self.aborted.opened(), pause).await;
+                    if self.aborted.is_open() {
+                        Attempt::Aborted
+                    } else {
+                        attempts += 1;
+                        self.count(Count::Retried, 1);
+                        again()
+                    }
+                }
+                Attempt::Failed(error) | Attempt::Refused(error) => {
+                    return Settled::Failed { error, attempts };
+                }
+            };
+        };
+        self.count(count, 1);
+        settled
+    }
+
+    async fn finish(&self, mut running: Guarded) -> Attempt {
+        let polled = poll_fn(|cx| {
+            let poll = || {
+                running
+                    .0
+                    .as_mut()
+                    .map_or(Poll::Pending, |future| future.as_mut().poll(cx))
+            };
+            unwind::catch(poll).unwrap_or_else(|panic| Poll::Ready(Err(panic)))
+        });
+        let timed = wait::until(self.retry.timeout.and_then(wait::deadline), polled);
+        match wait::unless(self.aborted.opened(), timed).await {
+            Some(Some(result)) => Attempt::call(|| result),
+            Some(None) => {
+                let limit = self.retry.timeout.unwrap_or_default();
+                Attempt::Failed(anyhow::anyhow!("timed out after {limit:?}"))
+            }
+            None => Attempt::Aborted,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_pause_doubles_up_to_its_limit() {
+        let retry = Retry {
+            backoff: Duration::from_secs(4),
+            ..Retry::new(9)
+        };
+        let pauses = [1, 2, 3, 4, 1_000_000].map(|failures| retry.pause(failures).as_secs());
+        assert_eq!(pauses, [4, 8, 16, 30, 30]);
+    }
+}

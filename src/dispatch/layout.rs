@@ -1,0 +1,93 @@
+use std::sync::Arc;
+
+use crate::config::{self, ConfigError};
+
+/// How a dispatcher wants events queued.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Layout {
+    pub(crate) shape: Shape,
+    /// Subscriptions share queues only if this is set and equal.
+    pub(crate) sharing: Option<Sharing>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Shape {
+    Inline,
+    PerSubscription,
+    Sharded(usize),
+    Ring(Wait),
+}
+
+/// What makes two dispatcher values the same dispatcher.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Sharing {
+    /// Every worker has a thread to itself, so any two values will do.
+    OwnThreads,
+    /// An `Arc` that the queues keep alive.
+    Address(usize),
+    #[cfg(feature = "tokio")]
+    Runtime(tokio::runtime::Id),
+}
+
+impl Sharing {
+    pub(crate) fn of<T: ?Sized>(shared: &Arc<T>) -> Self {
+        Self::Address(Arc::as_ptr(shared).addr())
+    }
+}
+
+impl Layout {
+    pub(crate) const MAX_WORKERS: usize = 4096;
+
+    /// No queue and no worker: the publisher calls the handlers.
+    pub fn inline() -> Self {
+        Self::of(Shape::Inline)
+    }
+
+    /// One worker for each subscription.
+    pub fn per_subscription() -> Self {
+        Self::of(Shape::PerSubscription)
+    }
+
+    /// `shards` workers (1 to 4,096) for all subscriptions. An event's key chooses one.
+    pub fn sharded(shards: usize) -> Self {
+        Self::of(Shape::Sharded(shards))
+    }
+
+    /// One worker for each subscription, behind a preallocated ring that takes events without a lock.
+    ///
+    /// `wait` applies to workers that have a thread of their own.
+    pub fn ring(wait: Wait) -> Self {
+        Self::of(Shape::Ring(wait))
+    }
+
+    fn of(shape: Shape) -> Self {
+        Self {
+            shape,
+            sharing: None,
+        }
+    }
+
+    pub(crate) fn or_shared(self, sharing: Sharing) -> Self {
+        Self {
+            sharing: self.sharing.or(Some(sharing)),
+            ..self
+        }
+    }
+
+    pub(crate) fn check_workers(workers: usize) -> Result<(), ConfigError> {
+        config::check("workers", workers, 1, Self::MAX_WORKERS)
+    }
+}
+
+/// What a ring's subscriber does while there is nothing to read.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Wait {
+    /// Sleeps, after looking for a few microseconds. An idle bus uses no CPU.
+    #[default]
+    Park,
+    /// Keeps looking, and lets other threads run in between. It uses all the CPU that is left.
+    Yield,
+    /// Keeps looking without a pause. Each subscriber needs a core to itself.
+    Spin,
+}

@@ -1,0 +1,289 @@
+use std::future::poll_fn;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Poll, Waker};
+use std::time::Instant;
+use std::{fmt, io, mem};
+
+use async_task::Runnable;
+
+use crate::delivery::Activity;
+use crate::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering};
+use crate::sync::{Mutex, thread};
+use crate::unwind;
+use crate::wait::graph::Actor;
+use crate::wait::{self, Listener, Signal};
+
+/// A loop that takes events from a queue and calls handlers, in need of a thread.
+///
+/// It ends by itself when its subscriptions have ended. If it is dropped before that, the events
+/// that it would have handled are counted as dropped.
+#[must_use = "a worker does nothing until `spawn` or `on_ready` is called"]
+pub struct Worker {
+    name: String,
+    seat: Arc<Seat>,
+    pub(super) crew: Arc<Crew>,
+    job: Pin<Box<dyn Future<Output = ()> + Send>>,
+}
+
+impl Worker {
+    /// `job` must never block for want of work: it returns `Pending`, and is woken.
+    pub(crate) fn new(
+        name: &str,
+        seat: Arc<Seat>,
+        crew: &Arc<Crew>,
+        job: impl Future<Output = ()> + Send + 'static,
+    ) -> Self {
+        let name = name.replace(char::is_control, " ");
+        Self {
+            name,
+            seat,
+            crew: crew.clone(),
+            job: Box::pin(job),
+        }
+    }
+
+    /// A name for its thread: the subscriber's, or the shard's number. It has no control characters.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// Runs the worker on a new thread, which `shutdown` joins.
+    ///
+    /// # Errors
+    /// If the thread cannot be started.
+    pub fn spawn(self, thread: thread::Builder) -> io::Result<()> {
+        self.seat.own_thread.store(true, Ordering::Relaxed);
+        let crew = self.crew.clone();
+        let shift = crew.enlist();
+        let job = self.into_future();
+        let running = thread.spawn(move || {
+            let _shift = shift;
+            wait::block_on(job);
+        })?;
+        crew.adopt([running]);
+        Ok(())
+    }
+
+    /// Runs the worker on somebody else's threads: `schedule` gets a [`Turn`] whenever there is work.
+    ///
+    /// `schedule` is called from any thread, often a publisher's, so it should only queue the turn.
+    pub fn on_ready(self, schedule: impl Fn(Turn) + Send + Sync + 'static) {
+        self.on_ready_holding((), schedule);
+    }
+
+    /// As `on_ready`, and drops `held` when the worker ends.
+    pub(super) fn on_ready_holding(
+        self,
+        held: impl Send + 'static,
+        schedule: impl Fn(Turn) + Send + Sync + 'static,
+    ) {
+        let seat = self.seat.clone();
+        let job = self.into_future();
+        let job = async move {
+            let _held = held;
+            job.await;
+        };
+        let schedule = move |turn| unwind::contain("a dispatcher", || schedule(Turn(turn)));
+        let (first, task) = async_task::Builder::new()
+            .metadata(seat)
+            .spawn(|_| job, schedule);
+        task.detach();
+        first.schedule();
+    }
+
+    pub(super) fn into_future(self) -> impl Future<Output = ()> + Send {
+        let Self { seat, mut job, .. } = self;
+        poll_fn(move |cx| {
+            let _role = seat.actor.play();
+            seat.running.store(true, Ordering::SeqCst);
+            let mut poll = Poll::Ready(());
+            unwind::contain("a worker", || poll = job.as_mut().poll(cx));
+            seat.vacate();
+            poll
+        })
+    }
+}
+
+impl fmt::Debug for Worker {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Worker")
+            .field("name", &self.name)
+            .finish_non_exhaustive()
+    }
+}
+
+/// A worker's claim to a thread for a short while. Dropping it unrun ends the worker.
+#[must_use = "dropping a turn ends its worker: call `run`"]
+pub struct Turn(Runnable<Arc<Seat>>);
+
+impl Turn {
+    /// Handles events until there are none, or for a few milliseconds. It never panics.
+    ///
+    /// A handler that takes longer is not interrupted. A retry's backoff ends the turn.
+    pub fn run(self) {
+        self.0.run();
+    }
+
+    /// Handles at most `events`. Returns how many it did, and when a deadline needs the worker woken.
+    pub(super) fn run_keeping_time(self, events: u32) -> (u32, Option<(Instant, Waker)>) {
+        let (seat, waker) = (self.0.metadata().clone(), self.0.waker());
+        seat.allowance.store(events, Ordering::Relaxed);
+        let before = seat.begun();
+        let ((), due) = wait::keeping_time(&waker, || self.run());
+        ((seat.begun() - before) as u32, due.map(|due| (due, waker)))
+    }
+}
+
+impl fmt::Debug for Turn {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Turn").finish_non_exhaustive()
+    }
+}
+
+/// What others can see of a worker.
+#[derive(Debug)]
+pub(crate) struct Seat {
+    pub(crate) actor: Actor,
+    pub(crate) activity: Activity,
+    /// Events that it has begun and finished with. Only the worker writes them.
+    begun: AtomicU64,
+    finished: AtomicU64,
+    own_thread: AtomicBool,
+    running: AtomicBool,
+    /// The most events that one turn may handle.
+    allowance: AtomicU32,
+    watched: AtomicBool,
+    /// Tells a handler that waits for this worker that it has lost its thread.
+    watcher: Option<Arc<Signal>>,
+}
+
+impl Seat {
+    pub(crate) fn new(watcher: Option<Arc<Signal>>) -> Arc<Self> {
+        Arc::new(Self {
+            actor: Actor::new(),
+            activity: Activity::default(),
+            begun: AtomicU64::new(0),
+            finished: AtomicU64::new(0),
+            own_thread: AtomicBool::new(false),
+            running: AtomicBool::new(false),
+            allowance: AtomicU32::new(4096),
+            watched: AtomicBool::new(false),
+            watcher,
+        })
+    }
+
+    /// Whether the worker shares its thread with nobody, and so need never yield it.
+    pub(crate) fn has_own_thread(&self) -> bool {
+        self.own_thread.load(Ordering::Relaxed)
+    }
+
+    /// Whether the worker has a thread now. If it loses it, the watcher is notified.
+    pub(crate) fn watch_thread(&self) -> bool {
+        self.has_own_thread() || {
+            // SeqCst, with `vacate`: either we see it stopped, or it sees us watching.
+            self.watched.store(true, Ordering::SeqCst);
+            self.running.load(Ordering::SeqCst)
+        }
+    }
+
+    fn vacate(&self) {
+        self.running.store(false, Ordering::SeqCst);
+        if self.watched.load(Ordering::SeqCst)
+            && self.watched.swap(false, Ordering::SeqCst)
+            && let Some(watcher) = &self.watcher
+        {
+            watcher.notify();
+        }
+    }
+
+    pub(crate) fn allowance(&self) -> u32 {
+        self.allowance.load(Ordering::Relaxed)
+    }
+
+    #[inline(always)]
+    pub(crate) fn begun(&self) -> u64 {
+        self.begun.load(Ordering::Relaxed)
+    }
+
+    #[inline(always)]
+    pub(crate) fn begin_event(&self) {
+        self.begun.store(self.begun() + 1, Ordering::Relaxed);
+    }
+
+    pub(crate) fn finished(&self) -> u64 {
+        self.finished.load(Ordering::Relaxed)
+    }
+
+    #[inline(always)]
+    pub(crate) fn finish_event(&self) {
+        self.finished.store(self.begun(), Ordering::Relaxed);
+    }
+}
+
+/// The threads that were started for one bus or broker.
+#[derive(Debug, Default)]
+pub(crate) struct Crew {
+    state: Mutex<CrewState>,
+    shift_ended: Signal,
+}
+
+#[derive(Debug, Default)]
+struct CrewState {
+    on_shift: usize,
+    threads: Vec<thread::JoinHandle<()>>,
+}
+
+/// Work on one of the crew's threads that is not over.
+pub(super) struct Shift(pub(super) Arc<Crew>);
+
+impl Drop for Shift {
+    fn drop(&mut self) {
+        let mut state = self.0.state.lock();
+        state.on_shift -= 1;
+        if state.on_shift == 0 {
+            drop(state);
+            self.0.shift_ended.notify();
+        }
+    }
+}
+
+impl Crew {
+    pub(super) fn enlist(self: &Arc<Self>) -> Shift {
+        self.state.lock().on_shift += 1;
+        Shift(self.clone())
+    }
+
+    /// Takes threads that end as soon as their shifts do.
+    pub(super) fn adopt(&self, threads: impl IntoIterator<Item = thread::JoinHandle<()>>) {
+        let mut state = self.state.lock();
+        // An ended thread keeps its stack until its handle goes.
+        if state.threads.len() >= 2 * state.on_shift + 16 {
+            state.threads.retain(|thread| !thread.is_finished());
+        }
+        state.threads.extend(threads);
+    }
+
+    /// Ready when no thread has work left.
+    pub(crate) async fn finished(&self) {
+        loop {
+            let shift_ended = Listener::new(&self.shift_ended);
+            if self.state.lock().on_shift == 0 {
+                return;
+            }
+            shift_ended.await;
+        }
+    }
+
+    /// Joins the threads. Call it after `finished`, or it may wait for a handler.
+    pub(crate) fn join(&self) {
+        let threads = mem::take(&mut self.state.lock().threads);
+        let me = thread::current().id();
+        for thread in threads
+            .into_iter()
+            .filter(|thread| thread.thread().id() != me)
+        {
+            let _ = thread.join();
+        }
+    }
+}

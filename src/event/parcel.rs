@@ -1,0 +1,257 @@
+//! A published event on its way: one copy, counted like an `Arc`, in the publisher's arena.
+#![allow(unsafe_code)]
+
+use std::any::TypeId;
+use std::mem::ManuallyDrop;
+use std::ptr::{self, NonNull};
+use std::sync::Arc;
+
+use tracing::Span;
+
+use super::arena::{self, Freed};
+use super::{DeadEvent, Event, Kind, View};
+use crate::sync::atomic::{AtomicPtr, AtomicU32, Ordering};
+use crate::unwind;
+
+/// The reactions to trouble that led to a publish. Each may happen once in a chain, so none loops.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Cause(pub(crate) u8);
+
+impl Cause {
+    pub(crate) const NONE: Self = Self(0);
+    pub(crate) const ERROR_HOOK: Self = Self(1);
+    pub(crate) const DEAD_EVENT: Self = Self(2);
+
+    pub(crate) fn has(self, other: Self) -> bool {
+        self.0 & other.0 != 0
+    }
+
+    pub(crate) fn and(self, other: Self) -> Self {
+        Self(self.0 | other.0)
+    }
+}
+
+/// An event in an `Arc`, with whatever must travel beside it. The usual event has none.
+pub(crate) struct Envelope {
+    /// Held in this form so that a subscriber of dead events can borrow one.
+    event: DeadEvent,
+    /// The span that the publisher was in.
+    pub(crate) span: Span,
+    pub(crate) cause: Cause,
+    /// The subscriber that skips this event, because it came from there.
+    pub(crate) except: Option<u64>,
+}
+
+impl Envelope {
+    pub(crate) fn new(event: Arc<dyn Event>) -> Self {
+        Self {
+            event: DeadEvent(event),
+            span: Span::none(),
+            cause: Cause::NONE,
+            except: None,
+        }
+    }
+
+    pub(crate) fn event(&self) -> &Arc<dyn Event> {
+        &self.event.0
+    }
+
+    pub(crate) fn as_dead_event(&self) -> &DeadEvent {
+        &self.event
+    }
+}
+
+struct Header {
+    owners: AtomicU32,
+    offset: u16,
+    enveloped: bool,
+    kind: &'static Kind,
+}
+
+const BODY: usize = size_of::<Header>().next_multiple_of(arena::ALIGN);
+
+const fn slot_size<T>() -> usize {
+    BODY + size_of::<T>().next_multiple_of(arena::ALIGN)
+}
+
+const fn fits<T>() -> bool {
+    align_of::<T>() <= arena::ALIGN && slot_size::<T>() <= arena::MAX_SLOT
+}
+
+/// Invariant: it points to an arena slot that holds a `Header`, and at `BODY` an `Envelope` if the
+/// header says so, or else a value of the header's `kind`. It is one of the header's `owners`.
+pub(crate) struct Parcel(NonNull<Header>);
+
+// SAFETY: events and envelopes are `Send + Sync`, and the counts are atomic.
+unsafe impl Send for Parcel {}
+// SAFETY: as above.
+unsafe impl Sync for Parcel {}
+
+impl Parcel {
+    /// # Panics
+    /// If `kind` is another type's.
+    #[inline(always)]
+    pub(crate) fn new<E: Event>(event: E, kind: &'static Kind) -> Self {
+        assert!(kind.id() == TypeId::of::<E>());
+        if fits::<E>() {
+            Self::place(event, kind, false)
+        } else {
+            Self::enveloped(Envelope::new(Arc::new(event)), kind)
+        }
+    }
+
+    pub(crate) fn enveloped(envelope: Envelope, kind: &'static Kind) -> Self {
+        Self::place(envelope, kind, true)
+    }
+
+    #[inline(always)]
+    fn place<T>(body: T, kind: &'static Kind, enveloped: bool) -> Self {
+        assert!(fits::<T>());
+        let (slot, offset) = arena::allocate(slot_size::<T>());
+        // SAFETY: the slot is new, and large and aligned enough for both parts.
+        unsafe {
+            slot.cast().write(Header {
+                owners: AtomicU32::new(1),
+                offset,
+                enveloped,
+                kind,
+            });
+            slot.add(BODY).cast().write(body);
+        }
+        Self(slot.cast())
+    }
+
+    #[inline(always)]
+    fn header(&self) -> &Header {
+        // SAFETY: by the invariant.
+        unsafe { self.0.as_ref() }
+    }
+
+    #[inline(always)]
+    fn body(&self) -> *mut () {
+        self.0.as_ptr().wrapping_byte_add(BODY).cast()
+    }
+
+    pub(crate) fn kind(&self) -> &'static Kind {
+        self.header().kind
+    }
+
+    #[inline(always)]
+    pub(crate) fn envelope(&self) -> Option<&Envelope> {
+        // SAFETY: by the invariant; the body is not written to while it has an owner.
+        self.header()
+            .enveloped
+            .then(|| unsafe { &*self.body().cast() })
+    }
+
+    #[inline(always)]
+    pub(crate) fn view(&self) -> View<'_> {
+        match self.envelope() {
+            Some(envelope) => View::enveloped(envelope, self.kind()),
+            // SAFETY: by the invariant the body is of `kind`'s type, and lives as long as `self`.
+            None => unsafe { View::from_raw(self.body(), self.kind()) },
+        }
+    }
+
+    /// The event alone, for keeping: the publisher's span must be free to end.
+    pub(crate) fn keepsake(&self) -> Self {
+        match self.envelope() {
+            Some(envelope) => Self::enveloped(Envelope::new(envelope.event().clone()), self.kind()),
+            None => self.clone(),
+        }
+    }
+
+    /// Drops many parcels for less than it costs one by one.
+    pub(crate) fn drop_all(parcels: impl Iterator<Item = Self>) {
+        let mut freed = Freed::default();
+        // SAFETY: `ManuallyDrop` sees to it that this is the parcel's only release and last use.
+        parcels.for_each(|parcel| unsafe { ManuallyDrop::new(parcel).release(&mut freed) });
+    }
+
+    /// # Safety
+    /// `self` must not be used or dropped afterwards.
+    #[inline(always)]
+    unsafe fn release(&self, freed: &mut Freed) {
+        let Header {
+            owners,
+            offset,
+            enveloped,
+            kind,
+        } = self.header();
+        // A sole owner cannot be cloned meanwhile. Acquire pairs with the other owners' subtractions.
+        if owners.load(Ordering::Acquire) != 1 && owners.fetch_sub(1, Ordering::AcqRel) != 1 {
+            return;
+        }
+        if *enveloped || kind.needs_drop() {
+            // SAFETY: this was the last owner, and the invariant gives the body's type.
+            unwind::contain("an event's destructor", || unsafe {
+                match enveloped {
+                    true => self.body().cast::<Envelope>().drop_in_place(),
+                    false => kind.widen(self.body()).drop_in_place(),
+                }
+            });
+        }
+        // SAFETY: the slot came from `allocate` with this offset, and has no owner left.
+        unsafe { freed.add(self.0.cast(), *offset) };
+    }
+}
+
+impl Clone for Parcel {
+    #[inline]
+    fn clone(&self) -> Self {
+        if self.header().owners.fetch_add(1, Ordering::Relaxed) > u32::MAX / 2 {
+            std::process::abort();
+        }
+        Self(self.0)
+    }
+}
+
+impl Drop for Parcel {
+    fn drop(&mut self) {
+        // SAFETY: nothing follows a drop.
+        unsafe { self.release(&mut Freed::default()) };
+    }
+}
+
+/// Preallocated cells that any thread fills without a lock, and that one `Collector` empties.
+pub(crate) struct Cells(Arc<[AtomicPtr<Header>]>);
+
+/// The one handle that takes parcels out of its `Cells`.
+pub(crate) struct Collector(Arc<[AtomicPtr<Header>]>);
+
+impl Cells {
+    /// At least `count` cells. Positions wrap round them.
+    pub(crate) fn new(count: usize) -> (Self, Collector) {
+        let cells = (0..count.next_power_of_two()).map(|_| AtomicPtr::new(ptr::null_mut()));
+        let cells: Arc<[_]> = cells.collect();
+        (Self(cells.clone()), Collector(cells))
+    }
+
+    /// Fills a cell. Whatever it held would be leaked.
+    #[inline(always)]
+    pub(crate) fn put(&self, position: u64, parcel: Parcel) {
+        // Release: pairs with the load in `take`.
+        cell(&self.0, position).store(ManuallyDrop::new(parcel).0.as_ptr(), Ordering::Release);
+    }
+
+    #[inline]
+    pub(crate) fn is_filled(&self, position: u64) -> bool {
+        !cell(&self.0, position).load(Ordering::Relaxed).is_null()
+    }
+}
+
+impl Collector {
+    #[inline]
+    pub(crate) fn take(&mut self, position: u64) -> Option<Parcel> {
+        let cell = cell(&self.0, position);
+        let parcel = NonNull::new(cell.load(Ordering::Acquire))?;
+        // There is no second collector, so the cell's ownership of the parcel is passed on only once.
+        cell.store(ptr::null_mut(), Ordering::Relaxed);
+        Some(Parcel(parcel))
+    }
+}
+
+#[inline(always)]
+fn cell<T>(cells: &[T], position: u64) -> &T {
+    &cells[position as usize & (cells.len() - 1)]
+}

@@ -1,0 +1,114 @@
+//! Who waits for whom, across every bus in the process, so that no wait closes a circle.
+//!
+//! An actor is something that others can wait for: a worker, or the lock of a `FnMut` handler. Only
+//! a thread that stands for an actor touches the graph, and only when it is about to wait.
+
+use std::cell::RefCell;
+use std::collections::HashSet;
+use std::marker::PhantomData;
+use std::sync::Arc;
+
+use smallvec::SmallVec;
+
+use super::{Listener, Signal};
+use crate::sync::{Mutex, next_id, thread_local};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Actor(u64);
+
+pub(crate) type Actors = SmallVec<[Actor; 4]>;
+
+thread_local! {
+    /// Everything that stands still while this thread blocks, outermost first.
+    static PLAYING: RefCell<Actors> = const { RefCell::new(Actors::new_const()) };
+}
+
+impl Actor {
+    pub(crate) fn new() -> Self {
+        Self(next_id())
+    }
+
+    /// This thread stands for the actor until the role is dropped.
+    pub(crate) fn play(self) -> Role {
+        let _ = PLAYING.try_with(|actors| actors.borrow_mut().push(self));
+        Role(PhantomData)
+    }
+}
+
+#[derive(Debug)]
+pub(crate) struct Role(PhantomData<*const ()>);
+
+impl Drop for Role {
+    fn drop(&mut self) {
+        let _ = PLAYING.try_with(|actors| actors.borrow_mut().pop());
+    }
+}
+
+/// The actors that this thread stands for.
+pub(crate) fn playing() -> Actors {
+    PLAYING
+        .try_with(|actors| actors.borrow().clone())
+        .unwrap_or_default()
+}
+
+struct Edge {
+    id: u64,
+    from: Actors,
+    to: Actors,
+    /// Set if the wait is for room in a queue, which the waiter can do without.
+    room: Option<Listener<Arc<Signal>>>,
+}
+
+static GRAPH: Mutex<Vec<Edge>> = Mutex::new(Vec::new());
+
+/// A wait that is in the graph until this is dropped.
+#[derive(Debug)]
+pub(crate) struct Waiting(u64);
+
+impl Drop for Waiting {
+    fn drop(&mut self) {
+        GRAPH.lock().retain(|edge| edge.id != self.0);
+    }
+}
+
+/// Records that this thread waits for `workers` to make room, unless they wait for it.
+pub(crate) fn wait_for_room(workers: Actors, room: &Listener<Arc<Signal>>) -> Option<Waiting> {
+    // A waiter that has been told to look again will find the circle itself, if there is one.
+    let still_waits = |edge: &Edge| !edge.room.as_ref().is_some_and(Listener::is_ready);
+    add(workers, Some(room.twin()), still_waits)
+}
+
+/// Records that this thread waits for `lock`, unless locks alone would close a circle.
+pub(crate) fn wait_for_lock(lock: Actor) -> Option<Waiting> {
+    let waiting = add(Actors::from_elem(lock, 1), None, |edge| edge.room.is_none())?;
+    // This wait cannot give way, so those that can must look again.
+    let graph = GRAPH.lock();
+    let rooms = graph.iter().filter_map(|edge| edge.room.as_ref());
+    let signals: Vec<_> = rooms.map(Listener::signal).collect();
+    drop(graph);
+    signals.iter().for_each(|signal| signal.notify());
+    Some(waiting)
+}
+
+fn add(
+    to: Actors,
+    room: Option<Listener<Arc<Signal>>>,
+    counts: impl Fn(&Edge) -> bool,
+) -> Option<Waiting> {
+    let from = playing();
+    let mut graph = GRAPH.lock();
+    let (mut ahead, mut followed) = (to.clone(), HashSet::new());
+    while let Some(actor) = ahead.pop() {
+        if from.contains(&actor) {
+            return None;
+        }
+        for edge in graph.iter().filter(|edge| edge.from.contains(&actor)) {
+            if counts(edge) && followed.insert(edge.id) {
+                ahead.extend_from_slice(&edge.to);
+            }
+        }
+    }
+    let id = next_id();
+    graph.push(Edge { id, from, to, room });
+    Some(Waiting(id))
+}
