@@ -12,6 +12,7 @@ mod event;
 mod store;
 #[allow(dead_code, unused_imports)]
 mod sync;
+mod topic;
 #[allow(dead_code, unused_imports)]
 mod unwind;
 #[allow(dead_code, unused_imports)]
@@ -31,3 +32,7 @@ pub use store::disk::{
     Damage, DiskDir, Repair, Salvaged, StoredGroup, StoredPartition, StoredRecord, StoredTopic,
 };
 pub use store::{Fsync, Headers, Position, Record, TopicError, WhenFull};
+pub use topic::{
+    AppendError, Broker, BrokerConfig, Codec, Commit, Consumer, Gap, Lag, Message, OnFailure,
+    Origin, Pattern, Reader, Start, StoreKind, Topic, TopicBuilder,
+};

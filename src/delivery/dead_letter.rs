@@ -7,7 +7,7 @@ use crate::event::Event;
 use crate::sync::{Mutex, next_id};
 
 /// The event of a dead letter, and the way back to its subscriber.
-pub(crate) trait Undelivered: Send + Sync + 'static {
+pub(crate) trait Undelivered: std::any::Any + Send + Sync {
     fn event(&self) -> &dyn Event;
     fn redeliver(&self) -> Result<(), RedeliverError>;
 }
@@ -41,6 +41,10 @@ impl DeadLetter {
             error,
             undelivered,
         }))
+    }
+
+    pub(crate) fn undelivered(&self) -> &dyn Undelivered {
+        &self.0.undelivered
     }
 
     /// The event that could not be handled.
@@ -100,6 +104,9 @@ pub enum RedeliverError {
     /// The subscriber has as many events waiting as it may.
     #[error("the subscriber's queue is full")]
     Full,
+    /// The letter holds a record that did not decode, or a failure of a topic's store.
+    #[error("the dead letter holds no event that its handler could take")]
+    NotAnEvent,
 }
 
 /// The newest dead letters of each subscriber. Ended subscriptions share one allowance.

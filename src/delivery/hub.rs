@@ -78,6 +78,10 @@ impl Hub {
         self.discard(self.on_error.swap(None));
     }
 
+    pub(crate) fn set_on_error(&self, hook: Option<ErrorHook>) {
+        self.discard(self.on_error.swap(hook.map(Arc::new)));
+    }
+
     pub(crate) fn stats(&self) -> BusStats {
         let sum = |count: Count| {
             let each = self

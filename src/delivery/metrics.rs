@@ -32,8 +32,12 @@ macro_rules! report {
 
 impl Hub {
     pub(crate) fn record_metrics(&self) {
+        self.record_metrics_of(|| self.stats());
+    }
+
+    pub(crate) fn record_metrics_of(&self, stats: impl FnOnce() -> super::BusStats) {
         let mut recorded = self.recorded.lock();
-        let now = self.stats();
+        let now = stats();
         let then = mem::replace(&mut *recorded, now);
         drop(recorded);
         let labels = [label("bus", &self.name)];

@@ -2,7 +2,7 @@ use std::panic::Location;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use super::{Count, DeadLetter, Hub, Retry, SubscriptionStats, Undelivered};
+use super::{Count, DeadLetter, ErrorHook, Hub, Retry, SubscriptionStats, Undelivered};
 use crate::config::{self, ConfigError};
 use crate::event::Cause;
 use crate::sync::next_id;
@@ -83,6 +83,17 @@ impl Subscriber {
 
     /// Ends a delivery as a failure: a dead letter, a log line and a call of the hook.
     pub(crate) fn fail(&self, event: impl Undelivered, error: anyhow::Error, attempts: u32) {
+        self.fail_with(None, event, error, attempts);
+    }
+
+    /// As `fail`, for a subscriber that has a hook of its `own`, which is called first.
+    pub(crate) fn fail_with(
+        &self,
+        own: Option<&ErrorHook>,
+        event: impl Undelivered,
+        error: anyhow::Error,
+        attempts: u32,
+    ) {
         let letter = DeadLetter::new(self, event, error, attempts);
         let evicted = self.hub.dead_letters.push(letter.clone());
         self.count(Count::Failed, 1);
@@ -100,12 +111,15 @@ impl Subscriber {
             });
         });
         let local = self.hub.local();
-        if !local.cause().has(Cause::ERROR_HOOK)
-            && let Some(hook) = self.hub.on_error.load_full()
-        {
-            local.because(Cause::ERROR_HOOK, || {
-                unwind::contain("the error hook", || hook(&letter))
-            });
+        if !local.cause().has(Cause::ERROR_HOOK) {
+            for hook in own
+                .into_iter()
+                .chain(self.hub.on_error.load_full().as_deref())
+            {
+                local.because(Cause::ERROR_HOOK, || {
+                    unwind::contain("the error hook", || hook(&letter))
+                });
+            }
         }
         self.hub.discard(evicted.into_iter().chain([letter]));
     }

@@ -5,6 +5,8 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use super::Position;
+use crate::config::ConfigError;
+use crate::delivery::WaitError;
 
 /// Why a call on a broker, topic or reader failed.
 #[derive(Debug, Clone, thiserror::Error)]
@@ -20,6 +22,9 @@ pub enum TopicError {
         setting: &'static str,
         reason: String,
     },
+    /// A setting of the broker or of a consumer cannot be used.
+    #[error(transparent)]
+    Config(#[from] ConfigError),
     /// The `store` cannot do `what` was asked.
     #[error("the {store} store does not support {what}")]
     Unsupported { store: &'static str, what: String },
@@ -76,6 +81,9 @@ pub enum TopicError {
     /// The broker has been shut down.
     #[error("the broker is shut down")]
     Closed,
+    /// A `flush` or `shutdown` did not see every handler catch up.
+    #[error(transparent)]
+    Wait(#[from] WaitError),
     /// The store did not answer in time, for this `reason`. Nothing was written.
     #[error("the store is unavailable: {reason}")]
     Unavailable { reason: String },

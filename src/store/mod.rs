@@ -12,6 +12,7 @@ mod headers;
 #[cfg(feature = "kafka")]
 pub(crate) mod kafka;
 pub(crate) mod local;
+pub(crate) mod memory;
 mod record;
 mod settings;
 
@@ -25,7 +26,7 @@ pub(crate) use entry::{RawEntry, RawRecord, Sink, Timestamp};
 pub use error::TopicError;
 pub use headers::Headers;
 pub use record::Record;
-pub(crate) use record::{Batch, Chunk, Fetched, Run, Slots, Stored, Undecodable, Value};
+pub(crate) use record::{Batch, Chunk, Fetched, Outgoing, Run, Slots, Stored, Undecodable, Value};
 pub use settings::{Fsync, WhenFull};
 pub(crate) use settings::{Retention, Settings, UntilRead};
 
@@ -77,6 +78,9 @@ pub(crate) trait Log: Send + Sync {
 
     /// Forgets a group's offsets. `GroupActive` if it has members.
     fn delete_group(&self, group: &str) -> Result<()>;
+
+    /// The topic has been deleted: every later use of it should be `UnknownTopic`.
+    fn retire(&self) {}
 
     /// After an append was refused as `Full`: ready when it is worth trying again.
     fn poll_room(&self, _partition: u32, _waker: &Waker) -> Poll<()> {
@@ -146,6 +150,10 @@ pub(crate) trait Session<S: ?Sized>: Send {
     /// Notes where the group resumes, cheaply. The store makes it durable soon, with no further
     /// call. Partitions that this session has lost are ignored.
     fn mark(&mut self, next: &[Position]) -> Result<()>;
+
+    /// Told after each record, ahead of the `mark` that follows, for a store that can show a
+    /// group's progress for next to nothing.
+    fn advance(&mut self, _next: Position) {}
 
     /// Marks `next`, and waits until all marks are durable. If one of these partitions has been
     /// lost, the rest are committed and the error is `Fenced`.

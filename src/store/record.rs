@@ -50,14 +50,46 @@ pub(crate) enum Value<E> {
     Shared(Record<E>),
 }
 
+/// A typed record on its way into a store.
+pub(crate) struct Outgoing<E> {
+    pub(crate) partition: u32,
+    pub(crate) key: Option<Key<'static>>,
+    pub(crate) headers: Headers,
+    /// The memory store takes it.
+    pub(crate) value: Option<Value<E>>,
+    /// Set once the record is acknowledged.
+    pub(crate) offset: Option<u64>,
+}
+
+impl<E> Outgoing<E> {
+    #[inline]
+    pub(crate) fn store(&mut self, offset: u64, time: Timestamp) -> Stored<E> {
+        self.offset = Some(offset);
+        Stored {
+            offset,
+            time,
+            key: self.key.take(),
+            headers: std::mem::take(&mut self.headers),
+            value: self.value.take().expect("an entry is stored once"),
+        }
+    }
+}
+
+impl<E> Value<E> {
+    #[inline]
+    pub(crate) fn event(&self) -> &E {
+        match self {
+            Self::Own(event) => event,
+            Self::Shared(record) => record.event(),
+        }
+    }
+}
+
 impl<E> Record<E> {
     /// The event.
     #[inline]
     pub fn event(&self) -> &E {
-        match &self.stored().value {
-            Value::Own(event) => event,
-            Value::Shared(record) => record.event(),
-        }
+        self.stored().value.event()
     }
 
     /// The name of its topic.
@@ -198,6 +230,15 @@ impl<E> Run<E> {
         let more = self.first.index + 1 < self.end;
         self.first.index += usize::from(more);
         more
+    }
+
+    /// The first `count` records, at least one, and the rest if there are more.
+    pub(crate) fn split(mut self, count: usize) -> (Self, Option<Self>) {
+        let middle = self.end.min(self.first.index.saturating_add(count));
+        let rest =
+            (middle < self.end).then(|| Self::new(self.first.chunk.clone(), middle..self.end));
+        self.end = middle;
+        (self, rest)
     }
 
     pub(crate) fn into_records(self) -> impl Iterator<Item = Record<E>> {

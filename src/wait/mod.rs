@@ -21,7 +21,7 @@ use std::task::{Context, Poll, Wake, Waker};
 use std::time::{Duration, Instant};
 
 pub(crate) use signal::{Hold, Latch, Listener, Signal};
-pub(crate) use timer::{keeping_time, sleep_until};
+pub(crate) use timer::{Sleep, keeping_time, sleep_until, wake_at};
 
 use crate::sync::atomic::{AtomicBool, Ordering};
 use crate::sync::{thread, thread_local};

@@ -107,6 +107,11 @@ fn timers() -> MutexGuard<'static, Timers> {
     TIMERS.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
+/// Has the timer thread wake `waker` at `due`, or at once. It cannot be cancelled.
+pub(crate) fn wake_at(due: Instant, waker: &Waker) {
+    schedule(due, waker);
+}
+
 fn schedule(due: Instant, waker: &Waker) -> u64 {
     let stored = waker.clone();
     let mut timers = timers();

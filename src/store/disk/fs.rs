@@ -80,7 +80,8 @@ impl dyn Fs {
             Ok(filled)
         })();
         // A draft that is left behind is harmless, but it takes room on what may be a full disk.
-        let filled = written.inspect_err(|_| drop(self.remove_file(&draft)))?;
+        let filled =
+            written.inspect_err(|_: &crate::store::TopicError| drop(self.remove_file(&draft)))?;
         self.sync_parent(path)?;
         Ok(filled)
     }

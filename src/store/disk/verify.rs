@@ -49,7 +49,11 @@ pub(super) fn store(files: &Arc<Files>, root: &Path) -> Result<Vec<Finding>> {
     let (fs, findings) = (&*files.fs, Vec::new());
     let mut verifier = Verifier { files, findings };
     verifier.check(Part::Marker, || directory::check_marker(fs, root))?;
-    let names = || Ok(layout::topics(&fs.list(root).at("list", root)?));
+    let names = || {
+        fs.list(root)
+            .at("list", root)
+            .map(|all| layout::topics(&all))
+    };
     for name in names()? {
         let before = verifier.findings.len();
         let verified = verifier.topic(&layout::topic(root, &name));

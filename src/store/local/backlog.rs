@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::signal::Signal;
+use super::waiters::Waiters;
 use super::{Offsets, Storage};
 use crate::store::{Result, TopicError, UntilRead};
 use crate::sync::Mutex;
@@ -11,7 +11,7 @@ use crate::sync::atomic::Ordering::{Relaxed, SeqCst};
 
 pub(super) struct Backlog {
     pub(super) limit: UntilRead,
-    pub(super) room: Arc<Signal>,
+    pub(super) room: Arc<Waiters>,
     partitions: Box<[Unread]>,
     /// The commits of every group, and the place of every live reader that has none.
     readers: Mutex<Vec<Offsets>>,
@@ -102,7 +102,7 @@ impl Backlog {
             return;
         };
         if let Err(error) = storage.trim(partition, floor) {
-            tracing::warn!(partition, %error, "records that were read could not be removed");
+            tracing::warn!(target: "typebus", partition, %error, "records that were read could not be removed");
         }
         self.room.notify();
     }

@@ -18,7 +18,7 @@ use crate::sync::atomic::Ordering::{Relaxed, SeqCst};
 
 pub(super) struct Group {
     name: String,
-    /// Written under `state`.
+    /// Each is written only by its partition's owner.
     pub(super) commits: Offsets,
     state: Mutex<State>,
     /// Orders saves, so that an older snapshot never replaces a newer one.

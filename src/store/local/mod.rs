@@ -4,8 +4,8 @@ mod backlog;
 mod balance;
 mod group;
 mod session;
-mod signal;
 mod storage;
+mod waiters;
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -15,7 +15,7 @@ use std::task::{Poll, Waker};
 use self::backlog::Backlog;
 use self::group::Group;
 use self::session::LocalSession;
-use self::signal::Signal;
+use self::waiters::Waiters;
 use super::{
     ByteLog, Join, Log, RawEntry, Result, Session, Settings, Sink, Timestamp, TopicError, WhenFull,
 };
@@ -37,7 +37,7 @@ pub(crate) struct Local<S> {
     name: String,
     partitions: u32,
     storage: S,
-    grew: Arc<Signal>,
+    grew: Arc<Waiters>,
     groups: Mutex<BTreeMap<String, Arc<Group>>>,
     backlog: Option<Backlog>,
     next_id: AtomicU64,
@@ -216,6 +216,10 @@ impl<S: Storage> Log for Local<S> {
 
     fn delete_group(&self, group: &str) -> Result<()> {
         self.replace_group(group, None)
+    }
+
+    fn retire(&self) {
+        Local::retire(self);
     }
 
     fn poll_room(&self, partition: u32, waker: &Waker) -> Poll<()> {

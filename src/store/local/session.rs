@@ -167,6 +167,14 @@ impl<S: Storage> Session<S::Sink> for LocalSession<S> {
         }
     }
 
+    #[inline]
+    fn advance(&mut self, next: Position) {
+        // The partition is busy until the next poll, so it is still this member's.
+        if let Role::Member(group, _) = &self.role {
+            group.commits[next.partition as usize].store(next.offset, Relaxed);
+        }
+    }
+
     fn commit(&mut self, next: &[Position]) -> Result<()> {
         self.log.check_live()?;
         let fenced = self.note(next);

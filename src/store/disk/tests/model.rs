@@ -256,7 +256,7 @@ impl Model {
             let (found, bounds) = (contents(&log)?, log.bounds()?);
             let (start, end) = (bounds[0].start, bounds[0].end);
             let kept = bounds.iter().map(|kept| kept.end - kept.start);
-            assert_eq!(found.len() as u64, kept.sum());
+            assert_eq!(found.len() as u64, kept.sum::<u64>());
             assert!(start == 0 || (*name == "short" && start + KEEP <= topic.highest));
             for (place, (value, _)) in &topic.acknowledged {
                 let holds = found.get(place) == Some(value);

@@ -7,21 +7,28 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 use std::task::{Wake, Waker};
+use std::time::Instant;
 
 use smallvec::SmallVec;
 
-use crate::sync::Mutex;
 use crate::sync::atomic::Ordering::{Relaxed, SeqCst};
 use crate::sync::atomic::{AtomicBool, fence};
+use crate::sync::{Mutex, MutexGuard};
+use crate::{unwind, wait};
 
 #[derive(Default)]
-pub(super) struct Signal {
+pub(super) struct Waiters {
     armed: AtomicBool,
     /// By the address of each waker's data, so that listening twice takes one place.
-    waiting: Mutex<HashMap<usize, SmallVec<[Waker; 1]>>>,
+    waiting: Mutex<Waiting>,
 }
 
-impl Signal {
+type Waiting = HashMap<usize, SmallVec<[Waker; 1]>>;
+
+/// A notifier wakes this many itself. It leaves more to the timer thread.
+const FEW: usize = 2;
+
+impl Waiters {
     /// Has `waker` woken once, by the next `notify`. The caller must then look at the state again.
     pub(super) fn listen(&self, waker: &Waker) {
         let mut waiting = self.waiting.lock();
@@ -44,17 +51,35 @@ impl Signal {
     pub(super) fn notify(self: &Arc<Self>) {
         fence(SeqCst);
         if self.armed.load(Relaxed) {
-            self.wake_by_ref();
+            self.wake_or_delegate();
+        }
+    }
+
+    #[cold]
+    fn wake_or_delegate(self: &Arc<Self>) {
+        let waiting = self.waiting.lock();
+        if waiting.len() <= FEW {
+            return self.wake_all(waiting);
+        }
+        let first = self.armed.swap(false, Relaxed);
+        drop(waiting);
+        if first {
+            wait::wake_at(Instant::now(), &Waker::from(self.clone()));
+        }
+    }
+
+    fn wake_all(&self, mut waiting: MutexGuard<'_, Waiting>) {
+        self.armed.store(false, Relaxed);
+        let woken: SmallVec<[Waker; FEW]> = waiting.drain().flat_map(|(_, alike)| alike).collect();
+        drop(waiting);
+        for waker in woken {
+            unwind::contain("a waker", || waker.wake());
         }
     }
 }
 
-impl Wake for Signal {
+impl Wake for Waiters {
     fn wake(self: Arc<Self>) {
-        let mut waiting = self.waiting.lock();
-        self.armed.store(false, Relaxed);
-        let woken: SmallVec<[Waker; 4]> = waiting.drain().flat_map(|(_, alike)| alike).collect();
-        drop(waiting);
-        woken.into_iter().for_each(Waker::wake);
+        self.wake_all(self.waiting.lock());
     }
 }

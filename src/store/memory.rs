@@ -1,0 +1,309 @@
+//! The memory store: each partition is a queue of segments that readers share with the publisher.
+//!
+//! A publisher fills a slot of the open segment and then advances `end`. A reader takes a handle on
+//! a segment once for a batch, and reads the slots below `end` with no lock.
+
+use std::collections::VecDeque;
+use std::ops::Range;
+use std::sync::{Arc, OnceLock};
+use std::task::{Wake, Waker};
+use std::time::{Duration, Instant};
+
+use crossbeam::utils::CachePadded;
+
+use super::local::{Local, Read, Storage};
+use super::{Batch, Chunk, Fetched, Outgoing, Result, Run, Settings, Slots, Stored, Timestamp};
+use crate::sync::Mutex;
+use crate::sync::atomic::AtomicU64;
+use crate::sync::atomic::Ordering::{Acquire, Release};
+use crate::unwind::discard;
+
+const DEFAULT_RECORDS: u64 = 1_000_000;
+/// The most records in a chunk, and so the most that one [`Record`](super::Record) keeps alive.
+pub(crate) const MAX_CHUNK: usize = 1024;
+/// A partition's segments grow from this size, so that a quiet topic is small.
+const FIRST_SEGMENT: u64 = 16;
+
+pub(crate) type MemoryLog<E> = Local<Memory<E>>;
+
+pub(crate) struct Memory<E> {
+    partitions: Box<[Arc<Partition<E>>]>,
+}
+
+struct Partition<E> {
+    topic: Arc<str>,
+    number: u32,
+    limits: Limits,
+    /// Taken before `segments`.
+    tail: CachePadded<Mutex<Tail<E>>>,
+    segments: Mutex<VecDeque<Segment<E>>>,
+    /// Its `Release` follows the filling of every slot below it.
+    end: CachePadded<AtomicU64>,
+}
+
+#[derive(Clone, Copy)]
+struct Limits {
+    records: u64,
+    age: Option<Duration>,
+    /// The size of the first segment, and of the largest.
+    segment: (u64, u64),
+}
+
+struct Tail<E> {
+    /// The last segment, while it takes more records.
+    open: Option<Segment<E>>,
+    end: u64,
+    newest: Timestamp,
+    /// Whether a timer is set for retention by age.
+    timed: bool,
+}
+
+/// It ends where the next begins.
+struct Segment<E> {
+    base: u64,
+    chunk: Arc<Chunk<E>>,
+}
+
+impl<E> Segment<E> {
+    fn slots(&self) -> &[OnceLock<Stored<E>>] {
+        match &self.chunk.slots {
+            Slots::Filling(slots) => slots,
+            Slots::Decoded { .. } => &[],
+        }
+    }
+
+    /// How many of its records pass `test`, which holds for a prefix of them.
+    fn count(&self, test: impl Fn(Timestamp) -> bool) -> usize {
+        let passes = |slot: &OnceLock<Stored<E>>| slot.get().is_some_and(|at| test(at.time));
+        self.slots().partition_point(passes)
+    }
+
+    fn newest(&self) -> Timestamp {
+        let last = self.count(|_| true).checked_sub(1);
+        let stored = last.and_then(|last| self.slots()[last].get());
+        stored.map_or(Timestamp(u64::MAX), |stored| stored.time)
+    }
+}
+
+impl Limits {
+    fn new<E>(settings: &Settings) -> Self {
+        let slot = size_of::<OnceLock<Stored<E>>>() as u64;
+        let in_slots = |bytes: Option<u64>| bytes.map(|bytes| bytes.div_ceil(slot));
+        let least = |a: Option<u64>, b| a.into_iter().chain(b).min();
+        let kept = settings.retention.unwrap_or_default();
+        let records = match settings.retention {
+            Some(_) => least(kept.records, in_slots(kept.bytes)).unwrap_or(u64::MAX),
+            None => DEFAULT_RECORDS,
+        };
+        let segment = match least(settings.segment_records, in_slots(settings.segment_bytes)) {
+            Some(asked) => (asked.min(MAX_CHUNK as u64), asked.min(MAX_CHUNK as u64)),
+            None => {
+                // An eighth of the limit, so that retention overshoots it by little.
+                let limit = kept.until_read.map_or(records, |k| k.cap.min(records));
+                let largest = (limit / 8).min((1 << 20) / slot).clamp(1, MAX_CHUNK as u64);
+                (FIRST_SEGMENT.min(largest), largest)
+            }
+        };
+        Self {
+            records,
+            age: kept.age,
+            segment,
+        }
+    }
+}
+
+impl<E: Send + Sync + 'static> MemoryLog<E> {
+    pub(crate) fn in_memory(topic: &Arc<str>, settings: &Settings) -> Arc<Self> {
+        let partition = |number| {
+            Arc::new(Partition {
+                topic: topic.clone(),
+                number,
+                limits: Limits::new::<E>(settings),
+                tail: CachePadded::new(Mutex::new(Tail {
+                    open: None,
+                    end: 0,
+                    newest: Timestamp::default(),
+                    timed: false,
+                })),
+                segments: Mutex::new(VecDeque::new()),
+                end: CachePadded::default(),
+            })
+        };
+        let partitions = (0..settings.partitions).map(partition).collect();
+        Local::new(topic, settings, Memory { partitions }, Vec::new())
+    }
+
+    /// Appends a prefix of `entries`, all of them unless it fails, and takes those values.
+    #[inline]
+    pub(crate) fn append(&self, mut entries: &mut [Outgoing<E>], time: Timestamp) -> Result<()> {
+        while let Some(number) = entries.first().map(|entry| entry.partition) {
+            let alike = entries.iter().take(MAX_CHUNK);
+            let run = alike.take_while(|entry| entry.partition == number).count();
+            let partition = &self.storage().partitions[number as usize];
+            let write = |count| Ok(partition.append(&mut entries[..count], time));
+            let written = self.append_with(number, run, write)?;
+            entries = &mut entries[written..];
+        }
+        Ok(())
+    }
+}
+
+impl<E: Send + Sync + 'static> Partition<E> {
+    #[inline]
+    fn append(self: &Arc<Self>, entries: &mut [Outgoing<E>], time: Timestamp) -> usize {
+        let mut guard = self.tail.lock();
+        let tail = &mut *guard;
+        tail.newest = tail.newest.max(time);
+        let (first, mut filled) = (tail.end, false);
+        for entry in entries.iter_mut() {
+            let open = tail.open.get_or_insert_with(|| self.begin(tail.end));
+            let (slots, index) = (open.slots(), (tail.end - open.base) as usize);
+            slots[index].get_or_init(|| entry.store(tail.end, tail.newest));
+            tail.end += 1;
+            if index + 1 == slots.len() {
+                (tail.open, filled) = (None, true);
+            }
+        }
+        self.end.store(tail.end, Release);
+        let untimed = self.limits.age.filter(|_| !tail.timed);
+        tail.timed |= untimed.is_some();
+        drop(guard);
+
+        if let Some(age) = untimed {
+            self.expire_after(age);
+        }
+        if filled {
+            let end = first + entries.len() as u64;
+            self.remove_below(end.saturating_sub(self.limits.records));
+        }
+        entries.len()
+    }
+
+    #[cold]
+    fn begin(&self, base: u64) -> Segment<E> {
+        let (smallest, largest) = self.limits.segment;
+        let slots = (0..base.clamp(smallest, largest)).map(|_| OnceLock::new());
+        let chunk = Arc::new(Chunk {
+            topic: self.topic.clone(),
+            partition: self.number,
+            slots: Slots::Filling(slots.collect()),
+        });
+        self.segments.lock().push_back(Segment {
+            base,
+            chunk: chunk.clone(),
+        });
+        Segment { base, chunk }
+    }
+
+    /// Removes the segments that end at or below `offset`.
+    fn remove_below(&self, offset: u64) {
+        loop {
+            let mut segments = self.segments.lock();
+            let room = |only: &Segment<E>| only.base + only.slots().len() as u64;
+            let next = segments.get(1).map(|next| next.base);
+            if next
+                .or(segments.front().map(room))
+                .is_none_or(|end| end > offset)
+            {
+                return;
+            }
+            let removed = segments.pop_front();
+            drop(segments);
+            discard(removed);
+        }
+    }
+
+    fn expire_after(self: &Arc<Self>, wait: Duration) {
+        // A timer cannot be cancelled, so it must not outlive its topic by long.
+        let when = Instant::now() + wait.min(Duration::from_secs(60));
+        crate::wait::wake_at(when, &Waker::from(Arc::new(Expiry(Arc::downgrade(self)))));
+    }
+
+    /// Removes the segments whose newest record is too old, and times the next.
+    fn expire(self: &Arc<Self>, age: Duration) {
+        let nanos = u64::try_from(age.as_nanos()).unwrap_or(u64::MAX);
+        let cutoff = Timestamp(Timestamp::now().0.saturating_sub(nanos));
+        let mut tail = self.tail.lock();
+        // A trickle of records would otherwise keep the open segment alive for very long.
+        tail.open.take_if(|open| open.count(|at| at <= cutoff) > 0);
+        let mut segments = self.segments.lock();
+        let expired = segments.partition_point(|segment| segment.newest() <= cutoff);
+        let removed: Vec<_> = segments.drain(..expired).collect();
+        let next = segments.front().map(Segment::newest);
+        tail.timed = next.is_some();
+        drop((segments, tail));
+        removed.into_iter().for_each(discard);
+        if let Some(next) = next {
+            self.expire_after(Duration::from_nanos(next.0 - cutoff.0));
+        }
+    }
+}
+
+struct Expiry<E>(std::sync::Weak<Partition<E>>);
+
+impl<E: Send + Sync + 'static> Wake for Expiry<E> {
+    fn wake(self: Arc<Self>) {
+        if let Some(partition) = self.0.upgrade()
+            && let Some(age) = partition.limits.age
+        {
+            partition.expire(age);
+        }
+    }
+}
+
+impl<E: Send + Sync + 'static> Storage for Memory<E> {
+    type Sink = Batch<E>;
+    type Cursor = ();
+
+    #[inline]
+    fn end(&self, partition: u32) -> u64 {
+        self.partitions[partition as usize].end.load(Acquire)
+    }
+
+    fn start(&self, partition: u32) -> u64 {
+        let segments = self.partitions[partition as usize].segments.lock();
+        let end = self.end(partition);
+        segments.front().map_or(end, |oldest| oldest.base.min(end))
+    }
+
+    fn offset_at(&self, partition: u32, time: Timestamp) -> Result<u64> {
+        let segments = self.partitions[partition as usize].segments.lock();
+        let end = self.end(partition);
+        let found = segments.get(segments.partition_point(|old| old.newest() < time));
+        let first = |found: &Segment<E>| found.base + found.count(|at| at < time) as u64;
+        Ok(found.map_or(end, first).min(end))
+    }
+
+    fn read(
+        &self,
+        _: &mut (),
+        partition: u32,
+        wanted: Range<u64>,
+        out: &mut Batch<E>,
+    ) -> Result<Read> {
+        let segments = self.partitions[partition as usize].segments.lock();
+        let after = segments.partition_point(|segment| segment.base <= wanted.start);
+        let limit = segments.get(after).map(|next| next.base);
+        let Some(Segment { base, chunk }) = after.checked_sub(1).map(|at| &segments[at]) else {
+            let start = limit.unwrap_or_else(|| self.end(partition));
+            return Ok(Read::Gone { start });
+        };
+        let next = limit.map_or(wanted.end, |limit| limit.min(wanted.end));
+        let slots = (wanted.start - base) as usize..(next - base) as usize;
+        out.push_back(Fetched::Run(Run::new(chunk.clone(), slots)));
+        Ok(Read::Records { next })
+    }
+
+    fn trim(&self, partition: u32, offset: u64) -> Result<()> {
+        self.partitions[partition as usize].remove_below(offset);
+        Ok(())
+    }
+
+    fn save_group(&self, _: &str, _: &[u64], _: bool) -> Result<()> {
+        Ok(())
+    }
+
+    fn delete_group(&self, _: &str) -> Result<()> {
+        Ok(())
+    }
+}

@@ -1,0 +1,151 @@
+//! What is going on in a broker: whether it is open, and who publishes and consumes.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::BrokerConfig;
+use super::link::Link;
+use super::log::Entry;
+use crate::delivery::{Control, Hub};
+use crate::dispatch::Crew;
+use crate::store::{Result, TopicError};
+use crate::sync::Mutex;
+use crate::sync::atomic::Ordering::SeqCst;
+use crate::sync::atomic::{AtomicU8, AtomicU64};
+use crate::wait::Signal;
+
+const OPEN: u8 = 0;
+/// Only handlers may publish.
+const DRAINING: u8 = 1;
+const CLOSED: u8 = 2;
+
+pub(super) struct Activity {
+    pub(super) hub: Arc<Hub>,
+    pub(super) crew: Arc<Crew>,
+    state: AtomicU8,
+    /// Notified when `state` changes, and after that when an append ends.
+    pub(super) changed: Signal,
+    links: Mutex<BTreeMap<usize, Arc<Link>>>,
+    /// Records that handlers have begun to publish, and members that have begun to join or leave: work that
+    /// a flush under way may have missed.
+    pub(super) follow_ups_begun: AtomicU64,
+    pub(super) follow_ups_done: AtomicU64,
+    pub(super) timeout: Duration,
+}
+
+impl Activity {
+    pub(super) fn new(config: &BrokerConfig) -> Self {
+        Self {
+            hub: Hub::new(config.name.clone(), config.dead_letter_limit, None),
+            crew: Arc::default(),
+            state: AtomicU8::new(OPEN),
+            changed: Signal::default(),
+            links: Mutex::default(),
+            follow_ups_begun: AtomicU64::new(0),
+            follow_ups_done: AtomicU64::new(0),
+            timeout: config.timeout,
+        }
+    }
+
+    #[inline]
+    pub(super) fn check_open(&self) -> Result<()> {
+        match self.state.load(SeqCst) {
+            OPEN => Ok(()),
+            DRAINING if self.in_handler() => Ok(()),
+            _ => Err(TopicError::Closed),
+        }
+    }
+
+    pub(super) fn is_closed(&self) -> bool {
+        self.state.load(SeqCst) == CLOSED
+    }
+
+    pub(super) fn begin_draining(&self) {
+        self.state.fetch_max(DRAINING, SeqCst);
+        self.changed.notify();
+    }
+
+    pub(super) fn close(&self) {
+        self.state.store(CLOSED, SeqCst);
+        self.changed.notify();
+    }
+
+    /// Lets an append begin. It counts itself before it looks at the state, and shutdown changes
+    /// the state before it looks at the count, so shutdown misses no append that succeeds.
+    #[inline]
+    pub(super) fn admit<'a>(&'a self, topic: &'a Entry, records: usize) -> Result<Admitted<'a>> {
+        topic.publishing.under_way.fetch_add(1, SeqCst);
+        let admitted = Admitted {
+            topic,
+            activity: self,
+            _follow_up: self.in_handler().then(|| self.follow_up(records as u64)),
+        };
+        self.check_open()?;
+        Ok(admitted)
+    }
+
+    pub(super) fn follow_up(&self, count: u64) -> FollowUp<'_> {
+        self.follow_ups_begun.fetch_add(count, SeqCst);
+        FollowUp(self, count)
+    }
+
+    #[inline]
+    pub(super) fn in_handler(&self) -> bool {
+        self.hub.local().is_inside()
+    }
+
+    /// A handler that waits for room may be the very reader that it waits for.
+    pub(super) fn limit_in_handler(&self, patience: Duration) -> Duration {
+        if self.in_handler() {
+            patience.min(self.timeout)
+        } else {
+            patience
+        }
+    }
+
+    /// The state is checked under the lock, so shutdown sees every subscription that is added.
+    pub(super) fn add(&self, link: &Arc<Link>) -> Result<()> {
+        let mut links = self.links.lock();
+        self.check_open()?;
+        links.insert(Arc::as_ptr(link).addr(), link.clone());
+        Ok(())
+    }
+
+    pub(super) fn remove(&self, link: &Arc<Link>) {
+        self.links.lock().remove(&Arc::as_ptr(link).addr());
+    }
+
+    /// Whether some subscription cannot run while this thread blocks.
+    pub(super) fn needs_current_thread(&self) -> bool {
+        self.links().iter().any(|link| link.needs_current_thread())
+    }
+
+    pub(super) fn links(&self) -> Vec<Arc<Link>> {
+        self.links.lock().values().cloned().collect()
+    }
+}
+
+pub(super) struct Admitted<'a> {
+    topic: &'a Entry,
+    activity: &'a Activity,
+    _follow_up: Option<FollowUp<'a>>,
+}
+
+impl Drop for Admitted<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        self.topic.publishing.under_way.fetch_sub(1, SeqCst);
+        if self.activity.state.load(SeqCst) != OPEN {
+            self.activity.changed.notify();
+        }
+    }
+}
+
+pub(super) struct FollowUp<'a>(&'a Activity, u64);
+
+impl Drop for FollowUp<'_> {
+    fn drop(&mut self) {
+        self.0.follow_ups_done.fetch_add(self.1, SeqCst);
+    }
+}

@@ -1,0 +1,212 @@
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::activity::Activity;
+use super::catalog::Catalog;
+use super::link::total_backlog;
+use super::{BrokerConfig, Pattern, TopicBuilder, stores};
+use crate::delivery::{BusStats, DeadLetter, DeadLetterQueue, WaitError};
+use crate::event::Event;
+use crate::store::{ByteStore, Result};
+use crate::wait;
+
+/// A set of named topics in one store: memory, a directory or a Kafka cluster.
+///
+/// Clones share the topics. Dropping the last `Broker`, [`Topic`](super::Topic) and
+/// [`Reader`](super::Reader) shuts it down, as [`shutdown`](Self::shutdown) does.
+///
+/// ```
+/// use std::time::Duration;
+/// use typebus::Broker;
+///
+/// let broker = Broker::in_memory();
+/// let news = broker.topic::<String>("news").create()?;
+/// let _printer = news.subscribe(|record| println!("{}: {}", record.offset(), record.event()))?;
+/// news.publish("hello".to_owned())?;
+/// broker.shutdown(Duration::from_secs(10))?;
+/// # anyhow::Ok(())
+/// ```
+#[derive(Clone)]
+pub struct Broker(Arc<Owner>);
+
+/// What users' handles own. Subscriptions hold only the catalog, so they keep nothing open.
+struct Owner {
+    catalog: Arc<Catalog>,
+    shutdown_timeout: Duration,
+}
+
+impl Broker {
+    /// A broker whose topics live in this process's memory. It starts no thread.
+    pub fn in_memory() -> Self {
+        Self::on(None, &BrokerConfig::default())
+    }
+
+    /// A broker on the store that `config` names.
+    ///
+    /// # Errors
+    /// An invalid setting, a store whose feature is not enabled, or one that cannot be opened.
+    pub fn from_config(config: BrokerConfig) -> Result<Self> {
+        config.validate()?;
+        Ok(Self::on(stores::open(&config)?, &config))
+    }
+
+    fn on(store: Option<Arc<dyn ByteStore>>, config: &BrokerConfig) -> Self {
+        let catalog = Catalog::new(store, Activity::new(config), config.max_record_bytes);
+        Self(Arc::new(Owner {
+            catalog: Arc::new(catalog),
+            shutdown_timeout: config.shutdown_timeout,
+        }))
+    }
+
+    pub(super) fn catalog(&self) -> &Arc<Catalog> {
+        &self.0.catalog
+    }
+
+    /// Describes a topic, to create or open. A name is 1 to 249 of `A-Z a-z 0-9 . _ -`.
+    pub fn topic<E: Event>(&self, name: impl Into<String>) -> TopicBuilder<E> {
+        TopicBuilder::new(self.clone(), name.into())
+    }
+
+    /// The topics whose names match `pattern`, those created later included.
+    ///
+    /// Between dots, `*` matches one segment and a final `>` one or more. Topics that this process
+    /// knows to hold another type, and those whose names end in `.dlq`, never match.
+    pub fn matching<E: Event>(&self, pattern: impl Into<String>) -> Pattern<E> {
+        Pattern {
+            broker: self.clone(),
+            pattern: pattern.into(),
+            codec: None,
+        }
+    }
+
+    /// The names of all topics in the store, sorted.
+    ///
+    /// # Errors
+    /// If the store fails.
+    pub fn topics(&self) -> Result<Vec<String>> {
+        self.catalog().names()
+    }
+
+    /// Removes a topic with its records and offsets, and ends its subscriptions. Its groups'
+    /// dead-letter topics stay.
+    ///
+    /// # Errors
+    /// An unknown topic, a broker that is shut down, or a failure of the store.
+    pub fn delete_topic(&self, name: &str) -> Result<()> {
+        self.catalog().activity.check_open()?;
+        self.catalog().delete(name)
+    }
+
+    /// Waits until this process's handlers have handled and committed what has been published, and
+    /// what they publish in turn. It does not wait for readers.
+    ///
+    /// # Errors
+    /// [`TopicError::Wait`](crate::TopicError::Wait) on a timeout, and at once from a handler or a
+    /// thread that one needs. Or a failure of the store.
+    pub fn flush(&self, timeout: Duration) -> Result<()> {
+        if self.catalog().would_deadlock() {
+            return Err(WaitError::WouldDeadlock.into());
+        }
+        wait::block_on(self.flush_async(timeout))
+    }
+
+    /// As [`flush`](Self::flush), without blocking a thread. It needs no particular runtime.
+    ///
+    /// # Errors
+    /// As for `flush`.
+    pub async fn flush_async(&self, timeout: Duration) -> Result<()> {
+        if self.catalog().activity.in_handler() {
+            return Err(WaitError::WouldDeadlock.into());
+        }
+        self.catalog().flush(wait::deadline(timeout)).await
+    }
+
+    /// Refuses publishes from all but handlers, flushes, ends every subscription, and makes the
+    /// store's writes durable. It may be repeated.
+    ///
+    /// # Errors
+    /// As for [`flush`](Self::flush). The broker shuts down all the same: at the deadline each
+    /// handler stops after its current record, and a group's backlog stays for its next member.
+    pub fn shutdown(&self, timeout: Duration) -> Result<()> {
+        if self.catalog().would_deadlock() {
+            self.catalog().shut_down_later(timeout);
+            return Err(WaitError::WouldDeadlock.into());
+        }
+        wait::block_on(self.shutdown_async(timeout))
+    }
+
+    /// As [`shutdown`](Self::shutdown), without blocking a thread. It needs no particular runtime.
+    ///
+    /// # Errors
+    /// As for `shutdown`.
+    ///
+    /// # Cancel safety
+    /// Once polled it refuses publishes for good. If it is dropped, call it again to finish.
+    pub async fn shutdown_async(&self, timeout: Duration) -> Result<()> {
+        if self.catalog().activity.in_handler() {
+            self.catalog().shut_down_later(timeout);
+            return Err(WaitError::WouldDeadlock.into());
+        }
+        self.catalog().shutdown(wait::deadline(timeout)).await
+    }
+
+    /// Calls `hook` with every subscription's dead letters, in place of any earlier hook. It is
+    /// dropped at shutdown.
+    pub fn on_error(&self, hook: impl Fn(&DeadLetter) + Send + Sync + 'static) {
+        self.catalog()
+            .activity
+            .hub
+            .set_on_error(Some(Box::new(hook)));
+    }
+
+    /// The newest dead letters of this process's subscriptions.
+    pub fn dead_letters(&self) -> &DeadLetterQueue {
+        &self.catalog().activity.hub.dead_letters
+    }
+
+    /// What this process has published and its subscriptions have handled. `queued` is their lag,
+    /// and `dropped` includes what retention took first.
+    pub fn stats(&self) -> BusStats {
+        let activity = &self.catalog().activity;
+        let mut stats = activity.hub.stats();
+        stats.queued = total_backlog(&activity.links(), None);
+        stats.accepted =
+            stats.delivered + stats.failed + stats.dropped + stats.skipped + stats.queued;
+        stats
+    }
+
+    /// Sends the statistics of the broker and of each subscription to the `metrics` recorder, under
+    /// the names that a bus uses. Call it before each scrape.
+    #[cfg(feature = "metrics")]
+    pub fn record_metrics(&self) {
+        use crate::delivery::Control;
+
+        let activity = &self.catalog().activity;
+        activity.hub.record_metrics_of(|| self.stats());
+        for link in activity.links() {
+            link.subscriber.record_metrics(link.queued());
+        }
+    }
+}
+
+impl Drop for Owner {
+    fn drop(&mut self) {
+        let catalog = &self.catalog;
+        if catalog.activity.is_closed() {
+            return;
+        }
+        match catalog.would_deadlock() {
+            true => catalog.shut_down_later(self.shutdown_timeout),
+            false => catalog.shut_down_and_log(self.shutdown_timeout),
+        }
+    }
+}
+
+impl fmt::Debug for Broker {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Broker")
+            .field("name", &self.catalog().activity.hub.name)
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,225 @@
+//! The topics that a broker has open, and the rules for opening one.
+
+use std::any::{Any, TypeId, type_name};
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::activity::Activity;
+use super::coded::Coded;
+use super::log::{Backend, Entry, TypedLog};
+use super::{Codec, names};
+use crate::event::Event;
+use crate::store::memory::MemoryLog;
+use crate::store::{ByteLog, ByteStore, Log, Result, Settings, TopicError};
+use crate::sync::Mutex;
+use crate::wait::Signal;
+
+pub(super) struct Catalog {
+    /// `None` is the memory store, whose topics are just those in `open`.
+    pub(super) store: Option<Arc<dyn ByteStore>>,
+    pub(super) activity: Arc<Activity>,
+    max_record_bytes: usize,
+    /// By lower-case name, since names that differ only by case would be one file on some systems.
+    open: Mutex<BTreeMap<String, Open>>,
+    /// Notified when a topic is added to `open`, for patterns to notice.
+    pub(super) opened: Arc<Signal>,
+}
+
+#[derive(Clone)]
+struct Open {
+    entry: Arc<Entry>,
+    held: Held,
+    /// The event type, once this process has named one.
+    event: Option<(TypeId, &'static str)>,
+}
+
+#[derive(Clone)]
+enum Held {
+    /// A `MemoryLog` of the event type.
+    Memory(Arc<dyn Any + Send + Sync>),
+    Bytes(Arc<dyn ByteLog>),
+}
+
+/// What is asked for, beside a name.
+pub(super) struct Request<'a, E> {
+    pub(super) codec: Option<&'a Arc<dyn Codec<E>>>,
+    pub(super) create: Option<&'a Settings>,
+    pub(super) partitions: Option<u32>,
+    /// Whether `E` becomes the topic's type in this process. A pattern only guesses, and a dead
+    /// letter may not decode, so those leave it open.
+    pub(super) claims_type: bool,
+}
+
+impl Catalog {
+    pub(super) fn new(
+        store: Option<Arc<dyn ByteStore>>,
+        activity: Activity,
+        max_record_bytes: usize,
+    ) -> Self {
+        Self {
+            store,
+            activity: Arc::new(activity),
+            max_record_bytes,
+            open: Mutex::default(),
+            opened: Arc::default(),
+        }
+    }
+
+    pub(super) fn rescan(&self) -> Option<Duration> {
+        self.store.as_ref()?.rescan()
+    }
+
+    /// Whether even a question about offsets may wait for a network.
+    pub(super) fn is_remote(&self) -> bool {
+        self.rescan().is_some()
+    }
+
+    pub(super) fn open<E: Event>(&self, name: &str, request: Request<E>) -> Result<TypedLog<E>> {
+        names::check(name)?;
+        self.check_codec(name, request.codec)?;
+        let mut open = self.open.lock();
+        let (found, added) = self.find::<E>(&mut open, name, request.create)?;
+        let typed = self.typed(found, &request);
+        drop(open);
+        if added {
+            self.opened.notify();
+        }
+        typed
+    }
+
+    pub(super) fn check_codec<C>(&self, topic: &str, codec: Option<C>) -> Result<()> {
+        if self.store.is_some() && codec.is_none() {
+            let topic = topic.to_owned();
+            return Err(TopicError::MissingCodec { topic });
+        }
+        Ok(())
+    }
+
+    /// The topic whatever its type, if it exists.
+    pub(super) fn entry(&self, name: &str) -> Result<Arc<Entry>> {
+        let mut open = self.open.lock();
+        let (found, added) = self.find::<()>(&mut open, name, None)?;
+        let entry = found.entry.clone();
+        drop(open);
+        if added {
+            self.opened.notify();
+        }
+        Ok(entry)
+    }
+
+    /// The topic, and whether it is new to this broker.
+    fn find<'a, E: Send + Sync + 'static>(
+        &self,
+        open: &'a mut BTreeMap<String, Open>,
+        name: &str,
+        create: Option<&Settings>,
+    ) -> Result<(&'a mut Open, bool)> {
+        use std::collections::btree_map::Entry::{Occupied, Vacant};
+
+        let twin = |other: &str| match create {
+            Some(_) => names::refused(name, format!("it differs only by case from {other:?}")),
+            None => unknown(name),
+        };
+        let vacant = match open.entry(name.to_ascii_lowercase()) {
+            Occupied(found) if &*found.get().entry.name == name => {
+                return Ok((found.into_mut(), false));
+            }
+            Occupied(found) => return Err(twin(&found.get().entry.name)),
+            Vacant(vacant) => vacant,
+        };
+        let name: Arc<str> = name.into();
+        let (log, held, event): (Arc<dyn Log>, _, _) = match (&self.store, create) {
+            (None, None) => return Err(unknown(&name)),
+            (None, Some(settings)) => {
+                let log = MemoryLog::<E>::in_memory(&name, settings);
+                let event = (TypeId::of::<E>(), type_name::<E>());
+                (log.clone(), Held::Memory(log), Some(event))
+            }
+            (Some(store), _) => {
+                let stored = create.map(|_| store.topics()).transpose()?;
+                let mut alike = stored.unwrap_or_default();
+                alike.retain(|other| other.eq_ignore_ascii_case(&name));
+                if !alike.is_empty() && !alike.iter().any(|other| *other == *name) {
+                    return Err(twin(&alike[0]));
+                }
+                let log = store.open(&name, create)?;
+                (log.clone(), Held::Bytes(log), None)
+            }
+        };
+        let entry = Arc::new(Entry::new(name, log));
+        Ok((vacant.insert(Open { entry, held, event }), true))
+    }
+
+    fn typed<E: Event>(&self, found: &mut Open, request: &Request<E>) -> Result<TypedLog<E>> {
+        let topic = || found.entry.name.to_string();
+        let (id, asked) = (TypeId::of::<E>(), type_name::<E>());
+        if let Some((_, holds)) = found.event.filter(|(known, _)| *known != id) {
+            let topic = topic();
+            return Err(TopicError::WrongType {
+                topic,
+                holds,
+                asked,
+            });
+        }
+        let has = found.entry.partitions;
+        if let Some(asked) = request.partitions.filter(|&asked| asked != has) {
+            let topic = topic();
+            return Err(TopicError::PartitionCount { topic, has, asked });
+        }
+        if request.claims_type {
+            found.event = Some((id, asked));
+        }
+        let backend = match &found.held {
+            Held::Memory(log) => Backend::Memory(log.clone().downcast().expect("types match")),
+            Held::Bytes(log) => Backend::Bytes(Coded {
+                log: log.clone(),
+                codec: request.codec.expect("the codec was checked").clone(),
+                max_record_bytes: self.max_record_bytes,
+            }),
+        };
+        Ok(TypedLog {
+            entry: found.entry.clone(),
+            activity: self.activity.clone(),
+            backend,
+        })
+    }
+
+    /// The topics that this process has opened.
+    pub(super) fn entries(&self) -> Vec<Arc<Entry>> {
+        let open = self.open.lock();
+        open.values().map(|open| open.entry.clone()).collect()
+    }
+
+    pub(super) fn names(&self) -> Result<Vec<String>> {
+        let mut names = match &self.store {
+            Some(store) => store.topics()?,
+            None => self.entries().iter().map(|e| e.name.to_string()).collect(),
+        };
+        names.sort();
+        Ok(names)
+    }
+
+    pub(super) fn delete(&self, name: &str) -> Result<()> {
+        names::check(name)?;
+        let mut open = self.open.lock();
+        let key = name.to_ascii_lowercase();
+        let is_open = open.get(&key).is_some_and(|open| &*open.entry.name == name);
+        match &self.store {
+            Some(store) => store.delete(name)?,
+            None if !is_open => return Err(unknown(name)),
+            None => {}
+        }
+        let removed = is_open.then(|| open.remove(&key)).flatten();
+        drop(open);
+        if let Some(removed) = removed {
+            removed.entry.log.retire();
+        }
+        Ok(())
+    }
+}
+
+fn unknown(topic: &str) -> TopicError {
+    let topic = topic.to_owned();
+    TopicError::UnknownTopic { topic }
+}

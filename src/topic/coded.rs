@@ -1,0 +1,250 @@
+//! The adapter that puts a typed topic on a store of bytes.
+
+use std::mem;
+use std::ops::Range;
+use std::sync::Arc;
+use std::task::Waker;
+
+use smallvec::SmallVec;
+
+use super::Codec;
+use crate::event::Key;
+use crate::store::memory::MAX_CHUNK;
+use crate::store::{
+    Batch, ByteLog, Chunk, Fetched, Join, Outgoing, Polled, Position, RawEntry, RawRecord, Result,
+    Run, Session, Sink, Slots, Stored, Timestamp, TopicError, Undecodable, Value,
+};
+
+/// Runs a codec, whose panic is an error like any other.
+#[inline]
+fn guarded<T>(codec: impl FnOnce() -> anyhow::Result<T>) -> anyhow::Result<T> {
+    crate::unwind::catch(codec)?
+}
+
+pub(super) struct Coded<E> {
+    pub(super) log: Arc<dyn ByteLog>,
+    pub(super) codec: Arc<dyn Codec<E>>,
+    pub(super) max_record_bytes: usize,
+}
+
+impl<E> Clone for Coded<E> {
+    fn clone(&self) -> Self {
+        Self {
+            log: self.log.clone(),
+            codec: self.codec.clone(),
+            max_record_bytes: self.max_record_bytes,
+        }
+    }
+}
+
+impl<E: Send + Sync + 'static> Coded<E> {
+    /// Appends the entries that have no offset yet, as far as the first that cannot be encoded.
+    pub(super) fn append(&self, entries: &mut [Outgoing<E>], time: Timestamp) -> Result<()> {
+        let (mut values, mut scratch) = (Vec::new(), Vec::new());
+        let mut spans: SmallVec<[(usize, Range<usize>); 1]> = SmallVec::new();
+        spans.reserve(entries.len());
+        let mut unsent = entries
+            .iter()
+            .enumerate()
+            .filter(|(_, e)| e.offset.is_none());
+        let encoded = unsent.try_for_each(|(index, entry)| {
+            self.encode(entry, &mut scratch)?;
+            if spans.is_empty() {
+                values.reserve(scratch.len().saturating_mul(entries.len()).min(16 << 20));
+            }
+            spans.push((index, values.len()..values.len() + scratch.len()));
+            values.extend_from_slice(&scratch);
+            Ok(())
+        });
+        if spans.is_empty() {
+            return encoded;
+        }
+
+        spans.sort_by_key(|(index, _)| entries[*index].partition);
+        let raw = spans.iter().map(|(index, span)| RawEntry {
+            partition: entries[*index].partition,
+            key: entries[*index].key.as_ref().map(Key::as_bytes),
+            headers: &entries[*index].headers,
+            value: Some(&values[span.clone()]),
+            offset: None,
+        });
+        let mut raw: SmallVec<[_; 1]> = raw.collect();
+        let appended = self.log.append(&mut raw, time);
+        let offsets: SmallVec<[_; 1]> = raw.into_iter().map(|entry| entry.offset).collect();
+        for ((index, _), offset) in spans.iter().zip(offsets) {
+            entries[*index].offset = offset;
+        }
+        appended.and(encoded)
+    }
+
+    fn encode(&self, entry: &Outgoing<E>, out: &mut Vec<u8>) -> Result<()> {
+        out.clear();
+        let value = entry.value.as_ref().expect("only memory takes the value");
+        guarded(|| self.codec.encode(value.event(), out)).map_err(|error| {
+            let reason = format!("{error:#}");
+            TopicError::Encode { reason }
+        })?;
+        let key = entry.key.as_ref().map_or(0, |key| key.as_bytes().len());
+        // Each header counts for its framing too, so that empty ones are not free.
+        let headers = entry.headers.iter().map(|(k, v)| k.len() + v.len() + 8);
+        let (size, limit) = (
+            key + headers.sum::<usize>() + out.len(),
+            self.max_record_bytes,
+        );
+        if size > limit {
+            return Err(TopicError::TooLarge { size, limit });
+        }
+        Ok(())
+    }
+
+    pub(super) fn join(&self, topic: &Arc<str>, join: Join) -> Result<Box<dyn Session<Batch<E>>>> {
+        let decoder = Decoder {
+            topic: topic.clone(),
+            codec: self.codec.clone(),
+            // A dead letter holds the value as it was, with any fields that `E` does not know.
+            keeps_encoded: join.group.is_some() && !join.pull,
+            expected: (0, 0),
+            partition: 0,
+            records: Vec::new(),
+            encoded: Vec::new(),
+            spans: Vec::new(),
+            out: Batch::new(),
+        };
+        let bytes = self.log.clone().join(join)?;
+        Ok(Box::new(Decoding { bytes, decoder }))
+    }
+}
+
+struct Decoder<E> {
+    topic: Arc<str>,
+    codec: Arc<dyn Codec<E>>,
+    keeps_encoded: bool,
+    /// The records and bytes in the last chunk, which the next is likely to match.
+    expected: (usize, usize),
+    partition: u32,
+    records: Vec<Stored<E>>,
+    encoded: Vec<u8>,
+    spans: Vec<Option<Range<usize>>>,
+    out: Batch<E>,
+}
+
+impl<E> Decoder<E> {
+    fn seal(&mut self) {
+        let count = self.records.len();
+        if count == 0 {
+            return;
+        }
+        self.expected = (count, self.encoded.len());
+        let chunk = Arc::new(Chunk {
+            topic: self.topic.clone(),
+            partition: self.partition,
+            slots: Slots::Decoded {
+                records: mem::take(&mut self.records),
+                encoded: mem::take(&mut self.encoded),
+                spans: mem::take(&mut self.spans),
+            },
+        });
+        self.out.push_back(Fetched::Run(Run::new(chunk, 0..count)));
+    }
+
+    #[cold]
+    fn refuse(&mut self, record: RawRecord<'_>, error: &anyhow::Error) {
+        self.seal();
+        self.out
+            .push_back(Fetched::Undecodable(Box::new(Undecodable {
+                position: record.position,
+                key: record.key.map(<[u8]>::to_vec),
+                headers: record.headers,
+                value: record.value.map(<[u8]>::to_vec),
+                reason: format!("{error:#}"),
+            })));
+    }
+}
+
+impl<E: 'static> Sink for Decoder<E> {
+    fn record(&mut self, record: RawRecord<'_>) {
+        let event = match guarded(|| match record.value {
+            Some(bytes) => self.codec.decode(bytes),
+            None => self.codec.decode_null(),
+        }) {
+            Ok(event) => event,
+            Err(error) => return self.refuse(record, &error),
+        };
+        if self.partition != record.position.partition || self.records.len() == MAX_CHUNK {
+            self.seal();
+            self.partition = record.position.partition;
+        }
+        if self.records.is_empty() {
+            self.records.reserve(self.expected.0);
+            self.encoded.reserve(self.expected.1);
+        }
+        if self.keeps_encoded {
+            let from = self.encoded.len();
+            self.encoded.extend(record.value.unwrap_or_default());
+            let span = record.value.map(|_| from..self.encoded.len());
+            self.spans.push(span);
+        }
+        self.records.push(Stored {
+            offset: record.position.offset,
+            time: record.time,
+            key: record.key.map(owned_key),
+            headers: record.headers,
+            value: Value::Own(event),
+        });
+    }
+}
+
+/// Integers and UUIDs need no allocation.
+fn owned_key(bytes: &[u8]) -> Key<'static> {
+    match (bytes.try_into(), <[u8; 16]>::try_from(bytes)) {
+        (Ok(word), _) => u64::from_be_bytes(word).into(),
+        (_, Ok(wide)) => wide.into(),
+        _ => bytes.to_vec().into(),
+    }
+}
+
+struct Decoding<E> {
+    bytes: Box<dyn Session<dyn Sink>>,
+    decoder: Decoder<E>,
+}
+
+impl<E: Send + Sync + 'static> Session<Batch<E>> for Decoding<E> {
+    fn poll(&mut self, out: &mut Batch<E>, max: usize, waker: &Waker) -> Result<Polled> {
+        let polled = self.bytes.poll(&mut self.decoder, max, waker);
+        self.decoder.seal();
+        out.append(&mut self.decoder.out);
+        polled
+    }
+
+    fn revoked(&self) -> bool {
+        self.bytes.revoked()
+    }
+
+    fn release(&mut self) -> Result<Vec<u32>> {
+        self.bytes.release()
+    }
+
+    fn mark(&mut self, next: &[Position]) -> Result<()> {
+        self.bytes.mark(next)
+    }
+
+    fn advance(&mut self, next: Position) {
+        self.bytes.advance(next);
+    }
+
+    fn commit(&mut self, next: &[Position]) -> Result<()> {
+        self.bytes.commit(next)
+    }
+
+    fn seek(&mut self, to: Position) -> Result<()> {
+        self.bytes.seek(to)
+    }
+
+    fn assignment(&self) -> Vec<u32> {
+        self.bytes.assignment()
+    }
+
+    fn unread(&mut self, ends: &[u64]) -> u64 {
+        self.bytes.unread(ends)
+    }
+}

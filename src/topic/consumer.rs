@@ -1,0 +1,309 @@
+//! Describing a subscription or a reader, and starting it.
+
+use std::fmt;
+use std::ops::Range;
+use std::panic::Location;
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::activity::Activity;
+use super::failure::{Failures, Policy};
+use super::feed::Feed;
+use super::link::Link;
+use super::pace::Pace;
+use super::pattern::Watch;
+use super::runner::{Call, Runner};
+use super::{Broker, Pattern, Reader, Start, Topic, names};
+use crate::delivery::{Attempt, DeadLetter, Handler, Identity, Retry, Subscriber, Subscription};
+use crate::dispatch::{Dispatcher, PerHandler, Seat, Worker};
+use crate::event::Event;
+use crate::store::{Record, Result, TopicError};
+
+/// What a subscription does when a record has failed in every attempt.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum OnFailure {
+    /// Make it a dead letter, commit it, and go on.
+    #[default]
+    DeadLetter,
+    /// Report it and end the subscription, leaving it uncommitted and out of the dead-letter topic.
+    Stop,
+}
+
+/// When a member of a group commits a record.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Commit {
+    /// Once it is handled, so a crash repeats records and loses none.
+    #[default]
+    AfterHandling,
+    /// Before the handler is called, so a crash may lose one and repeats none. The subscription
+    /// waits for the store once for each record.
+    BeforeHandling,
+}
+
+/// Records that retention removed before a subscription had read them.
+#[derive(Debug, Clone, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Gap<'a> {
+    /// Their topic.
+    pub topic: &'a str,
+    /// Their partition.
+    pub partition: u32,
+    /// Their offsets.
+    pub missed: Range<u64>,
+}
+
+/// Describes a subscription to a [`Topic`] or a [`Pattern`], or a [`Reader`] of a topic.
+#[must_use = "call `subscribe` or `reader`"]
+pub struct Consumer<E, S = Topic<E>> {
+    source: S,
+    view: fn(&S) -> Source<'_, E>,
+    name: Option<String>,
+    group: Option<String>,
+    start: Start,
+    retry: Retry,
+    commit: Commit,
+    policy: Policy,
+    dispatcher: Option<Arc<dyn Dispatcher>>,
+}
+
+enum Source<'a, E> {
+    Topic(&'a Topic<E>),
+    Pattern(&'a Pattern<E>),
+}
+
+impl<E: Event> Consumer<E> {
+    pub(super) fn of_topic(topic: Topic<E>) -> Self {
+        Self::new(topic, |topic| Source::Topic(topic))
+    }
+
+    /// Starts reading. Only `group` and `start` apply to a reader.
+    ///
+    /// # Errors
+    /// An invalid group name or start, a deleted topic, a broker that is shut down, or a failure of
+    /// the store.
+    pub fn reader(self) -> Result<Reader<E>> {
+        self.check()?;
+        Reader::new(self.source, self.group, self.start)
+    }
+}
+
+impl<E: Event> Consumer<E, Pattern<E>> {
+    pub(super) fn of_pattern(pattern: Pattern<E>) -> Self {
+        Self::new(pattern, |pattern| Source::Pattern(pattern))
+    }
+}
+
+impl<E: Event, S> Consumer<E, S> {
+    fn new(source: S, view: fn(&S) -> Source<'_, E>) -> Self {
+        Self {
+            source,
+            view,
+            name: None,
+            group: None,
+            start: Start::default(),
+            retry: Retry::new(3),
+            commit: Commit::default(),
+            policy: Policy::default(),
+            dispatcher: None,
+        }
+    }
+
+    /// Joins this group, whose members share the partitions and whose offsets the store keeps.
+    pub fn group(mut self, group: impl Into<String>) -> Self {
+        self.group = Some(group.into());
+        self
+    }
+
+    /// Where to start, unless the group has a commit. The default is [`Start::Latest`].
+    pub fn start(mut self, start: Start) -> Self {
+        self.start = start;
+        self
+    }
+
+    /// The name in logs, metrics and dead letters. The default is the group's, or else the place in
+    /// the source that subscribed.
+    pub fn name(mut self, name: impl Into<String>) -> Self {
+        self.name = Some(name.into());
+        self
+    }
+
+    /// How many times a record is tried, the first included. The default is 3.
+    pub fn attempts(mut self, attempts: u32) -> Self {
+        self.retry.attempts = attempts;
+        self
+    }
+
+    /// The wait before the second try, which then doubles. The default is none.
+    pub fn backoff(mut self, backoff: Duration) -> Self {
+        self.retry.backoff = backoff;
+        self
+    }
+
+    /// The longest wait between tries. The default is 30 seconds.
+    pub fn max_backoff(mut self, max_backoff: Duration) -> Self {
+        self.retry.max_backoff = max_backoff;
+        self
+    }
+
+    /// Fails an attempt of an async handler that takes longer than this.
+    #[cfg(feature = "tokio")]
+    pub fn timeout(mut self, timeout: Duration) -> Self {
+        self.retry.timeout = Some(timeout);
+        self
+    }
+
+    /// What to do after a record's last attempt.
+    pub fn on_failure(mut self, on_failure: OnFailure) -> Self {
+        self.policy.on_failure = on_failure;
+        self
+    }
+
+    /// Whether a group commits after handling, the default, or before.
+    pub fn commit(mut self, commit: Commit) -> Self {
+        self.commit = commit;
+        self
+    }
+
+    /// Calls `hook` with each of this subscription's dead letters, before the broker's own hook.
+    pub fn on_error(mut self, hook: impl Fn(&DeadLetter) + Send + Sync + 'static) -> Self {
+        self.policy.on_error = Some(Box::new(hook));
+        self
+    }
+
+    /// Calls `hook` when retention has overtaken this subscription.
+    pub fn on_gap(mut self, hook: impl Fn(&Gap<'_>) + Send + Sync + 'static) -> Self {
+        self.policy.on_gap = Some(Box::new(hook));
+        self
+    }
+
+    /// Runs the handler on this dispatcher, such as a shared [`Pool`](crate::dispatch::Pool), rather
+    /// than on a thread of its own. A subscription is one worker whatever the dispatcher's layout.
+    pub fn dispatcher(mut self, dispatcher: impl Dispatcher) -> Self {
+        self.dispatcher = Some(Arc::new(dispatcher));
+        self
+    }
+
+    /// Calls `handler` with each record, one at a time, and in order within a partition.
+    ///
+    /// # Errors
+    /// An invalid setting, a deleted topic, a broker that is shut down, a dead-letter topic whose
+    /// name is too long or taken, no thread to be had, or a failure of the store.
+    #[track_caller]
+    pub fn subscribe(self, handler: impl Handler<Record<E>>) -> Result<Subscription> {
+        self.launch(move |record: &Record<E>| Attempt::call(|| handler(record)))
+    }
+
+    /// As [`subscribe`](Self::subscribe), awaiting each call. Unless it names a dispatcher, it runs
+    /// as a task of the current Tokio runtime, or with none on a thread of its own.
+    ///
+    /// # Errors
+    /// As for `subscribe`.
+    #[cfg(feature = "tokio")]
+    #[track_caller]
+    pub fn subscribe_async(
+        mut self,
+        handler: impl crate::delivery::AsyncHandler<Record<E>>,
+    ) -> Result<Subscription> {
+        if let (None, Ok(runtime)) = (&self.dispatcher, tokio::runtime::Handle::try_current()) {
+            self = self.dispatcher(crate::dispatch::Tokio::new(runtime));
+        }
+        self.launch(move |record: &Record<E>| Attempt::start(|| handler(Arc::new(record.clone()))))
+    }
+
+    fn broker(&self) -> &Broker {
+        match (self.view)(&self.source) {
+            Source::Topic(topic) => &topic.broker,
+            Source::Pattern(pattern) => &pattern.broker,
+        }
+    }
+
+    fn check(&self) -> Result<()> {
+        self.group.as_deref().map_or(Ok(()), names::check)?;
+        self.name.as_deref().map_or(Ok(()), Identity::check_name)?;
+        self.retry.validate()?;
+        self.broker().catalog().activity.check_open()
+    }
+
+    #[track_caller]
+    fn launch(self, call: impl Call<E>) -> Result<Subscription> {
+        self.check()?;
+        let catalog = self.broker().catalog().clone();
+        let (activity, group) = (&catalog.activity, self.group.as_deref());
+        // It may take partitions from members that a flush under way is waiting for.
+        let _joining = group.map(|_| activity.follow_up(1));
+        let (hears, watch, feeds) = match (self.view)(&self.source) {
+            Source::Topic(topic) => {
+                let feed = Feed::open(&catalog, &topic.log, group, self.start)?;
+                (topic.name(), None, vec![feed])
+            }
+            Source::Pattern(pattern) => {
+                let (watch, feeds) = Watch::open(pattern, group, self.start)?;
+                (&*pattern.pattern, Some(watch), feeds)
+            }
+        };
+
+        let identity = Identity {
+            name: self.name.or_else(|| self.group.clone()),
+            hears: hears.to_owned().into(),
+            site: Location::caller(),
+        };
+        let subscriber = Subscriber::new(&activity.hub, identity, self.retry);
+        let dispatcher = self.dispatcher.unwrap_or_else(|| Arc::new(PerHandler));
+        let glob = watch.as_ref().map(|watch| watch.glob.clone());
+        let link = Link::new(
+            subscriber.clone(),
+            self.group,
+            glob,
+            &catalog,
+            dispatcher.clone(),
+        );
+        let (failures, seat) = (Failures::new(link.clone(), self.policy), Seat::new(None));
+        let pace = Pace::new(seat.clone());
+        let runner = Runner::new(
+            link.clone(),
+            call,
+            failures,
+            self.commit,
+            pace,
+            feeds,
+            watch,
+        );
+        let job = Job(Some(runner), activity.clone());
+        activity.add(&link)?;
+
+        let worker = Worker::new(&subscriber.name, seat, &activity.crew, job.run());
+        dispatcher.start(worker).map_err(TopicError::other)?;
+        Ok(Subscription::new(subscriber, link))
+    }
+}
+
+/// Finishes its runner however it ends, since a dispatcher may drop a worker unrun.
+struct Job<E: Event, C: Call<E>>(Option<Runner<E, C>>, Arc<Activity>);
+
+impl<E: Event, C: Call<E>> Job<E, C> {
+    async fn run(mut self) {
+        if let Some(runner) = &mut self.0 {
+            self.1.hub.run(runner.run()).await;
+        }
+    }
+}
+
+impl<E: Event, C: Call<E>> Drop for Job<E, C> {
+    fn drop(&mut self) {
+        if let Some(runner) = self.0.take() {
+            runner.finish(&self.1);
+        }
+    }
+}
+
+impl<E, S: fmt::Debug> fmt::Debug for Consumer<E, S> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Consumer")
+            .field("source", &self.source)
+            .field("group", &self.group)
+            .field("start", &self.start)
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,151 @@
+//! Flush and shutdown.
+//!
+//! A flush goes in rounds. Each notes where every topic ends and waits for every subscription to get
+//! there. If a handler published meanwhile, or a group changed, another round follows.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use super::catalog::Catalog;
+use super::link::{Ends, Probe, total_backlog};
+use crate::delivery::{Control, WaitError};
+use crate::store::{Result, TopicError};
+use crate::sync::atomic::Ordering::SeqCst;
+use crate::sync::{Mutex, thread};
+use crate::wait::{self, Hold, Listener};
+
+impl Catalog {
+    /// Whether blocking this thread could keep a handler from finishing.
+    pub(super) fn would_deadlock(&self) -> bool {
+        self.activity.in_handler() || self.activity.needs_current_thread()
+    }
+
+    pub(super) async fn flush(&self, deadline: Option<Instant>) -> Result<()> {
+        let mut ends = Arc::default();
+        let flushed = wait::until(deadline, self.rounds(&mut ends)).await;
+        flushed.unwrap_or_else(|| {
+            let known = self.is_remote().then_some(&*ends);
+            let left = total_backlog(&self.activity.links(), known);
+            Err(WaitError::Timeout { left }.into())
+        })
+    }
+
+    async fn rounds(&self, ends: &mut Arc<Ends>) -> Result<()> {
+        let activity = &self.activity;
+        let (done_at_first, mut total_at_first) = (activity.follow_ups_done.load(SeqCst), None);
+        // Under outside traffic handlers never stop publishing. A round for each topic then still
+        // follows every chain of topics to its end.
+        let mut busy_rounds = 0;
+        loop {
+            let done_before = activity.follow_ups_done.load(SeqCst);
+            if activity.links().is_empty() {
+                return Ok(());
+            }
+            let topics = self.entries();
+            let count = topics.len();
+            *ends = Arc::new(match self.is_remote() {
+                true => offload(move || Ends::of(&topics)).await?,
+                false => Ends::of(&topics)?,
+            });
+            let grown = ends
+                .total()
+                .saturating_sub(*total_at_first.get_or_insert(ends.total()));
+            let follow_ups = activity.follow_ups_begun.load(SeqCst) - done_at_first;
+            busy_rounds += usize::from(grown > follow_ups);
+
+            let (hold, caught_up) = Hold::new();
+            for link in activity.links() {
+                let (ends, _hold) = (Arc::downgrade(ends), hold.clone());
+                link.probe(Probe { ends, _hold });
+            }
+            drop(hold);
+            caught_up.opened().await;
+            if activity.follow_ups_begun.load(SeqCst) == done_before || busy_rounds > count {
+                return Ok(());
+            }
+        }
+    }
+
+    pub(super) async fn shutdown(&self, deadline: Option<Instant>) -> Result<()> {
+        let activity = &self.activity;
+        activity.begin_draining();
+        let quiet = wait::until(deadline, self.appends_ended()).await;
+        let flushed = self.flush(deadline).await;
+
+        activity.close();
+        let links = activity.links();
+        for link in &links {
+            link.subscriber.aborted.open();
+            match self.is_remote() {
+                true => link.stop_at(Ends::default()),
+                false => link.cancel(),
+            }
+            link.discard();
+        }
+        let ended = wait::until(deadline, async {
+            for link in &links {
+                link.subscriber.released.opened().await;
+            }
+            activity.crew.finished().await;
+            activity.crew.join();
+        });
+        let ended = ended.await.and(quiet).ok_or(WaitError::Timeout { left: 0 });
+        activity.hub.set_on_error(None);
+
+        let deadline = deadline.unwrap_or_else(|| Instant::now() + activity.timeout);
+        let closed = match self.store.clone() {
+            Some(store) => offload(move || store.close(deadline)).await,
+            None => Ok(()),
+        };
+        closed.and(flushed).and(ended.map_err(TopicError::from))
+    }
+
+    /// For a caller that cannot wait: another thread keeps the deadline.
+    pub(super) fn shut_down_later(self: &Arc<Self>, timeout: Duration) {
+        self.activity.begin_draining();
+        let catalog = self.clone();
+        let keeper = thread::Builder::new().name("typebus shutdown".into());
+        if keeper
+            .spawn(move || catalog.shut_down_and_log(timeout))
+            .is_err()
+        {
+            self.activity.links().iter().for_each(|link| link.cancel());
+        }
+    }
+
+    pub(super) fn shut_down_and_log(&self, timeout: Duration) {
+        if let Err(error) = wait::block_on(self.shutdown(wait::deadline(timeout))) {
+            tracing::warn!(target: "typebus", error = ?error.to_string(), "the broker did not shut down cleanly");
+        }
+    }
+
+    /// Ready once each topic has been seen with no append under way.
+    async fn appends_ended(&self) {
+        for topic in self.entries() {
+            loop {
+                let changed = Listener::new(&self.activity.changed);
+                if topic.publishing.under_way.load(SeqCst) == 0 {
+                    break;
+                }
+                changed.await;
+            }
+        }
+    }
+}
+
+/// Runs a call that may block on a thread that can be given up on.
+async fn offload<T: Send + 'static>(
+    call: impl FnOnce() -> Result<T> + Send + 'static,
+) -> Result<T> {
+    let (slot, (hold, done)) = (Arc::new(Mutex::new(None)), Hold::new());
+    let filled = slot.clone();
+    let work = move || {
+        let (_hold, result) = (hold, call());
+        *filled.lock() = Some(result);
+    };
+    let thread = thread::Builder::new().name("typebus store".into());
+    thread.spawn(work).map_err(TopicError::other)?;
+    done.opened().await;
+    let result = slot.lock().take();
+    result.unwrap_or_else(|| Err(TopicError::other("a call to the store panicked")))
+}

@@ -1,0 +1,194 @@
+//! [`Topic`]: consuming it and managing its groups. Publishing is in `publish`.
+
+use std::fmt;
+use std::ops::Range;
+
+use super::log::TypedLog;
+use super::partitioner::Partitioner;
+use super::{Broker, Consumer, Start, names};
+use crate::delivery::{Handler, Subscription};
+use crate::event::Event;
+use crate::store::{Headers, Record, Result, TopicError};
+
+/// A named, partitioned log of events of one type.
+///
+/// It keeps one copy of each event until retention removes it, and each consumer has a cursor of
+/// its own, so a slow or absent one only lags. Clones are cheap, and keep the [`Broker`] alive.
+///
+/// ```
+/// use std::time::Duration;
+/// use typebus::{Broker, Start};
+///
+/// let broker = Broker::in_memory();
+/// let news = broker.topic::<String>("news").create()?;
+/// news.publish("first".to_owned())?;
+///
+/// let mut reader = news.consumer().start(Start::Earliest).reader()?;
+/// let records = reader.poll(10, Duration::from_secs(1))?;
+/// assert_eq!((records[0].offset(), records[0].as_str()), (0, "first"));
+/// # anyhow::Ok(())
+/// ```
+pub struct Topic<E> {
+    pub(super) log: TypedLog<E>,
+    pub(super) partitioner: Partitioner,
+    pub(super) headers: Headers,
+    pub(super) broker: Broker,
+}
+
+/// How far a group is behind in one partition.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Lag {
+    /// The partition.
+    pub partition: u32,
+    /// Where the group resumes.
+    pub committed: u64,
+    /// The offset that the next record will get.
+    pub end: u64,
+    /// How many of the offsets still kept the group has yet to commit.
+    pub records: u64,
+}
+
+impl<E: Event> Topic<E> {
+    pub(super) fn new(broker: Broker, log: TypedLog<E>, partitioner: Partitioner) -> Self {
+        Self {
+            log,
+            partitioner,
+            headers: Headers::new(),
+            broker,
+        }
+    }
+
+    /// The topic's name.
+    pub fn name(&self) -> &str {
+        &self.log.entry.name
+    }
+
+    /// How many partitions it has.
+    pub fn partitions(&self) -> u32 {
+        self.log.entry.partitions
+    }
+
+    /// A handle that adds this header, such as the publisher's name, to all that it publishes.
+    #[must_use]
+    pub fn with_header(&self, name: impl Into<String>, value: impl Into<Vec<u8>>) -> Self {
+        let headers = self.headers.clone().with(name, value);
+        Self {
+            headers,
+            ..self.clone()
+        }
+    }
+
+    /// Calls `handler`, on a thread of its own, with every record published from now on.
+    ///
+    /// # Errors
+    /// As for [`Consumer::subscribe`].
+    #[track_caller]
+    pub fn subscribe(&self, handler: impl Handler<Record<E>>) -> Result<Subscription> {
+        self.consumer().subscribe(handler)
+    }
+
+    /// Describes a subscription or a reader: its group, start, retries and dispatcher.
+    pub fn consumer(&self) -> Consumer<E> {
+        Consumer::of_topic(self.clone())
+    }
+
+    /// For each partition, from the oldest offset kept to the one that the next record will get.
+    ///
+    /// # Errors
+    /// If the topic has been deleted, or the store fails.
+    pub fn offsets(&self) -> Result<Vec<Range<u64>>> {
+        self.log.entry.log.bounds()
+    }
+
+    /// The groups that have offsets in this topic, sorted.
+    ///
+    /// # Errors
+    /// If the topic has been deleted, or the store fails.
+    pub fn groups(&self) -> Result<Vec<String>> {
+        let mut groups = self.log.entry.log.groups()?;
+        groups.sort();
+        Ok(groups)
+    }
+
+    /// How far the group's commits are behind, for each partition.
+    ///
+    /// # Errors
+    /// [`TopicError::UnknownGroup`], or a failure of the store.
+    pub fn lag(&self, group: &str) -> Result<Vec<Lag>> {
+        let commits = self.committed(group)?;
+        let lag = |(partition, (kept, committed)): (u32, (Range<u64>, Option<u64>))| {
+            let committed = committed.unwrap_or(kept.start);
+            Lag {
+                partition,
+                committed,
+                end: kept.end,
+                records: kept.end.saturating_sub(committed.max(kept.start)),
+            }
+        };
+        let partitions = self.offsets()?.into_iter().zip(commits);
+        Ok((0..).zip(partitions).map(lag).collect())
+    }
+
+    /// Sets where the group resumes, making it if it is new. [`Start::At`] moves one partition of
+    /// a group that exists, and leaves the others.
+    ///
+    /// # Errors
+    /// [`TopicError::GroupActive`] while it has members, an invalid name or position, or a failure
+    /// of the store.
+    pub fn reset_group(&self, group: &str, to: Start) -> Result<()> {
+        names::check(group)?;
+        self.log.activity.check_open()?;
+        let entry = &self.log.entry;
+        let mut offsets = entry.resolve(to)?;
+        if let Start::At(moved) = to {
+            let others = (0..).zip(entry.log.committed(group)?);
+            for (partition, commit) in others.filter(|&(p, _)| p != moved.partition) {
+                let offset = &mut offsets[partition as usize];
+                *offset = commit.unwrap_or(*offset);
+            }
+        }
+        entry.log.reset(group, &offsets)
+    }
+
+    /// Forgets the group's offsets. Its dead-letter topic stays.
+    ///
+    /// # Errors
+    /// [`TopicError::GroupActive`] while it has members, [`TopicError::UnknownGroup`], or a failure
+    /// of the store.
+    pub fn delete_group(&self, group: &str) -> Result<()> {
+        self.log.activity.check_open()?;
+        self.committed(group)?;
+        self.log.entry.log.delete_group(group)
+    }
+
+    fn committed(&self, group: &str) -> Result<Vec<Option<u64>>> {
+        names::check(group)?;
+        let commits = self.log.entry.log.committed(group)?;
+        if commits.iter().all(Option::is_none) {
+            let (topic, group) = (self.name().to_owned(), group.to_owned());
+            return Err(TopicError::UnknownGroup { topic, group });
+        }
+        Ok(commits)
+    }
+}
+
+impl<E> Clone for Topic<E> {
+    fn clone(&self) -> Self {
+        Self {
+            log: self.log.clone(),
+            partitioner: self.partitioner.clone(),
+            headers: self.headers.clone(),
+            broker: self.broker.clone(),
+        }
+    }
+}
+
+impl<E> fmt::Debug for Topic<E> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Topic")
+            .field("name", &self.log.entry.name)
+            .field("partitions", &self.log.entry.partitions)
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,42 @@
+//! Named topics: everything between the public handles and a store.
+//!
+//! A [`Broker`] owns a `Catalog` of open topics. A [`Topic`] appends to its store directly. A
+//! [`Reader`] is a store session and nothing more; a subscription is a `Runner` that a dispatcher
+//! drives, with a `Feed` for each topic and a `Link` through which it is flushed and cancelled.
+
+mod activity;
+mod broker;
+mod builder;
+mod catalog;
+mod codec;
+mod coded;
+mod config;
+mod consumer;
+mod dead_letters;
+mod drain;
+mod failure;
+mod feed;
+mod handle;
+mod link;
+mod log;
+mod message;
+mod names;
+mod pace;
+mod partitioner;
+mod pattern;
+mod publish;
+mod reader;
+mod runner;
+mod stores;
+
+pub use broker::Broker;
+pub use builder::TopicBuilder;
+pub use codec::Codec;
+pub use config::{BrokerConfig, StoreKind};
+pub use consumer::{Commit, Consumer, Gap, OnFailure};
+pub use dead_letters::Origin;
+pub use handle::{Lag, Topic};
+pub use log::Start;
+pub use message::{AppendError, Message};
+pub use pattern::Pattern;
+pub use reader::Reader;

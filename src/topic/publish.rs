@@ -1,0 +1,300 @@
+//! Publishing to a [`Topic`].
+
+use std::slice;
+use std::time::Duration;
+
+use super::dead_letters::original_headers;
+use super::{AppendError, Message, Topic};
+use crate::event::{Event, Key};
+use crate::store::{Headers, Outgoing, Position, Record, Result, TopicError, Value, WhenFull};
+use crate::wait;
+
+/// How many records are offered again each time that a full partition has room.
+const RETRY_SLICE: usize = 256;
+
+type Published<E> = Result<Position, AppendError<E>>;
+
+impl<E: Event> Topic<E> {
+    /// Appends the event to its key's partition, or with no key to the next in turn, and waits until
+    /// the store has it. No subscriber's code runs here.
+    ///
+    /// Only a topic with [`retain_until_read`](super::TopicBuilder::retain_until_read) can be full.
+    /// A handler waits for room there no longer than the broker's `timeout`, since it may be the
+    /// reader that it waits for, and a thread that a subscription's dispatcher needs does not wait.
+    ///
+    /// # Errors
+    /// The broker is shut down, the topic is deleted or full, the event cannot be encoded or is too
+    /// large, or the store fails. The event is handed back.
+    #[inline]
+    pub fn publish(&self, event: E) -> Published<E> {
+        self.publish_one(event.into(), Duration::MAX)
+    }
+
+    /// As [`publish`](Self::publish), but never waits for room.
+    ///
+    /// # Errors
+    /// As for `publish`.
+    pub fn try_publish(&self, event: E) -> Published<E> {
+        self.publish_one(event.into(), Duration::ZERO)
+    }
+
+    /// As [`publish`](Self::publish), but waits for room no longer than `timeout`.
+    ///
+    /// # Errors
+    /// As for `publish`.
+    pub fn publish_timeout(&self, event: E, timeout: Duration) -> Published<E> {
+        self.publish_one(event.into(), timeout)
+    }
+
+    /// As [`publish`](Self::publish), to this partition whatever the key.
+    ///
+    /// # Errors
+    /// [`TopicError::PartitionOutOfRange`], or as for `publish`.
+    pub fn publish_to(&self, partition: u32, event: E) -> Published<E> {
+        self.publish_message(Message::new(event).partition(partition))
+    }
+
+    /// As [`publish`](Self::publish), with the message's key, partition and headers.
+    ///
+    /// # Errors
+    /// [`TopicError::PartitionOutOfRange`], or as for `publish`.
+    pub fn publish_message(&self, message: Message<E>) -> Published<E> {
+        self.publish_one(message, Duration::MAX)
+    }
+
+    /// Publishes all the events, which on disk and Kafka is far faster than one by one, and returns
+    /// their positions in the same order.
+    ///
+    /// # Errors
+    /// As for [`publish`](Self::publish). The events that were not acknowledged are left in
+    /// `events`, in order.
+    pub fn publish_batch(&self, events: &mut Vec<E>) -> Result<Vec<Position>> {
+        // Every key is taken before any event is, so that a panic in one loses nothing.
+        let route = |event| self.route(event, None, None, Headers::new());
+        let mut entries: Vec<_> = events.iter().map(route).collect();
+        for (entry, event) in entries.iter_mut().zip(events.drain(..)) {
+            entry.value = Some(Value::Own(event));
+        }
+        if let Err(error) = self.send(&mut entries, Duration::MAX) {
+            events.extend(entries.into_iter().filter_map(unsent));
+            return Err(error);
+        }
+        Ok(entries.iter().filter_map(position).collect())
+    }
+
+    /// As [`publish_batch`](Self::publish_batch), with each message's key, partition and headers.
+    ///
+    /// # Errors
+    /// [`TopicError::PartitionOutOfRange`], or as for `publish_batch`.
+    pub fn publish_messages(&self, messages: &mut Vec<Message<E>>) -> Result<Vec<Position>> {
+        let route =
+            |m: &Message<E>| self.route(&m.event, m.key.clone(), m.partition, m.headers.clone());
+        let mut entries: Vec<_> = messages.iter().map(route).collect();
+        let mut envelopes = Vec::with_capacity(entries.len());
+        for (entry, message) in entries.iter_mut().zip(messages.drain(..)) {
+            entry.value = Some(Value::Own(message.event));
+            envelopes.push((message.key, message.partition, message.headers));
+        }
+        if let Err(error) = self.send(&mut entries, Duration::MAX) {
+            for (entry, (key, partition, headers)) in entries.into_iter().zip(envelopes) {
+                messages.extend(unsent(entry).map(|event| Message {
+                    event,
+                    key,
+                    partition,
+                    headers,
+                }));
+            }
+            return Err(error);
+        }
+        Ok(entries.iter().filter_map(position).collect())
+    }
+
+    /// Publishes a record's key, event and headers again, without its `dlq.` headers. This returns a
+    /// dead letter to its topic, where every group will see it.
+    ///
+    /// # Errors
+    /// As for [`publish`](Self::publish).
+    pub fn republish(&self, record: &Record<E>) -> Result<Position> {
+        let key = record.key().map(|key| Key::from(key).into_owned());
+        let mut entry = self.route(record, key, None, original_headers(record.headers()));
+        entry.value = Some(record.share());
+        self.send(slice::from_mut(&mut entry), Duration::MAX)?;
+        Ok(position(&entry).expect("it was acknowledged"))
+    }
+
+    #[inline]
+    fn publish_one(&self, message: Message<E>, patience: Duration) -> Published<E> {
+        let mut entry = self.prepare(message);
+        let sent = self.send(slice::from_mut(&mut entry), patience);
+        conclude(entry, sent)
+    }
+
+    #[inline]
+    fn prepare(&self, message: Message<E>) -> Outgoing<E> {
+        let mut entry = self.route(
+            &message.event,
+            message.key,
+            message.partition,
+            message.headers,
+        );
+        entry.value = Some(Value::Own(message.event));
+        entry
+    }
+
+    /// An entry for the event, still without it.
+    #[inline]
+    fn route(
+        &self,
+        event: &E,
+        key: Option<Key<'static>>,
+        partition: Option<u32>,
+        own: Headers,
+    ) -> Outgoing<E> {
+        let key = key.or_else(|| event.key().map(Key::into_owned));
+        let choose = || self.partitioner.choose(&self.log.entry, key.as_ref());
+        Outgoing {
+            partition: partition.unwrap_or_else(choose),
+            key,
+            headers: match (self.headers.is_empty(), own.is_empty()) {
+                (true, _) => own,
+                (false, true) => self.headers.clone(),
+                (false, false) => self.headers.iter().chain(own.iter()).collect(),
+            },
+            value: None,
+            offset: None,
+        }
+    }
+
+    #[inline]
+    fn send(&self, entries: &mut [Outgoing<E>], patience: Duration) -> Result<()> {
+        let topic = &self.log.entry;
+        let astray = entries.iter().position(|e| e.partition >= topic.partitions);
+        let (valid, rest) = entries.split_at_mut(astray.unwrap_or(entries.len()));
+        match self.log.append(valid) {
+            Err(TopicError::Full { .. }) if self.waits() && !patience.is_zero() => {
+                self.send_when_room(valid, patience)?;
+            }
+            sent => sent?,
+        }
+        rest.first()
+            .map_or(Ok(()), |e| topic.check_partition(e.partition))
+    }
+
+    fn waits(&self) -> bool {
+        self.log.entry.log.when_full() == WhenFull::Wait
+    }
+
+    #[cold]
+    fn send_when_room(&self, entries: &mut [Outgoing<E>], patience: Duration) -> Result<()> {
+        let deadline = wait::deadline(self.log.activity.limit_in_handler(patience));
+        for slice in entries.chunks_mut(RETRY_SLICE) {
+            loop {
+                match self.log.append(slice) {
+                    Err(full @ TopicError::Full { partition }) => {
+                        let room = wait::until(deadline, self.log.room(partition));
+                        let may_wait = !self.log.activity.needs_current_thread();
+                        may_wait
+                            .then(|| wait::block_on(room))
+                            .flatten()
+                            .ok_or(full)?;
+                    }
+                    sent => break sent?,
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+#[cfg(feature = "tokio")]
+impl<E: Event> Topic<E> {
+    /// As [`publish`](Self::publish), without blocking the task's thread.
+    ///
+    /// # Errors
+    /// As for `publish`.
+    ///
+    /// # Cancel safety
+    /// In memory, dropping the future unfinished publishes nothing. On disk and on Kafka the write
+    /// runs on Tokio's blocking pool, and once begun it goes on.
+    pub async fn publish_async(&self, event: E) -> Published<E> {
+        self.publish_message_async(event.into()).await
+    }
+
+    /// As [`publish_async`](Self::publish_async), with the message's key, partition and headers.
+    ///
+    /// # Errors
+    /// [`TopicError::PartitionOutOfRange`], or as for [`publish`](Self::publish).
+    pub async fn publish_message_async(&self, message: Message<E>) -> Published<E> {
+        let mut entry = self.prepare(message);
+        let deadline = wait::deadline(self.log.activity.limit_in_handler(Duration::MAX));
+        loop {
+            let sent;
+            (entry, sent) = self.try_send_async(entry).await;
+            match sent {
+                Err(TopicError::Full { partition }) if self.waits() => {
+                    if wait::until(deadline, self.log.room(partition))
+                        .await
+                        .is_none()
+                    {
+                        return conclude(entry, sent);
+                    }
+                }
+                sent => return conclude(entry, sent),
+            }
+        }
+    }
+
+    async fn try_send_async(&self, mut entry: Outgoing<E>) -> (Outgoing<E>, Result<()>) {
+        use crate::sync::Mutex;
+        use std::sync::Arc;
+
+        let runtime = self
+            .log
+            .codec()
+            .and_then(|_| tokio::runtime::Handle::try_current().ok());
+        let Some(runtime) = runtime else {
+            let sent = self.send(slice::from_mut(&mut entry), Duration::ZERO);
+            return (entry, sent);
+        };
+        // Shared, so that the event comes back even if the runtime never runs the closure.
+        let slot = Arc::new(Mutex::new(Some(entry)));
+        let (topic, shared, in_handler) =
+            (self.clone(), slot.clone(), self.log.activity.in_handler());
+        let sending = runtime.spawn_blocking(move || {
+            let mut entry = shared.lock().take().expect("it is taken once");
+            let mut send = || topic.send(slice::from_mut(&mut entry), Duration::ZERO);
+            let sent = if in_handler {
+                topic.log.activity.hub.inside(send)
+            } else {
+                send()
+            };
+            *shared.lock() = Some(entry);
+            sent
+        });
+        let sent = sending.await.unwrap_or_else(|e| Err(TopicError::other(e)));
+        let entry = slot.lock().take();
+        (entry.expect("a send does not panic"), sent)
+    }
+}
+
+#[inline]
+fn position<E>(entry: &Outgoing<E>) -> Option<Position> {
+    let (partition, offset) = (entry.partition, entry.offset?);
+    Some(Position { partition, offset })
+}
+
+fn unsent<E>(entry: Outgoing<E>) -> Option<E> {
+    match (entry.offset, entry.value) {
+        (None, Some(Value::Own(event))) => Some(event),
+        _ => None,
+    }
+}
+
+#[inline]
+fn conclude<E>(entry: Outgoing<E>, sent: Result<()>) -> Published<E> {
+    position(&entry).ok_or_else(|| {
+        let error = sent.expect_err("an entry with no offset has failed");
+        let event = unsent(entry).expect("a store takes only what it acknowledges");
+        AppendError(Box::new((error, event)))
+    })
+}

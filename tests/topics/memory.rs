@@ -1,0 +1,146 @@
+//! What only the memory store does.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use typebus::dispatch::Pool;
+use typebus::{Broker, Event, Position, Reader, Record, Start, Topic};
+
+use crate::suite::{earliest, take};
+use crate::support::{LONG, Seen, eventually, within_deadline};
+
+/// Neither `Clone`, `Debug` nor serde. The count of its `Arc` shows how many are alive.
+struct Token(#[allow(dead_code)] Arc<()>);
+impl Event for Token {}
+
+struct Tick;
+impl Event for Tick {}
+
+#[test]
+fn handles_cross_threads() {
+    fn shared<T: Clone + Send + Sync>() {}
+    fn sent<T: Send>() {}
+    fn plain<T: Copy + Ord + std::fmt::Debug>() {}
+    shared::<(Broker, Topic<Token>, Record<Token>)>();
+    sent::<Reader<Token>>();
+    plain::<Position>();
+}
+
+#[test]
+fn every_subscriber_and_the_dead_letter_topic_share_one_copy() {
+    within_deadline(|| {
+        let (broker, addresses) = (Broker::in_memory(), Seen::new());
+        let tokens = broker.topic::<Token>("tokens").create().unwrap();
+        for group in ["a", "b", "c"] {
+            let addresses = addresses.clone();
+            let member = tokens
+                .consumer()
+                .group(group)
+                .attempts(1)
+                .subscribe(move |record| {
+                    addresses.push(std::ptr::from_ref(record.event()).addr());
+                    anyhow::bail!("no")
+                });
+            member.unwrap().detach();
+        }
+        tokens.publish(Token(Arc::default())).unwrap();
+        broker.flush(LONG).unwrap();
+        let letters = broker.topic::<Token>("tokens.a.dlq").open().unwrap();
+        let letter = take(&mut earliest(&letters).reader().unwrap(), 1).remove(0);
+        assert_eq!(
+            addresses.get(),
+            [std::ptr::from_ref(letter.event()).addr(); 3]
+        );
+    });
+}
+
+#[test]
+fn retention_drops_events_and_so_does_dropping_the_last_handle() {
+    within_deadline(|| {
+        let alive = Arc::new(());
+        let tokens = Broker::in_memory().topic("tokens").retain_records(80);
+        let tokens = tokens.create().unwrap();
+        tokens.subscribe(|_| ()).unwrap().detach();
+        for _ in 0..1000 {
+            tokens.publish(Token(alive.clone())).unwrap();
+        }
+        eventually("only the newest are alive", || {
+            Arc::strong_count(&alive) == 81
+        });
+        drop(tokens);
+        assert_eq!(Arc::strong_count(&alive), 1);
+    });
+}
+
+#[test]
+fn by_default_the_newest_million_records_are_kept() {
+    let ticks = Broker::in_memory().topic::<Tick>("ticks").create().unwrap();
+    for _ in 0..101 {
+        ticks
+            .publish_batch(&mut (0..10_000).map(|_| Tick).collect())
+            .unwrap();
+    }
+    let kept = ticks.offsets().unwrap().remove(0);
+    assert!(
+        (1_000_000..1_002_048).contains(&(kept.end - kept.start)),
+        "{kept:?}"
+    );
+    let mut reader = ticks.consumer().start(Start::Earliest).reader().unwrap();
+    assert_eq!(
+        reader.poll(1, Duration::ZERO).unwrap()[0].offset(),
+        kept.start
+    );
+}
+
+#[test]
+fn thousands_of_subscribers_run_on_a_small_pool() {
+    within_deadline(|| {
+        let (broker, pool) = (Broker::in_memory(), Pool::new(2));
+        let ticks = broker.topic::<Tick>("ticks").create().unwrap();
+        let subscribe = |_| ticks.consumer().dispatcher(pool.clone()).subscribe(|_| ());
+        let _subs: Vec<_> = (0..5000).map(subscribe).map(Result::unwrap).collect();
+        for round in 1..=3 {
+            ticks.publish(Tick).unwrap();
+            // No flush, which would wake them all by itself.
+            eventually("all hear it", || broker.stats().delivered == 5000 * round);
+        }
+    });
+}
+
+#[test]
+fn dropping_the_last_handle_lets_subscribers_finish() {
+    within_deadline(|| {
+        let (ticks, seen) = (
+            Broker::in_memory().topic::<Tick>("ticks").create().unwrap(),
+            Seen::new(),
+        );
+        let noted = seen.clone();
+        let _sub = ticks.subscribe(move |r| noted.push(r.offset())).unwrap();
+        (0..100).for_each(|_| drop(ticks.publish(Tick)));
+        drop(ticks);
+        assert_eq!(seen.get().len(), 100);
+    });
+}
+
+#[test]
+fn a_handler_may_drop_the_last_handle() {
+    within_deadline(|| {
+        let (ticks, seen) = (
+            Broker::in_memory().topic::<Tick>("ticks").create().unwrap(),
+            Seen::new(),
+        );
+        (0..3).for_each(|_| drop(ticks.publish(Tick)));
+        let (consumer, noted) = (earliest(&ticks), seen.clone());
+        let last = std::sync::Mutex::new(Some(ticks));
+        let go = crate::support::Latch::new();
+        let wait = go.clone();
+        let sub = consumer.subscribe(move |record| {
+            wait.wait();
+            drop(last.lock().unwrap().take());
+            noted.push(record.offset());
+        });
+        go.open();
+        assert_eq!(seen.wait_for(3), [0, 1, 2]);
+        sub.unwrap().join(LONG).unwrap();
+    });
+}
