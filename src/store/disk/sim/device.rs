@@ -98,6 +98,10 @@ impl Content {
         let mut bytes = self.durable.clone();
         if matches!(keep, Keep::Torn) && !self.history.is_empty() {
             self.history.push(bytes.clone());
+            if rng.below(3) == 0 {
+                // By chance alone, many sectors would never all be of one moment.
+                self.history = vec![rng.pick(&self.history).clone()];
+            }
             let lens = [(); 2].map(|()| rng.pick(&self.history).len());
             let between = lens[0].min(lens[1]) + rng.below(lens[0].abs_diff(lens[1]) + 1);
             let longest = self.history.iter().map(Vec::len).max().unwrap_or(0);

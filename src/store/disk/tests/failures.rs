@@ -7,10 +7,11 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use super::support::{Latch, eventually, within_deadline};
-use super::{ROOT, append, open, open_topic, partition_dir, read_from, values};
+use super::{ROOT, append, append_at, open, open_topic, partition_dir, read_from, values};
+use crate::store::disk::handles::Files;
 use crate::store::disk::sim::{Fault, Keep, Op, Sim};
-use crate::store::disk::{DiskStore, Repair, layout, salvage};
-use crate::store::{ByteLog, ByteStore, Fsync, TopicError};
+use crate::store::disk::{DiskStore, Repair, layout, salvage, verify};
+use crate::store::{ByteLog, ByteStore, Fsync, Retention, Settings, Timestamp, TopicError};
 
 const FULL: Fault = Fault::Fail(ErrorKind::StorageFull);
 
@@ -225,5 +226,62 @@ fn salvage_can_lose_power_at_any_step_and_be_run_again() {
         if finished {
             break;
         }
+    }
+}
+
+#[test]
+fn a_power_cut_does_not_bring_back_a_batch_that_was_refused() {
+    for seed in 0..50 {
+        let sim = Sim::new(seed);
+        let (store, log) = open_topic(&sim, Fsync::Never);
+        fail_next(&sim, [Op::Write], FULL);
+        let frames = vec![vec![1; 33_000]; 3];
+        assert!(append_at(&*log, 0, &frames, Timestamp(0)).1.is_err());
+        die(&sim, (store, log), Some(Keep::Torn));
+        assert_eq!(values(&open_topic(&sim, Fsync::Never).1).len(), 0);
+    }
+}
+
+#[test]
+fn a_segment_does_not_grow_once_its_successor_may_exist() {
+    let sim = Sim::new(0);
+    let store = open(&sim, Fsync::Always).unwrap();
+    let log = store.open("t", Some(&Settings::default())).unwrap();
+    let now = Timestamp::now();
+    let next_week = Timestamp(now.0 + 7 * 86_400_000_000_000);
+    let append = |value: &str, time| append_at(&*log, 0, &[value.into()], time).1;
+    append("a", now).unwrap();
+    fail_next(&sim, [Op::Write], FULL);
+    append("b", next_week).unwrap_err();
+    // The clock is set right again, so the old segment would do.
+    append("c", now).unwrap();
+    die(&sim, (store, log), None);
+    let (_store, log) = open_topic(&sim, Fsync::Always);
+    assert_eq!(values(&log), [b"a", b"c"]);
+    assert_eq!(log.bounds().unwrap()[0], 0..2);
+}
+
+#[test]
+fn a_power_cut_after_retention_leaves_no_hole() {
+    let settings = Settings {
+        segment_records: Some(1),
+        retention: Some(Retention {
+            records: Some(1),
+            ..Retention::default()
+        }),
+        ..Settings::default()
+    };
+    for seed in 0..20 {
+        let sim = Sim::new(seed);
+        let store = open(&sim, Fsync::Never).unwrap();
+        let log = store.open("t", Some(&settings)).unwrap();
+        let appended = append_at(&*log, 0, &vec![vec![1]; 6], Timestamp(0));
+        assert_eq!(
+            (appended.0[5], log.bounds().unwrap()[0].start),
+            (Some(5), 5)
+        );
+        die(&sim, (store, log), Some(Keep::Torn));
+        let files = Files::new(sim.fs(), false);
+        assert!(verify::store(&files, Path::new(ROOT)).unwrap().is_empty());
     }
 }
