@@ -67,7 +67,7 @@ pub enum TopicError {
     Full { partition: u32 },
     /// Retention removed the offsets `missed` from the `partition` before they were read. The next
     /// poll goes on at the oldest record kept.
-    #[error("retention removed offsets {missed:?} of partition {partition} before they were read")]
+    #[error("offsets {missed:?} of partition {partition} went unread, to retention or salvage")]
     Gap { partition: u32, missed: Range<u64> },
     /// The `partition` went to another member, so what was polled from it is not committed.
     #[error("the commit is refused: partition {partition} went to another member of the group")]

@@ -49,6 +49,16 @@ pub(crate) trait ByteStore: Send + Sync {
     /// Makes everything accepted so far durable. It may be repeated, and reads may follow it.
     fn close(&self, deadline: Instant) -> Result<()>;
 
+    /// The user's last handle is gone. Gives up at once what a next broker would need, whoever still
+    /// holds a log.
+    fn release(&self) {}
+
+    /// What opening had to mend.
+    #[cfg(feature = "disk")]
+    fn repairs(&self) -> &[disk::Repair] {
+        &[]
+    }
+
     /// How often to look for topics that other processes have made, if any can.
     fn rescan(&self) -> Option<Duration> {
         None

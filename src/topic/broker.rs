@@ -42,6 +42,42 @@ impl Broker {
         Self::on(None, &BrokerConfig::default())
     }
 
+    /// A broker whose topics live in the directory `dir`, which is made if it is missing or empty.
+    ///
+    /// A publish returns once its record is on the device; [`BrokerConfig::fsync`] has the other
+    /// choices. Records are kept for 7 days unless their topic is created with another retention.
+    /// The directory is this broker's alone until its last handle is dropped.
+    ///
+    /// ```
+    /// # let dir = tempfile::tempdir()?;
+    /// let broker = typebus::Broker::open(&dir)?;
+    /// let notes = broker.topic::<String>("notes").json().retain_forever().create()?;
+    /// notes.publish("outlives the process".to_owned())?;
+    /// # anyhow::Ok(())
+    /// ```
+    ///
+    /// # Errors
+    /// [`Locked`](crate::TopicError::Locked), [`NotAStore`](crate::TopicError::NotAStore),
+    /// [`ReadOnly`](crate::TopicError::ReadOnly), [`NewerFormat`](crate::TopicError::NewerFormat)
+    /// and [`Damaged`](crate::TopicError::Damaged), which leave the store as it was. Or a failure of
+    /// the system.
+    #[cfg(feature = "disk")]
+    pub fn open(dir: impl AsRef<std::path::Path>) -> Result<Self> {
+        Self::from_config(BrokerConfig {
+            store: super::StoreKind::Disk,
+            path: Some(dir.as_ref().to_owned()),
+            ..BrokerConfig::default()
+        })
+    }
+
+    /// What opening the directory had to mend after a crash. Each is logged too. On any other store
+    /// there are none.
+    #[cfg(feature = "disk")]
+    pub fn repairs(&self) -> &[crate::Repair] {
+        let store = self.catalog().store.as_ref();
+        store.map_or(&[], |store| store.repairs())
+    }
+
     /// A broker on the store that `config` names.
     ///
     /// # Errors
@@ -130,7 +166,7 @@ impl Broker {
     /// handler stops after its current record, and a group's backlog stays for its next member.
     pub fn shutdown(&self, timeout: Duration) -> Result<()> {
         if self.catalog().would_deadlock() {
-            self.catalog().shut_down_later(timeout);
+            self.catalog().shut_down_later(timeout, |_| ());
             return Err(WaitError::WouldDeadlock.into());
         }
         wait::block_on(self.shutdown_async(timeout))
@@ -145,7 +181,7 @@ impl Broker {
     /// Once polled it refuses publishes for good. If it is dropped, call it again to finish.
     pub async fn shutdown_async(&self, timeout: Duration) -> Result<()> {
         if self.catalog().activity.in_handler() {
-            self.catalog().shut_down_later(timeout);
+            self.catalog().shut_down_later(timeout, |_| ());
             return Err(WaitError::WouldDeadlock.into());
         }
         self.catalog().shutdown(wait::deadline(timeout)).await
@@ -193,13 +229,13 @@ impl Broker {
 impl Drop for Owner {
     fn drop(&mut self) {
         let catalog = &self.catalog;
-        if catalog.activity.is_closed() {
-            return;
+        if !catalog.activity.is_closed() {
+            if catalog.would_deadlock() {
+                return catalog.shut_down_later(self.shutdown_timeout, Catalog::release);
+            }
+            catalog.shut_down_and_log(self.shutdown_timeout);
         }
-        match catalog.would_deadlock() {
-            true => catalog.shut_down_later(self.shutdown_timeout),
-            false => catalog.shut_down_and_log(self.shutdown_timeout),
-        }
+        catalog.release();
     }
 }
 

@@ -100,17 +100,24 @@ impl Catalog {
         closed.and(flushed).and(ended.map_err(TopicError::from))
     }
 
-    /// For a caller that cannot wait: another thread keeps the deadline.
-    pub(super) fn shut_down_later(self: &Arc<Self>, timeout: Duration) {
+    /// For a caller that cannot wait: another thread keeps the deadline, and `then` goes on.
+    pub(super) fn shut_down_later(self: &Arc<Self>, timeout: Duration, then: fn(&Self)) {
         self.activity.begin_draining();
         let catalog = self.clone();
         let keeper = thread::Builder::new().name("typebus shutdown".into());
-        if keeper
-            .spawn(move || catalog.shut_down_and_log(timeout))
-            .is_err()
-        {
+        let work = move || {
+            catalog.shut_down_and_log(timeout);
+            then(&catalog);
+        };
+        if keeper.spawn(work).is_err() {
             self.activity.links().iter().for_each(|link| link.cancel());
         }
+    }
+
+    /// No handle is left. A `Subscription` or a stuck handler may still hold a log, and must not
+    /// keep the store from its next owner.
+    pub(super) fn release(&self) {
+        self.store.iter().for_each(|store| store.release());
     }
 
     pub(super) fn shut_down_and_log(&self, timeout: Duration) {

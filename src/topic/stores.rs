@@ -10,6 +10,15 @@ use crate::store::{ByteStore, Result};
 pub(super) fn open(config: &BrokerConfig) -> Result<Option<Arc<dyn ByteStore>>> {
     match config.store {
         StoreKind::Memory => Ok(None),
+        #[cfg(feature = "disk")]
+        StoreKind::Disk => {
+            use crate::store::disk::DiskStore;
+
+            let missing = || ConfigError::new("path", "the disk store needs a directory");
+            let path = config.path.as_deref().ok_or_else(missing)?;
+            Ok(Some(Arc::new(DiskStore::open(path, config.fsync)?)))
+        }
+        #[cfg(not(feature = "disk"))]
         StoreKind::Disk => not_built("disk"),
         #[cfg(feature = "kafka")]
         StoreKind::Kafka => {

@@ -88,7 +88,7 @@ impl Chores {
             if sync {
                 self.sync_planned.store(false, SeqCst);
                 for error in topics.iter().filter_map(|topic| topic.sync().err()) {
-                    tracing::error!(%error, "a timed fsync failed");
+                    tracing::error!(target: "typebus", %error, "a timed fsync failed");
                 }
             }
             if sweep {

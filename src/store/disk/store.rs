@@ -28,20 +28,20 @@ const DEFAULT_AGE: Duration = Duration::from_secs(7 * 24 * 60 * 60);
 const MARK_DELAY: Duration = Duration::from_secs(1);
 
 pub(crate) struct DiskStore {
-    owner: Arc<Owner>,
-    /// Held while a topic is made or removed.
-    logs: Mutex<BTreeMap<String, Arc<Local<DiskTopic>>>>,
-    repairs: Vec<Repair>,
-}
-
-/// Shared by everything that can write to the directory, which is free once the last is dropped.
-/// The thread of chores has no share, so that it never keeps the directory from the next owner.
-struct Owner {
     root: PathBuf,
     files: Arc<Files>,
     fsync: Fsync,
     chores: Arc<Chores>,
-    thread: Option<thread::JoinHandle<()>>,
+    /// Held while a topic is made or removed. `None` once the directory has been given up.
+    owned: Mutex<Option<Owned>>,
+    repairs: Vec<Repair>,
+}
+
+type Logs = BTreeMap<String, Arc<Local<DiskTopic>>>;
+
+struct Owned {
+    logs: Logs,
+    thread: thread::JoinHandle<()>,
     _lock: Lock,
 }
 
@@ -65,109 +65,127 @@ impl DiskStore {
         let (thread, its_chores) = (thread::Builder::new(), chores.clone());
         let thread = thread.name("typebus-disk".into());
         let thread = thread.spawn(move || its_chores.run());
-        let owner = Arc::new(Owner {
-            thread: Some(thread.at("start a thread for", root)?),
+        let owned = Owned {
+            logs: BTreeMap::new(),
+            thread: thread.at("start a thread for", root)?,
+            _lock: lock,
+        };
+        let mut store = Self {
             root: root.to_owned(),
             files,
             fsync,
             chores,
-            _lock: lock,
-        });
+            owned: Mutex::new(Some(owned)),
+            repairs: Vec::new(),
+        };
         let mut repairs = Vec::new();
-        let adopt = |found: FoundTopic| Ok((found.name.clone(), owner.adopt(found, &mut repairs)?));
-        let logs = found.into_iter().map(adopt).collect::<Result<_>>();
+        let adopted = store.with_logs(|logs| {
+            let adopt = |found| store.adopt(found, logs, &mut repairs).map(drop);
+            found.into_iter().try_for_each(adopt)
+        });
         for repair in &repairs {
-            tracing::warn!(%repair, "the store was repaired");
+            tracing::warn!(target: "typebus", %repair, "the store was repaired");
         }
-        Ok(Self {
-            logs: Mutex::new(logs?),
-            owner,
-            repairs,
-        })
+        store.repairs = repairs;
+        adopted.map(|()| store)
     }
 
-    /// What opening had to mend.
-    pub(crate) fn repairs(&self) -> &[Repair] {
-        &self.repairs
+    fn with_logs<T>(&self, work: impl FnOnce(&mut Logs) -> Result<T>) -> Result<T> {
+        work(&mut self.owned.lock().as_mut().ok_or(TopicError::Closed)?.logs)
     }
-}
 
-impl Owner {
     fn adopt(
-        self: &Arc<Self>,
+        &self,
         found: FoundTopic,
+        logs: &mut Logs,
         repairs: &mut Vec<Repair>,
-    ) -> Result<Arc<Local<DiskTopic>>> {
+    ) -> Result<Arc<dyn ByteLog>> {
         let (dir, groups) = found.open(&self.files, self.fsync, repairs)?;
-        let groups = groups.into_iter().map(|it| (it.name, it.offsets)).collect();
         dir.apply_retention();
         let dir = Arc::new(dir);
         self.chores.add(dir.clone());
-        let (owner, shared) = (self.clone(), dir.clone());
-        let storage = DiskTopic { dir, owner };
-        Ok(Local::new(&shared.name, &shared.settings, storage, groups))
+        let storage = DiskTopic {
+            dir: dir.clone(),
+            fsync: self.fsync,
+            chores: self.chores.clone(),
+        };
+        let groups = groups.into_iter().map(|it| (it.name, it.offsets));
+        let log = Local::new(&dir.name, &dir.settings, storage, groups.collect());
+        logs.insert(dir.name.clone(), log.clone());
+        Ok(log)
     }
 
-    fn close(&self) -> Result<()> {
+    fn close_topics(&self) -> Result<()> {
         let topics = self.chores.topics();
         let closed = topics.iter().map(|topic| topic.close());
         closed.fold(Ok(()), Result::and)
     }
 }
 
-impl Drop for Owner {
+impl Drop for DiskStore {
     fn drop(&mut self) {
-        self.chores.stop();
-        if let Some(thread) = self.thread.take() {
-            let _ = thread.join();
-        }
-        if let Err(error) = self.close() {
-            tracing::error!(%error, "the store could not be synced as it was dropped");
-        }
+        self.release();
     }
 }
 
 impl ByteStore for DiskStore {
     fn open(&self, name: &str, create: Option<&Settings>) -> Result<Arc<dyn ByteLog>> {
-        let mut logs = self.logs.lock();
-        if let Some(log) = logs.get(name) {
-            return Ok(log.clone());
-        }
-        let mut settings = create.ok_or_else(|| unknown(name))?.clone();
-        settings.retention.get_or_insert(Retention {
-            age: Some(DEFAULT_AGE),
-            ..Retention::default()
-        });
-        let Owner { root, files, .. } = &*self.owner;
-        topic::create(&*files.fs, root, name, &settings)?;
-        let log = (|| {
-            files.fs.sync_dir(root).at("sync", root)?;
-            let found = FoundTopic::examine(files, root, name)?;
-            self.owner.adopt(found, &mut Vec::new())
-        })();
-        let log = log.inspect_err(|_| drop(topic::remove(&*files.fs, root, name)))?;
-        logs.insert(name.to_owned(), log.clone());
-        Ok(log)
+        self.with_logs(|logs| {
+            if let Some(log) = logs.get(name) {
+                return Ok(log.clone() as _);
+            }
+            let mut settings = create.ok_or_else(|| unknown(name))?.clone();
+            settings.retention.get_or_insert(Retention {
+                age: Some(DEFAULT_AGE),
+                ..Retention::default()
+            });
+            let (fs, root) = (&*self.files.fs, &self.root);
+            topic::create(fs, root, name, &settings)?;
+            let synced = fs.sync_dir(root).at("sync", root);
+            let found = synced.and_then(|()| FoundTopic::examine(&self.files, root, name));
+            let log = found.and_then(|found| self.adopt(found, logs, &mut Vec::new()));
+            log.inspect_err(|_| drop(topic::remove(fs, root, name)))
+        })
     }
 
     fn topics(&self) -> Result<Vec<String>> {
-        Ok(self.logs.lock().keys().cloned().collect())
+        self.with_logs(|logs| Ok(logs.keys().cloned().collect()))
     }
 
     fn delete(&self, name: &str) -> Result<()> {
-        let mut logs = self.logs.lock();
-        let log = logs.get(name).ok_or_else(|| unknown(name))?;
-        log.retire();
-        self.owner.chores.remove(name);
-        log.storage().dir.retire();
-        topic::remove(&*self.owner.files.fs, &self.owner.root, name)?;
-        logs.remove(name);
-        Ok(())
+        self.with_logs(|logs| {
+            let log = logs.get(name).ok_or_else(|| unknown(name))?;
+            log.retire();
+            self.chores.remove(name);
+            log.storage().dir.retire(&unknown(name));
+            topic::remove(&*self.files.fs, &self.root, name)?;
+            logs.remove(name);
+            Ok(())
+        })
     }
 
     /// An fsync cannot be abandoned, so the deadline does not apply.
     fn close(&self, _deadline: Instant) -> Result<()> {
-        self.owner.close()
+        self.close_topics()
+    }
+
+    fn release(&self) {
+        let Some(owned) = self.owned.lock().take() else {
+            return;
+        };
+        self.chores.stop();
+        let _ = owned.thread.join();
+        if let Err(error) = self.close_topics() {
+            tracing::error!(target: "typebus", %error, "the store could not be synced");
+        }
+        for log in owned.logs.values() {
+            log.retire();
+            log.storage().dir.retire(&TopicError::Closed);
+        }
+    }
+
+    fn repairs(&self) -> &[Repair] {
+        &self.repairs
     }
 }
 
@@ -178,7 +196,8 @@ fn unknown(name: &str) -> TopicError {
 
 struct DiskTopic {
     dir: Arc<TopicDir>,
-    owner: Arc<Owner>,
+    fsync: Fsync,
+    chores: Arc<Chores>,
 }
 
 impl DiskTopic {
@@ -220,7 +239,7 @@ impl Storage for DiskTopic {
     }
 
     fn save_group(&self, group: &str, offsets: &[u64], durable: bool) -> Result<()> {
-        let Owner { fsync, chores, .. } = &*self.owner;
+        let Self { fsync, chores, .. } = self;
         let sync = durable && *fsync == Fsync::Always;
         let saved = self.dir.groups.save(group, offsets, sync);
         match *fsync {
@@ -239,8 +258,8 @@ impl Storage for DiskTopic {
 impl ByteStorage for DiskTopic {
     fn append(&self, partition: u32, entries: &mut [RawEntry<'_>], time: Timestamp) -> Result<()> {
         let appended = self.partition(partition).append(entries, time);
-        if let Fsync::Every(period) = self.owner.fsync {
-            self.owner.chores.sync_within(period);
+        if let Fsync::Every(period) = self.fsync {
+            self.chores.sync_within(period);
         }
         appended
     }

@@ -61,7 +61,7 @@ pub(super) fn remove(fs: &dyn Fs, root: &Path, name: &str) -> Result<()> {
 pub(super) fn clear_leftovers(fs: &dyn Fs, root: &Path) {
     for dir in [NEW_TOPIC, OLD_TOPIC].map(|name| root.join(name)) {
         if let Err(error) = or_absent(fs.remove_tree(&dir)).at("remove", &dir) {
-            tracing::warn!(%error, "the remains of a topic still take room");
+            tracing::warn!(target: "typebus", %error, "the remains of a topic still take room");
         }
     }
 }
@@ -162,15 +162,13 @@ impl TopicDir {
         let now = Timestamp::now();
         self.partitions.iter().for_each(Partition::remove_excess);
         if let Err(error) = self.each(|partition| partition.expire(now)) {
-            tracing::warn!(%error, "retention could not remove a segment");
+            tracing::warn!(target: "typebus", %error, "retention could not remove a segment");
         }
     }
 
     /// Waits for the writes under way. After this nothing touches the topic's files.
-    pub(super) fn retire(&self) {
-        let topic = self.name.clone();
-        let why = TopicError::UnknownTopic { topic };
-        self.groups.retire(&why);
+    pub(super) fn retire(&self, why: &TopicError) {
+        self.groups.retire(why);
         for partition in &self.partitions {
             partition.retire(why.clone());
         }

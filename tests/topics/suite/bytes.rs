@@ -32,7 +32,9 @@ fn dead_letters(fx: &Fixture, orders: &Topic<Order>, count: usize) -> Vec<(Strin
     let letters = fx.broker.topic::<String>(fx.dead_letter_topic(orders, "g"));
     let mut reader = earliest(&letters.raw().open().unwrap()).reader().unwrap();
     let letters = take(&mut reader, count).into_iter();
-    letters.map(|l| (l.event().clone(), l.origin().unwrap().attempts)).collect()
+    letters
+        .map(|l| (l.event().clone(), l.origin().unwrap().attempts))
+        .collect()
 }
 
 #[test]
@@ -60,13 +62,23 @@ fn postcard_round_trips() {
 fn a_record_at_the_limit_is_kept_and_can_be_a_dead_letter_and_one_over_is_handed_back() {
     run(|fx| {
         const LIMIT: usize = 1 << 20;
-        let blobs = fx.broker.topic::<Vec<u8>>(fx.name("blobs")).raw().create().unwrap();
+        let blobs = fx
+            .broker
+            .topic::<Vec<u8>>(fx.name("blobs"))
+            .raw()
+            .create()
+            .unwrap();
         let refused = blobs.publish(vec![7; LIMIT + 1]).unwrap_err();
-        assert!(matches!(refused.error(), TopicError::TooLarge { limit: LIMIT, .. }));
+        assert!(matches!(
+            refused.error(),
+            TopicError::TooLarge { limit: LIMIT, .. }
+        ));
         assert_eq!(refused.into_event().len(), LIMIT + 1);
 
         assert_eq!(blobs.publish(vec![7; LIMIT]).unwrap(), at(0, 0));
-        let member = fx.member(&blobs, "g").subscribe(|_| anyhow::bail!("é".repeat(LIMIT)));
+        let member = fx
+            .member(&blobs, "g")
+            .subscribe(|_| anyhow::bail!("é".repeat(LIMIT)));
         fx.flush();
         let letters = member.unwrap().dead_letters();
         assert_eq!(letters[0].downcast_ref::<Vec<u8>>().unwrap().len(), LIMIT);
@@ -90,15 +102,24 @@ fn dead_letters_hold_the_original_bytes_whether_or_not_they_decode() {
         let (orders, seen) = (picky(fx), Seen::new());
         publish(&orders, 12..16);
         let noted = note(&seen);
-        let sub = fx.member(&orders, "g").attempts(1).subscribe(move |record| {
-            noted(record);
-            ensure!(record.id != 14);
-            Ok(())
-        });
+        let sub = fx
+            .member(&orders, "g")
+            .attempts(1)
+            .subscribe(move |record| {
+                noted(record);
+                ensure!(record.id != 14);
+                Ok(())
+            });
         fx.flush();
-        assert_eq!((seen.get(), sub.unwrap().stats().failed), (vec![12, 14, 15], 2));
+        assert_eq!(
+            (seen.get(), sub.unwrap().stats().failed),
+            (vec![12, 14, 15], 2)
+        );
         let value = |id| format!(r#"{{"id":{id},"extra":true}}"#);
-        assert_eq!(dead_letters(fx, &orders, 2), [(value(13), 0), (value(14), 1)]);
+        assert_eq!(
+            dead_letters(fx, &orders, 2),
+            [(value(13), 0), (value(14), 1)]
+        );
     });
 }
 
@@ -126,7 +147,12 @@ fn without_a_group_what_does_not_decode_is_a_dead_letter_of_bytes() {
         publish(&orders, [13, 14]);
         fx.flush();
         let letter = sub.dead_letters().remove(0);
-        assert!(letter.downcast_ref::<Vec<u8>>().unwrap().starts_with(br#"{"id":13"#));
+        assert!(
+            letter
+                .downcast_ref::<Vec<u8>>()
+                .unwrap()
+                .starts_with(br#"{"id":13"#)
+        );
         assert!(letter.error().to_string().contains("unlucky"));
         assert_eq!(fx.broker.stats().delivered, 1);
     });

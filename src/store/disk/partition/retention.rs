@@ -94,7 +94,7 @@ impl Partition {
     pub(crate) fn remove_excess(&self) {
         let excess = |state: &State, oldest: &Span| self.limits.is_excess(state, oldest);
         if let Err(error) = self.remove_while(excess) {
-            tracing::warn!(%error, "retention could not remove a segment");
+            tracing::warn!(target: "typebus", %error, "retention could not remove a segment");
         }
     }
 
