@@ -12,6 +12,7 @@ mod event;
 mod store;
 #[allow(dead_code, unused_imports)]
 mod sync;
+#[allow(dead_code, unused_imports)]
 mod topic;
 #[allow(dead_code, unused_imports)]
 mod unwind;

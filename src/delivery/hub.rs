@@ -18,6 +18,7 @@ use crate::unwind;
 pub(crate) type ErrorHook = Box<dyn Fn(&DeadLetter) + Send + Sync>;
 
 pub(crate) struct Hub {
+    pub(crate) id: u64,
     /// The `bus` label of metrics and logs.
     pub(crate) name: String,
     pub(crate) dead_letters: DeadLetterQueue,
@@ -34,6 +35,7 @@ impl Hub {
         on_error: Option<ErrorHook>,
     ) -> Arc<Self> {
         Arc::new(Self {
+            id: crate::sync::next_id(),
             name,
             dead_letters: DeadLetterQueue::new(dead_letter_limit),
             on_error: ArcSwapOption::from_pointee(on_error),

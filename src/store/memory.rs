@@ -3,6 +3,7 @@
 //! A publisher fills a slot of the open segment and then advances `end`. A reader takes a handle on
 //! a segment once for a batch, and reads the slots below `end` with no lock.
 
+use std::any::Any;
 use std::collections::VecDeque;
 use std::ops::Range;
 use std::sync::{Arc, OnceLock};
@@ -134,31 +135,78 @@ impl<E: Send + Sync + 'static> MemoryLog<E> {
     }
 
     /// Appends a prefix of `entries`, all of them unless it fails, and takes those values.
-    #[inline]
-    pub(crate) fn append(&self, mut entries: &mut [Outgoing<E>], time: Timestamp) -> Result<()> {
+    pub(crate) fn append(
+        &self,
+        mut entries: &mut [Outgoing<E>],
+        time: Timestamp,
+        gate: impl Gate,
+    ) -> Result<()> {
         while let Some(number) = entries.first().map(|entry| entry.partition) {
             let alike = entries.iter().take(MAX_CHUNK);
             let run = alike.take_while(|entry| entry.partition == number).count();
-            let partition = &self.storage().partitions[number as usize];
-            let write = |count| Ok(partition.append(&mut entries[..count], time));
-            let written = self.append_with(number, run, write)?;
-            entries = &mut entries[written..];
+            let mut each = entries.iter_mut();
+            let fill = |offset, time| each.next().expect("within the run").store(offset, time);
+            let written = self.append_run(number, run, time, gate, fill)?;
+            entries = &mut entries[(written.end - written.start) as usize..];
         }
         Ok(())
+    }
+
+    /// Appends 1 to `count` records to one partition, and returns their offsets. `fill` makes each,
+    /// under a lock.
+    #[inline(always)]
+    pub(crate) fn append_run(
+        &self,
+        partition: u32,
+        count: usize,
+        time: Timestamp,
+        gate: impl Gate,
+        fill: impl FnMut(u64, Timestamp) -> Stored<E>,
+    ) -> Result<Range<u64>> {
+        let log = &self.storage().partitions[partition as usize];
+        self.append_with(partition, count, |count| {
+            log.append(count, time, gate, fill)
+        })
+    }
+}
+
+/// Says whether an append may happen. It is asked under the lock that
+/// [`AnyMemoryLog::wait_for_appends`] passes through, which spares every publish a count.
+pub(crate) trait Gate: Fn() -> Result<()> + Copy {}
+impl<F: Fn() -> Result<()> + Copy> Gate for F {}
+
+/// A [`MemoryLog`] of any event type.
+pub(crate) trait AnyMemoryLog: Any + Send + Sync {
+    /// Returns once every append that has passed its gate can be read.
+    fn wait_for_appends(&self);
+}
+
+impl<E: Send + Sync + 'static> AnyMemoryLog for MemoryLog<E> {
+    fn wait_for_appends(&self) {
+        for partition in &self.storage().partitions {
+            drop(partition.tail.lock());
+        }
     }
 }
 
 impl<E: Send + Sync + 'static> Partition<E> {
-    #[inline]
-    fn append(self: &Arc<Self>, entries: &mut [Outgoing<E>], time: Timestamp) -> usize {
+    #[inline(always)]
+    fn append(
+        self: &Arc<Self>,
+        count: usize,
+        time: Timestamp,
+        gate: impl Gate,
+        mut fill: impl FnMut(u64, Timestamp) -> Stored<E>,
+    ) -> Result<Range<u64>> {
         let mut guard = self.tail.lock();
+        gate()?;
         let tail = &mut *guard;
         tail.newest = tail.newest.max(time);
-        let (first, mut filled) = (tail.end, false);
-        for entry in entries.iter_mut() {
+        let (offsets, mut filled) = (tail.end..tail.end + count as u64, false);
+        for _ in 0..count {
             let open = tail.open.get_or_insert_with(|| self.begin(tail.end));
             let (slots, index) = (open.slots(), (tail.end - open.base) as usize);
-            slots[index].get_or_init(|| entry.store(tail.end, tail.newest));
+            slots[index].get_or_init(|| fill(tail.end, tail.newest));
             tail.end += 1;
             if index + 1 == slots.len() {
                 (tail.open, filled) = (None, true);
@@ -173,10 +221,9 @@ impl<E: Send + Sync + 'static> Partition<E> {
             self.expire_after(age);
         }
         if filled {
-            let end = first + entries.len() as u64;
-            self.remove_below(end.saturating_sub(self.limits.records));
+            self.remove_below(offsets.end.saturating_sub(self.limits.records));
         }
-        entries.len()
+        Ok(offsets)
     }
 
     #[cold]
@@ -196,6 +243,7 @@ impl<E: Send + Sync + 'static> Partition<E> {
     }
 
     /// Removes the segments that end at or below `offset`.
+    #[inline(never)]
     fn remove_below(&self, offset: u64) {
         loop {
             let mut segments = self.segments.lock();
@@ -213,6 +261,7 @@ impl<E: Send + Sync + 'static> Partition<E> {
         }
     }
 
+    #[cold]
     fn expire_after(self: &Arc<Self>, wait: Duration) {
         // A timer cannot be cancelled, so it must not outlive its topic by long.
         let when = Instant::now() + wait.min(Duration::from_secs(60));

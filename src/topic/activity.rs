@@ -7,7 +7,7 @@ use std::time::Duration;
 use super::BrokerConfig;
 use super::link::Link;
 use super::log::Entry;
-use crate::delivery::{Control, Hub};
+use crate::delivery::{Control, Count, Hub};
 use crate::dispatch::Crew;
 use crate::store::{Result, TopicError};
 use crate::sync::Mutex;
@@ -71,18 +71,26 @@ impl Activity {
         self.changed.notify();
     }
 
-    /// Lets an append begin. It counts itself before it looks at the state, and shutdown changes
-    /// the state before it looks at the count, so shutdown misses no append that succeeds.
-    #[inline]
-    pub(super) fn admit<'a>(&'a self, topic: &'a Entry, records: usize) -> Result<Admitted<'a>> {
+    /// Lets an append to a store of bytes begin. It counts itself before it looks at the state, and
+    /// shutdown changes the state before it looks at the count, so shutdown misses none that succeeds.
+    pub(super) fn admit<'a>(&'a self, topic: &'a Entry) -> Result<Admitted<'a>> {
         topic.publishing.under_way.fetch_add(1, SeqCst);
         let admitted = Admitted {
             topic,
             activity: self,
-            _follow_up: self.in_handler().then(|| self.follow_up(records as u64)),
         };
         self.check_open()?;
         Ok(admitted)
+    }
+
+    /// Runs an append of up to `offered` records, and counts what it says that it has published.
+    #[inline(always)]
+    pub(super) fn publishing<T>(&self, offered: usize, append: impl FnOnce() -> (usize, T)) -> T {
+        let local = self.hub.local();
+        let _follow_up = local.is_inside().then(|| self.follow_up(offered as u64));
+        let (published, outcome) = append();
+        local.add(Count::Published, published as u64);
+        outcome
     }
 
     pub(super) fn follow_up(&self, count: u64) -> FollowUp<'_> {
@@ -129,7 +137,6 @@ impl Activity {
 pub(super) struct Admitted<'a> {
     topic: &'a Entry,
     activity: &'a Activity,
-    _follow_up: Option<FollowUp<'a>>,
 }
 
 impl Drop for Admitted<'_> {

@@ -99,6 +99,11 @@ impl Broker {
         &self.0.catalog
     }
 
+    /// Tells it from every other broker and bus in this process.
+    pub(crate) fn id(&self) -> u64 {
+        self.catalog().activity.hub.id
+    }
+
     /// Describes a topic, to create or open. A name is 1 to 249 of `A-Z a-z 0-9 . _ -`.
     pub fn topic<E: Event>(&self, name: impl Into<String>) -> TopicBuilder<E> {
         TopicBuilder::new(self.clone(), name.into())

@@ -10,7 +10,7 @@ use super::coded::Coded;
 use super::log::{Backend, Entry, TypedLog};
 use super::{Codec, names};
 use crate::event::Event;
-use crate::store::memory::MemoryLog;
+use crate::store::memory::{AnyMemoryLog, MemoryLog};
 use crate::store::{ByteLog, ByteStore, Log, Result, Settings, TopicError};
 use crate::sync::Mutex;
 use crate::wait::Signal;
@@ -36,8 +36,7 @@ struct Open {
 
 #[derive(Clone)]
 enum Held {
-    /// A `MemoryLog` of the event type.
-    Memory(Arc<dyn Any + Send + Sync>),
+    Memory(Arc<dyn AnyMemoryLog>),
     Bytes(Arc<dyn ByteLog>),
 }
 
@@ -171,7 +170,10 @@ impl Catalog {
             found.event = Some((id, asked));
         }
         let backend = match &found.held {
-            Held::Memory(log) => Backend::Memory(log.clone().downcast().expect("types match")),
+            Held::Memory(log) => {
+                let log: Arc<dyn Any + Send + Sync> = log.clone();
+                Backend::Memory(log.downcast().expect("the types match"))
+            }
             Held::Bytes(log) => Backend::Bytes(Coded {
                 log: log.clone(),
                 codec: request.codec.expect("the codec was checked").clone(),
@@ -189,6 +191,14 @@ impl Catalog {
     pub(super) fn entries(&self) -> Vec<Arc<Entry>> {
         let open = self.open.lock();
         open.values().map(|open| open.entry.clone()).collect()
+    }
+
+    pub(super) fn wait_for_appends_in_memory(&self) {
+        for open in self.open.lock().values() {
+            if let Held::Memory(log) = &open.held {
+                log.wait_for_appends();
+            }
+        }
     }
 
     pub(super) fn names(&self) -> Result<Vec<String>> {

@@ -12,7 +12,7 @@ use super::feed::Feed;
 use super::link::Link;
 use super::pace::Pace;
 use super::pattern::Watch;
-use super::runner::{Call, Runner};
+use super::runner::{Call, Commits, Runner, Settle};
 use super::{Broker, Pattern, Reader, Start, Topic, names};
 use crate::delivery::{Attempt, DeadLetter, Handler, Identity, Retry, Subscriber, Subscription};
 use crate::dispatch::{Dispatcher, PerHandler, Seat, Worker};
@@ -63,7 +63,7 @@ pub struct Consumer<E, S = Topic<E>> {
     group: Option<String>,
     start: Start,
     retry: Retry,
-    commit: Commit,
+    commits: Commits,
     policy: Policy,
     dispatcher: Option<Arc<dyn Dispatcher>>,
 }
@@ -104,7 +104,7 @@ impl<E: Event, S> Consumer<E, S> {
             group: None,
             start: Start::default(),
             retry: Retry::new(3),
-            commit: Commit::default(),
+            commits: Commits::default(),
             policy: Policy::default(),
             dispatcher: None,
         }
@@ -162,7 +162,7 @@ impl<E: Event, S> Consumer<E, S> {
 
     /// Whether a group commits after handling, the default, or before.
     pub fn commit(mut self, commit: Commit) -> Self {
-        self.commit = commit;
+        self.commits.when = commit;
         self
     }
 
@@ -212,7 +212,18 @@ impl<E: Event, S> Consumer<E, S> {
         self.launch(move |record: &Record<E>| Attempt::start(|| handler(Arc::new(record.clone()))))
     }
 
-    fn broker(&self) -> &Broker {
+    /// For a handler that only passes records on: nothing is committed until `settle` says so.
+    #[track_caller]
+    pub(crate) fn subscribe_relay(
+        mut self,
+        call: impl Call<E>,
+        settle: Settle,
+    ) -> Result<Subscription> {
+        self.commits.settle = Some(settle);
+        self.launch(call)
+    }
+
+    pub(crate) fn broker(&self) -> &Broker {
         match (self.view)(&self.source) {
             Source::Topic(topic) => &topic.broker,
             Source::Pattern(pattern) => &pattern.broker,
@@ -265,7 +276,7 @@ impl<E: Event, S> Consumer<E, S> {
             link.clone(),
             call,
             failures,
-            self.commit,
+            self.commits,
             pace,
             feeds,
             watch,

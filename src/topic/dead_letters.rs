@@ -131,7 +131,8 @@ impl<E: Event> DeadLetterTopic<E> {
         let Backend::Bytes(coded) = &self.log.backend else {
             unreachable!("only a store of bytes has encoded values");
         };
-        let _under_way = self.log.activity.admit(&self.log.entry, 1)?;
+        let activity = &self.log.activity;
+        let _under_way = activity.admit(&self.log.entry)?;
         let entry = RawEntry {
             partition: 0,
             key,
@@ -139,7 +140,10 @@ impl<E: Event> DeadLetterTopic<E> {
             value,
             offset: None,
         };
-        coded.log.append(&mut [entry], Timestamp::now())
+        activity.publishing(1, || {
+            let appended = coded.log.append(&mut [entry], Timestamp::now());
+            (usize::from(appended.is_ok()), appended)
+        })
     }
 
     fn headers(&self, own: &Headers, at: Position, attempts: u32, error: &str) -> Headers {

@@ -14,6 +14,9 @@ use crate::sync::atomic::Ordering::SeqCst;
 use crate::sync::{Mutex, thread};
 use crate::wait::{self, Hold, Listener};
 
+/// After this long, silence is the store's fault rather than a short timeout's.
+const UNANSWERED: Duration = Duration::from_secs(1);
+
 impl Catalog {
     /// Whether blocking this thread could keep a handler from finishing.
     pub(super) fn would_deadlock(&self) -> bool {
@@ -21,16 +24,32 @@ impl Catalog {
     }
 
     pub(super) async fn flush(&self, deadline: Option<Instant>) -> Result<()> {
-        let mut ends = Arc::default();
-        let flushed = wait::until(deadline, self.rounds(&mut ends)).await;
-        flushed.unwrap_or_else(|| {
-            let known = self.is_remote().then_some(&*ends);
-            let left = total_backlog(&self.activity.links(), known);
-            Err(WaitError::Timeout { left }.into())
-        })
+        self.flush_noting(deadline, &mut None).await
     }
 
-    async fn rounds(&self, ends: &mut Arc<Ends>) -> Result<()> {
+    /// Leaves in `ends` the last that the store reported.
+    async fn flush_noting(
+        &self,
+        deadline: Option<Instant>,
+        ends: &mut Option<Arc<Ends>>,
+    ) -> Result<()> {
+        let start = Instant::now();
+        if let Some(flushed) = wait::until(deadline, self.rounds(ends)).await {
+            return flushed;
+        }
+        let waited = start.elapsed();
+        let left = match ends.as_deref() {
+            None if waited >= UNANSWERED => {
+                let reason = format!("it did not say where its topics end within {waited:.1?}");
+                return Err(TopicError::Unavailable { reason });
+            }
+            None => 0,
+            known => total_backlog(&self.activity.links(), known.filter(|_| self.is_remote())),
+        };
+        Err(WaitError::Timeout { left }.into())
+    }
+
+    async fn rounds(&self, noted: &mut Option<Arc<Ends>>) -> Result<()> {
         let activity = &self.activity;
         let (done_at_first, mut total_at_first) = (activity.follow_ups_done.load(SeqCst), None);
         // Under outside traffic handlers never stop publishing. A round for each topic then still
@@ -43,10 +62,10 @@ impl Catalog {
             }
             let topics = self.entries();
             let count = topics.len();
-            *ends = Arc::new(match self.is_remote() {
+            let ends = noted.insert(Arc::new(match self.is_remote() {
                 true => offload(move || Ends::of(&topics)).await?,
                 false => Ends::of(&topics)?,
-            });
+            }));
             let grown = ends
                 .total()
                 .saturating_sub(*total_at_first.get_or_insert(ends.total()));
@@ -70,14 +89,16 @@ impl Catalog {
         let activity = &self.activity;
         activity.begin_draining();
         let quiet = wait::until(deadline, self.appends_ended()).await;
-        let flushed = self.flush(deadline).await;
+        let mut ends = None;
+        let flushed = self.flush_noting(deadline, &mut ends).await;
 
         activity.close();
         let links = activity.links();
         for link in &links {
             link.subscriber.aborted.open();
             match self.is_remote() {
-                true => link.stop_at(Ends::default()),
+                // There is no time left to ask again.
+                true => link.stop_at(ends.clone().unwrap_or_default()),
                 false => link.cancel(),
             }
             link.discard();
@@ -128,6 +149,7 @@ impl Catalog {
 
     /// Ready once each topic has been seen with no append under way.
     async fn appends_ended(&self) {
+        self.wait_for_appends_in_memory();
         for topic in self.entries() {
             loop {
                 let changed = Listener::new(&self.activity.changed);

@@ -27,6 +27,11 @@ impl Event for TopicError {}
 /// Dead letters on their way back, each with what led to that. `None` once the runner has ended.
 type Inbox<E> = Mutex<Option<VecDeque<(Record<E>, Cause)>>>;
 
+/// A handler's error that is no fault of the record: the subscription ends there, quietly.
+#[derive(Debug, thiserror::Error)]
+#[error("the subscription has nowhere to deliver")]
+pub(crate) struct Halt;
+
 pub(super) struct Failures<E> {
     link: Arc<Link>,
     inbox: Arc<Inbox<E>>,
@@ -66,6 +71,9 @@ impl<E: Event> Failures<E> {
         error: anyhow::Error,
         attempts: u32,
     ) -> Verdict {
+        if error.is::<Halt>() {
+            return Verdict::End;
+        }
         let why = unwind::catch(|| format!("{error:#}")).unwrap_or_default();
         let verdict = self
             .store(letters, |l| l.append(record, attempts, &why))

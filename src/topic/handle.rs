@@ -32,7 +32,7 @@ pub struct Topic<E> {
     pub(super) log: TypedLog<E>,
     pub(super) partitioner: Partitioner,
     pub(super) headers: Headers,
-    pub(super) broker: Broker,
+    pub(crate) broker: Broker,
 }
 
 /// How far a group is behind in one partition.

@@ -121,8 +121,8 @@ impl Link {
         state.stop.is_some() || state.dispatcher.is_none()
     }
 
-    pub(super) fn stop_at(&self, ends: Ends) {
-        self.state.lock().stop.get_or_insert_with(|| Arc::new(ends));
+    pub(super) fn stop_at(&self, ends: Arc<Ends>) {
+        self.state.lock().stop.get_or_insert(ends);
         self.changed.notify();
     }
 
@@ -192,10 +192,10 @@ impl Control for Link {
             Some(_) => Ok(Ends::default()),
             None => Ends::of(&self.topics()),
         };
-        self.stop_at(owed.unwrap_or_else(|error| {
+        self.stop_at(owed.map(Arc::new).unwrap_or_else(|error| {
             let subscriber = &self.subscriber.name;
             tracing::warn!(target: "typebus", ?subscriber, %error, "a subscription ends without its backlog");
-            Ends::default()
+            Arc::default()
         }));
     }
 

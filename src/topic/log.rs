@@ -8,7 +8,6 @@ use crossbeam::utils::CachePadded;
 
 use super::activity::Activity;
 use super::coded::Coded;
-use crate::delivery::Count;
 use crate::event::Event;
 use crate::store::memory::MemoryLog;
 use crate::store::{Batch, Join, Log, Outgoing, Position, Result, Session, Timestamp, TopicError};
@@ -45,7 +44,7 @@ pub(super) struct Entry {
 pub(super) struct Publishing {
     /// Counts keyless records, for the round robin.
     pub(super) turn: AtomicU64,
-    /// Appends that shutdown must wait for.
+    /// Appends to a store of bytes, which shutdown must wait for.
     pub(super) under_way: AtomicU64,
 }
 
@@ -122,25 +121,25 @@ impl<E> Clone for TypedLog<E> {
 
 impl<E: Event> TypedLog<E> {
     /// Appends the entries that have no offset yet, without waiting for room.
-    #[inline]
     pub(super) fn append(&self, entries: &mut [Outgoing<E>]) -> Result<()> {
+        // A full partition refuses before its gate is asked.
+        self.activity.check_open()?;
         let unsent =
             |entries: &[Outgoing<E>]| entries.iter().filter(|e| e.offset.is_none()).count();
         let offered = unsent(entries);
-        let _under_way = self.activity.admit(&self.entry, offered)?;
-        let appended = match &self.backend {
-            Backend::Memory(log) => {
-                let stored = entries.len() - offered;
-                log.append(&mut entries[stored..], Timestamp::now())
-            }
-            Backend::Bytes(coded) => coded.append(entries, Timestamp::now()),
-        };
-        let published = offered - unsent(entries);
-        self.activity
-            .hub
-            .local()
-            .add(Count::Published, published as u64);
-        appended
+        self.activity.publishing(offered, || {
+            let (time, stored) = (Timestamp::now(), entries.len() - offered);
+            let appended = match &self.backend {
+                Backend::Memory(log) => {
+                    log.append(&mut entries[stored..], time, || self.activity.check_open())
+                }
+                Backend::Bytes(coded) => {
+                    let admitted = self.activity.admit(&self.entry);
+                    admitted.and_then(|_under_way| coded.append(entries, time))
+                }
+            };
+            (offered - unsent(entries), appended)
+        })
     }
 
     /// Ready when an append that was refused as `Full` is worth trying again.

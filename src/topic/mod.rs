@@ -35,6 +35,7 @@ pub use codec::Codec;
 pub use config::{BrokerConfig, StoreKind};
 pub use consumer::{Commit, Consumer, Gap, OnFailure};
 pub use dead_letters::Origin;
+pub(crate) use failure::Halt;
 pub use handle::{Lag, Topic};
 pub use log::Start;
 pub use message::{AppendError, Message};

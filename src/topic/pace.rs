@@ -1,6 +1,7 @@
 //! When a subscription lets others have its thread, and when it lets a batch grow.
 
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use crate::delivery::Stamp;
 use crate::dispatch::Seat;
@@ -9,6 +10,8 @@ use crate::wait;
 
 /// A batch below this size says that the subscriber is right behind the publisher.
 const SMALL_BATCH: usize = 256;
+/// About what it costs to put a thread to sleep and wake it.
+const GATHER: Duration = Duration::from_micros(8);
 
 pub(super) struct Pace {
     seat: Arc<Seat>,
@@ -58,8 +61,9 @@ impl Pace {
 
     /// Reading each record as it is written, and being woken for it, would slow the publisher.
     pub(super) fn gather(&mut self) {
-        if std::mem::take(&mut self.small_batch) && self.seat.has_own_thread() {
-            for _ in 0..8 {
+        if std::mem::take(&mut self.small_batch) {
+            let start = Instant::now();
+            while start.elapsed() < GATHER {
                 thread::yield_now();
             }
         }

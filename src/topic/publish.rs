@@ -1,12 +1,16 @@
 //! Publishing to a [`Topic`].
 
+use std::ops::Range;
 use std::slice;
 use std::time::Duration;
 
 use super::dead_letters::original_headers;
+use super::log::Backend;
 use super::{AppendError, Message, Topic};
 use crate::event::{Event, Key};
-use crate::store::{Headers, Outgoing, Position, Record, Result, TopicError, Value, WhenFull};
+use crate::store::{
+    Headers, Outgoing, Position, Record, Result, Stored, Timestamp, TopicError, Value, WhenFull,
+};
 use crate::wait;
 
 /// How many records are offered again each time that a full partition has room.
@@ -27,7 +31,34 @@ impl<E: Event> Topic<E> {
     /// large, or the store fails. The event is handed back.
     #[inline]
     pub fn publish(&self, event: E) -> Published<E> {
-        self.publish_one(event.into(), Duration::MAX)
+        let Backend::Memory(log) = &self.log.backend else {
+            return self.publish_one(event.into(), Duration::MAX);
+        };
+        // The usual case moves the event once, straight into its slot.
+        let mut key = event.key().map(Key::into_owned);
+        let partition = self.partitioner.choose(&self.log.entry, key.as_ref());
+        let (mut event, activity) = (Some(event), &*self.log.activity);
+        let fill = |offset, time| Stored {
+            offset,
+            time,
+            key: key.take(),
+            headers: self.headers.clone(),
+            value: Value::Own(event.take().expect("it is stored once")),
+        };
+        let stored = activity.publishing(1, || {
+            let stored = log.append_run(
+                partition,
+                1,
+                Timestamp::now(),
+                || activity.check_open(),
+                fill,
+            );
+            (usize::from(stored.is_ok()), stored.ok())
+        });
+        match stored {
+            Some(Range { start: offset, .. }) => Ok(Position { partition, offset }),
+            None => self.publish_to(partition, event.expect("it was refused")),
+        }
     }
 
     /// As [`publish`](Self::publish), but never waits for room.
@@ -122,14 +153,12 @@ impl<E: Event> Topic<E> {
         Ok(position(&entry).expect("it was acknowledged"))
     }
 
-    #[inline]
     fn publish_one(&self, message: Message<E>, patience: Duration) -> Published<E> {
         let mut entry = self.prepare(message);
         let sent = self.send(slice::from_mut(&mut entry), patience);
         conclude(entry, sent)
     }
 
-    #[inline]
     fn prepare(&self, message: Message<E>) -> Outgoing<E> {
         let mut entry = self.route(
             &message.event,
@@ -165,7 +194,6 @@ impl<E: Event> Topic<E> {
         }
     }
 
-    #[inline]
     fn send(&self, entries: &mut [Outgoing<E>], patience: Duration) -> Result<()> {
         let topic = &self.log.entry;
         let astray = entries.iter().position(|e| e.partition >= topic.partitions);

@@ -20,17 +20,27 @@ use crate::event::Event;
 use crate::store::memory::MAX_CHUNK;
 use crate::store::{Fetched, Polled, Position, Record, Result, TopicError};
 use crate::sync::atomic::Ordering::Relaxed;
-use crate::wait::Listener;
+use crate::wait::{self, Listener};
 
 /// One try at a record.
-pub(super) trait Call<E>: Fn(&Record<E>) -> Attempt + Send + Sync + 'static {}
+pub(crate) trait Call<E>: Fn(&Record<E>) -> Attempt + Send + Sync + 'static {}
 impl<E, F: Fn(&Record<E>) -> Attempt + Send + Sync + 'static> Call<E> for F {}
+
+/// Waits until the work that a handler has only passed on is finished. `false` if it never will be.
+pub(crate) type Settle = Box<dyn Fn() -> Pin<Box<dyn Future<Output = bool> + Send>> + Send + Sync>;
+
+/// When records may be committed.
+#[derive(Default)]
+pub(super) struct Commits {
+    pub(super) when: Commit,
+    pub(super) settle: Option<Settle>,
+}
 
 pub(super) struct Runner<E, C> {
     link: Arc<Link>,
     call: C,
     failures: Failures<E>,
-    commit: Commit,
+    commits: Commits,
     pace: Pace,
     feeds: Vec<Feed<E>>,
     /// The feed in use, which an error is about.
@@ -47,7 +57,7 @@ impl<E: Event, C: Call<E>> Runner<E, C> {
         link: Arc<Link>,
         call: C,
         failures: Failures<E>,
-        commit: Commit,
+        commits: Commits,
         pace: Pace,
         feeds: Vec<Feed<E>>,
         watch: Option<Watch<E>>,
@@ -59,7 +69,7 @@ impl<E: Event, C: Call<E>> Runner<E, C> {
             link,
             call,
             failures,
-            commit,
+            commits,
             pace,
             feeds,
             current: 0,
@@ -129,7 +139,7 @@ impl<E: Event, C: Call<E>> Runner<E, C> {
             feed.batch.pop_front();
             return Ok(Verdict::Pass);
         }
-        if self.commit == Commit::BeforeHandling {
+        if self.commits.when == Commit::BeforeHandling {
             barrier = at.offset + 1;
             feed.session.commit(&[Position {
                 offset: barrier,
@@ -304,7 +314,9 @@ impl<E: Event, C: Call<E>> Runner<E, C> {
                 }
                 next = record.offset() + 1;
                 place.store(next, Relaxed);
-                feed.session.advance(Position { offset: next, ..at });
+                if self.commits.settle.is_none() {
+                    feed.session.advance(Position { offset: next, ..at });
+                }
                 if !run.advance() {
                     link.subscriber.hub.discard(feed.batch.pop_front());
                     self.pace.count_record();
@@ -320,6 +332,11 @@ impl<E: Event, C: Call<E>> Runner<E, C> {
             },
         };
         link.subscriber.count(Count::Delivered, delivered);
+        if let Some(settle) = &self.commits.settle
+            && wait::unless(link.subscriber.aborted.opened(), settle()).await != Some(true)
+        {
+            return Verdict::End;
+        }
         if next > at.offset {
             feed.passed(at.partition, next);
         }
@@ -357,6 +374,7 @@ impl<E: Event, C: Call<E>> Runner<E, C> {
             link,
             call,
             failures,
+            commits,
             feeds,
             watch,
             probes,
@@ -373,7 +391,7 @@ impl<E: Event, C: Call<E>> Runner<E, C> {
         subscriber.hub.discard(feeds);
         drop(leaving);
         subscriber.hub.discard(watch);
-        subscriber.hub.discard([failures]);
+        subscriber.hub.discard([(failures, commits)]);
         subscriber.hub.discard([call]);
         subscriber.release();
         activity.remove(&link);

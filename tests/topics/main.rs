@@ -1,8 +1,10 @@
 //! Topics on the memory store.
 
+mod config;
 #[path = "suite/local.rs"]
 mod local_suite;
 mod memory;
+mod seeing;
 mod suite;
 #[path = "../support/mod.rs"]
 mod support;

@@ -84,7 +84,7 @@ impl<S: Storage> Local<S> {
     }
 
     /// Admits up to `count` records, and has `write` append as many as were admitted, at least one.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn append_with<T>(
         &self,
         partition: u32,
