@@ -1,8 +1,5 @@
 //! Creating and deleting topics, and deleting groups.
 
-use std::pin::pin;
-use std::sync::Arc;
-use std::task::{Context, Poll, Wake, Waker};
 use std::time::{Duration, Instant};
 
 use rdkafka::admin::{AdminClient, AdminOptions, NewTopic, TopicReplication, TopicResult};
@@ -11,7 +8,7 @@ use rdkafka::error::{KafkaError, KafkaResult, RDKafkaErrorCode as Code};
 use super::client::{self, ClosedAside, Listener};
 use super::cluster::Cluster;
 use crate::store::{Result, Retention, Settings, TopicError};
-use crate::sync::thread;
+use crate::wait;
 
 const REPLICATION: u16 = 3;
 const MIN_IN_SYNC: u16 = 2;
@@ -128,7 +125,10 @@ impl<'a> Admin<'a> {
             let options = AdminOptions::new()
                 .request_timeout(left)
                 .operation_timeout(left);
-            let verdict = block_on(send(&options), self.deadline)?.pop();
+            let answer = wait::block_on(wait::until(Some(self.deadline), send(&options)));
+            let verdict = answer
+                .ok_or(KafkaError::AdminOp(Code::OperationTimedOut))??
+                .pop();
             match verdict
                 .and_then(Result::err)
                 .map_or(Code::NoError, |(_, code)| code)
@@ -152,23 +152,4 @@ fn is_passing(code: Code) -> bool {
             | Code::CoordinatorLoadInProgress
             | Code::ThrottlingQuotaExceeded
     )
-}
-
-fn block_on<T>(answer: impl Future<Output = KafkaResult<T>>, deadline: Instant) -> KafkaResult<T> {
-    struct Unpark(thread::Thread);
-    impl Wake for Unpark {
-        fn wake(self: Arc<Self>) {
-            self.0.unpark();
-        }
-    }
-
-    let waker = Waker::from(Arc::new(Unpark(thread::current())));
-    let mut answer = pin!(answer);
-    loop {
-        if let Poll::Ready(answer) = answer.as_mut().poll(&mut Context::from_waker(&waker)) {
-            return answer;
-        }
-        let left = deadline.checked_duration_since(Instant::now());
-        thread::park_timeout(left.ok_or(KafkaError::AdminOp(Code::OperationTimedOut))?);
-    }
 }

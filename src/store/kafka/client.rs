@@ -73,16 +73,16 @@ impl ClientContext for Listener {
         let text = self.secrets.hide(message);
         match level {
             Level::Notice | Level::Info | Level::Debug => {
-                tracing::debug!(facility, text, "Kafka client");
+                tracing::debug!(target: "typebus", facility, text, "Kafka client");
             }
-            _ => tracing::warn!(facility, text, "Kafka client"),
+            _ => tracing::warn!(target: "typebus", facility, text, "Kafka client"),
         }
     }
 
     fn stats_raw(&self, json: &[u8]) {
         self.count_event();
         let json = String::from_utf8_lossy(json);
-        tracing::debug!(json = &*json, "Kafka client statistics");
+        tracing::debug!(target: "typebus", json = &*json, "Kafka client statistics");
     }
 
     fn error(&self, error: KafkaError, reason: &str) {

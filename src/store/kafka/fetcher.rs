@@ -194,7 +194,7 @@ impl Fetcher {
                 gaps.push_back((partition, next..kept.start));
             } else if next > kept.end {
                 let (topic, end) = (&*self.log.name, kept.end);
-                tracing::warn!(
+                tracing::warn!(target: "typebus",
                     topic,
                     partition,
                     next,

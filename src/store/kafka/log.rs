@@ -51,12 +51,6 @@ impl KafkaLog {
         }
     }
 
-    pub(super) fn retire(&self) {
-        self.retired.store(true, SeqCst);
-        let bells = living(&self.readers.lock().bells);
-        bells.iter().for_each(|bell| bell.ring());
-    }
-
     pub(super) fn check_live(&self) -> Result<()> {
         match self.retired.load(SeqCst) {
             true => Err(super::unknown_topic(&self.name)),
@@ -212,6 +206,12 @@ impl Log for KafkaLog {
             code if client::is_refusal(code) => client::refusal(&action, code),
             code => self.cluster.unavailable(&action, code),
         })
+    }
+
+    fn retire(&self) {
+        self.retired.store(true, SeqCst);
+        let bells = living(&self.readers.lock().bells);
+        bells.iter().for_each(|bell| bell.ring());
     }
 
     fn delete_group(&self, group: &str) -> Result<()> {

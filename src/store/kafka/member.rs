@@ -7,10 +7,10 @@ use std::mem;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use rdkafka::TopicPartitionList;
 use rdkafka::consumer::{BaseConsumer, CommitMode, Consumer, ConsumerContext};
 use rdkafka::error::{KafkaResult, RDKafkaErrorCode as Code};
 use rdkafka::types::RDKafkaRespErr;
+use rdkafka::{Offset, TopicPartitionList};
 
 use super::client::{self, Listener, heard_by_listener};
 use super::cluster::{self, RETRY_PAUSE};
@@ -24,6 +24,10 @@ use crate::sync::thread;
 const KEEP_ALIVE: Duration = Duration::from_millis(500);
 /// How often a flush that waits for the group to settle is told to look again.
 const WATCH: Duration = Duration::from_millis(20);
+/// How long a drop waits for the group to hear of it. The thread goes on trying.
+const GOODBYE: Duration = Duration::from_secs(3);
+/// To join, for the leader's metadata, to sync, and then to leave.
+const REBALANCE_REQUESTS: usize = 4;
 
 type Client = BaseConsumer<Keeper>;
 
@@ -92,7 +96,9 @@ impl Member {
 impl Drop for Member {
     fn drop(&mut self) {
         self.seat.update(|state| state.leaving = true);
-        let deadline = Instant::now() + self.timeout;
+        // If this fails, the thread says so when it gives up.
+        let _ = self.seat.store_marks(Instant::now() + self.timeout);
+        let deadline = Instant::now() + self.timeout.min(GOODBYE);
         drop(self.seat.wait_until(deadline, |state| state.left));
     }
 }
@@ -100,28 +106,14 @@ impl Drop for Member {
 fn keep(client: Client) {
     let keeper = client.context().clone();
     let seat = &*keeper.seat;
-    loop {
-        while let Some(event) = client::next_event(&client, &keeper.listener) {
-            if let Err(error) = event
-                && let code = client::code(&error)
-                && client::is_refusal(code)
-            {
-                keeper.fail(keeper.refusal("keep a member in", code));
-            }
-        }
+    while !seat.lock().leaving {
+        keeper.serve(&client);
         let wanted = |state: &mut State| mem::take(&mut state.stirred) || state.leaving;
         keeper.commit_until(&client, Instant::now() + KEEP_ALIVE, wanted);
-        if seat.lock().leaving {
-            break;
-        }
     }
-    // While the group can still hear of a rebalance, which may be what a commit is waiting for.
-    let deadline = keeper.log.cluster.deadline();
-    while !keeper.commit(&client) && keeper.may_retry(deadline) {
-        while client::next_event(&client, &keeper.listener).is_some() {}
-    }
-    seat.roster.stir();
+    keeper.prepare_to_leave(&client);
     drop(client);
+    seat.roster.stir();
     seat.update(|state| state.left = true);
 }
 
@@ -148,6 +140,50 @@ impl Keeper {
         self.seat
             .update(|state| _ = state.failure.get_or_insert(error));
         self.seat.bell.ring();
+    }
+
+    /// Takes the client's events. A rebalance runs inside this.
+    fn serve(&self, client: &Client) {
+        while let Some(event) = client::next_event(client, &self.listener) {
+            let code = event.err().as_ref().map(client::code);
+            if let Some(code) = code.filter(|&code| client::is_refusal(code)) {
+                self.fail(self.refusal("keep a member in", code));
+            }
+        }
+    }
+
+    /// Commits, and waits for a moment when the coordinator will hear the goodbye. One that is
+    /// missed holds up the whole group for `session.timeout.ms`.
+    fn prepare_to_leave(&self, client: &Client) {
+        let deadline = self.log.cluster.deadline();
+        let hopeful = || self.log.check_live().is_ok() && self.may_retry(deadline);
+        // Before its first assignment the client may not know its own id.
+        while !(self.commit(client) && self.seat.lock().joined) && hopeful() {
+            self.serve(client);
+        }
+        // The goodbye gives up after 5 s behind a request to join.
+        self.round_trip(client, deadline);
+        self.serve(client);
+        // Closing says no goodbye for a member with no partition. Unsubscribing does, but only once
+        // a rebalance under way has ended, and nothing shows that but its requests going quiet.
+        if self.seat.assignment().is_empty() {
+            client.unsubscribe();
+            for _ in 0..REBALANCE_REQUESTS {
+                if hopeful() {
+                    self.round_trip(client, deadline);
+                    self.serve(client);
+                }
+            }
+        }
+        self.seat.roster.stir();
+    }
+
+    /// Returns once the coordinator has answered every earlier request.
+    fn round_trip(&self, client: &Client, deadline: Instant) {
+        if let Some(left) = deadline.checked_duration_since(Instant::now()) {
+            let any = client::every_partition(&self.log.name, 1, Offset::Invalid);
+            let _ = client.committed_offsets(any, left.max(RETRY_PAUSE));
+        }
     }
 
     /// Pauses before another try, unless there is no point in one.
@@ -242,7 +278,7 @@ impl Keeper {
         }
         let commits = loop {
             if self.seat.lock().leaving {
-                return;
+                return self.seat.grant(&[]);
             }
             match self.log.commits(client, Instant::now() + 4 * KEEP_ALIVE) {
                 Ok(commits) => break commits,
@@ -284,7 +320,7 @@ impl Keeper {
         while !gone && !self.commit(client) && self.may_retry(deadline) {}
         if seat.update(|state| state.drop_marks(partitions)) {
             let (topic, group) = (&*self.log.name, &*self.group);
-            tracing::warn!(
+            tracing::warn!(target: "typebus",
                 topic,
                 group,
                 "partitions moved before their last commit, so records will repeat"

@@ -98,14 +98,8 @@ impl ByteStore for KafkaStore {
 
     fn delete(&self, name: &str) -> Result<()> {
         let (cluster, deadline) = (&*self.cluster, self.cluster.deadline());
-        let deleted = Admin::new(cluster, deadline)?.delete(name);
-        if matches!(deleted, Ok(()) | Err(TopicError::UnknownTopic { .. })) {
-            let log = self.logs.lock().remove(name);
-            log.iter()
-                .filter_map(Weak::upgrade)
-                .for_each(|log| log.retire());
-        }
-        deleted?;
+        Admin::new(cluster, deadline)?.delete(name)?;
+        self.logs.lock().remove(name);
         // The brokers hear of it a moment after the controller.
         cluster.ask(
             &format!("see {name:?} go"),

@@ -38,7 +38,7 @@ impl Producer {
         if let Some((_, reason)) = client.client().fatal_error()
             && let Ok(fresh) = connect(&self.properties)
         {
-            tracing::warn!(reason, "the Kafka producer failed, and is replaced");
+            tracing::warn!(target: "typebus", reason, "the Kafka producer failed, and is replaced");
             self.client.store(Arc::new(fresh));
         }
     }
