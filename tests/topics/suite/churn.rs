@@ -120,7 +120,8 @@ fn play(fx: &Fixture, partitions: u32, steps: Vec<Step>) {
 
 proptest! {
     #![proptest_config(ProptestConfig {
-        cases: 48,
+        // On Kafka each rebalance takes a second or two.
+        cases: if env!("CARGO_CRATE_NAME") == "kafka" { 6 } else { 48 },
         rng_seed: RngSeed::Fixed(5),
         failure_persistence: None,
         max_shrink_iters: 0,

@@ -156,9 +156,9 @@ fn a_stuck_handler_makes_flush_and_shutdown_time_out_with_what_is_left() {
         });
         publish(&orders, 0..3);
         entered.wait();
-        let flushed = fx.broker.flush(BRIEF);
+        let flushed = fx.broker.flush(fx.brief);
         assert_fails!(flushed, TopicError::Wait(WaitError::Timeout { left: 3 }));
-        let closed = fx.broker.shutdown(BRIEF);
+        let closed = fx.broker.shutdown(fx.brief);
         assert_fails!(closed, TopicError::Wait(WaitError::Timeout { left: 3 }));
         stuck.open();
         let sub = sub.unwrap();

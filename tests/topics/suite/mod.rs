@@ -24,6 +24,8 @@ use crate::support::{LONG, Seen, within_deadline};
 /// One test's broker.
 pub struct Fixture {
     pub broker: Broker,
+    /// A time limit to wait out, within which the store can still answer a question.
+    pub brief: Duration,
     prefix: String,
     kept: Option<Box<dyn Any>>,
 }
@@ -32,6 +34,7 @@ impl Fixture {
     pub fn new(broker: Broker) -> Self {
         Self {
             broker,
+            brief: BRIEF,
             prefix: String::new(),
             kept: None,
         }

@@ -1,0 +1,232 @@
+//! The Kafka store against bare rdkafka with the same settings, taking turns on one cluster:
+//!
+//! ```sh
+//! tests/kafka/cluster run cargo bench --features kafka --bench kafka
+//! ```
+//!
+//! A ratio is the peer's time over ours within a round, so above 1 we are faster.
+
+use std::env;
+use std::hint::black_box;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::mpsc;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result};
+use rdkafka::consumer::{BaseConsumer, Consumer};
+use rdkafka::error::KafkaError;
+use rdkafka::message::DeliveryResult;
+use rdkafka::producer::{BaseRecord, ProducerContext, ThreadedProducer};
+use rdkafka::{ClientConfig, ClientContext, Message};
+use typebus::{Broker, BrokerConfig, Codec, Event, Key, Start, Topic};
+
+const PARTITIONS: u32 = 6;
+const BATCH: u64 = 10_000;
+/// In one round of publishing.
+const PUBLISHED: u64 = 100_000;
+/// In one round of consuming.
+const CONSUMED: u64 = 500_000;
+/// After one more, to warm the brokers.
+const ROUNDS: usize = 9;
+const LONG: Duration = Duration::from_secs(60);
+
+/// What the store sets, spelt out for the peer.
+const PRODUCER: &[(&str, &str)] = &[
+    ("enable.idempotence", "true"),
+    ("acks", "all"),
+    ("linger.ms", "1"),
+    ("partitioner", "murmur2"),
+];
+const CONSUMER: &[(&str, &str)] = &[
+    ("partition.assignment.strategy", "cooperative-sticky"),
+    ("heartbeat.interval.ms", "500"),
+    ("auto.commit.interval.ms", "500"),
+    ("auto.offset.reset", "earliest"),
+    ("enable.partition.eof", "true"),
+    ("check.crcs", "true"),
+    ("fetch.queue.backoff.ms", "10"),
+    ("fetch.wait.max.ms", "100"),
+];
+
+/// 256 bytes, of which the first 8 are the key.
+struct Sample([u8; 256]);
+
+impl Sample {
+    fn new(number: u64) -> Self {
+        let mut bytes = [7; 256];
+        bytes[..8].copy_from_slice(&number.to_be_bytes());
+        Self(bytes)
+    }
+
+    fn id(&self) -> [u8; 8] {
+        self.0[..8].try_into().expect("8 bytes")
+    }
+}
+
+impl Event for Sample {
+    fn key(&self) -> Option<Key<'_>> {
+        Some(u64::from_be_bytes(self.id()).into())
+    }
+}
+
+struct Verbatim;
+
+impl Codec<Sample> for Verbatim {
+    fn encode(&self, sample: &Sample, out: &mut Vec<u8>) -> Result<()> {
+        out.extend_from_slice(&sample.0);
+        Ok(())
+    }
+
+    fn decode(&self, bytes: &[u8]) -> Result<Sample> {
+        Ok(Sample(bytes.try_into()?))
+    }
+}
+
+fn batches(records: u64) -> impl Iterator<Item = Vec<Sample>> {
+    (0..records / BATCH).map(|n| (n * BATCH..(n + 1) * BATCH).map(Sample::new).collect())
+}
+
+fn bare(servers: &str, settings: &[(&str, &str)]) -> ClientConfig {
+    let all = settings
+        .iter()
+        .copied()
+        .chain([("bootstrap.servers", servers)]);
+    all.map(|(name, value)| (name.into(), value.into()))
+        .collect()
+}
+
+/// Says when a whole batch has been acknowledged.
+struct Acknowledgements(AtomicU64, mpsc::Sender<()>);
+
+impl ClientContext for Acknowledgements {}
+
+impl ProducerContext for Acknowledgements {
+    type DeliveryOpaque = ();
+
+    fn delivery(&self, result: &DeliveryResult<'_>, (): ()) {
+        assert!(result.is_ok());
+        if (self.0.fetch_add(1, Relaxed) + 1).is_multiple_of(BATCH) {
+            self.1.send(()).expect("the publisher waits");
+        }
+    }
+}
+
+fn publish(topic: &Topic<Sample>, records: u64) -> Result<Duration> {
+    let start = Instant::now();
+    for mut batch in batches(records) {
+        topic.publish_batch(&mut batch)?;
+    }
+    Ok(start.elapsed())
+}
+
+fn publish_bare(
+    producer: &ThreadedProducer<Acknowledgements>,
+    acknowledged: &mpsc::Receiver<()>,
+    topic: &str,
+) -> Result<Duration> {
+    let start = Instant::now();
+    for batch in batches(PUBLISHED) {
+        for sample in &batch {
+            let key = sample.id();
+            let record = BaseRecord::to(topic).key(&key).payload(&sample.0);
+            producer.send(record).map_err(|(error, _)| error)?;
+        }
+        acknowledged.recv_timeout(LONG)?;
+    }
+    Ok(start.elapsed())
+}
+
+/// From the first record to the last, which leaves out joining the group.
+fn consume(topic: &Topic<Sample>, group: &str) -> Result<Duration> {
+    let (times, timed) = mpsc::channel();
+    let count = AtomicU64::new(0);
+    let member = topic.consumer().group(group).start(Start::Earliest);
+    let subscription = member.subscribe(move |sample| {
+        black_box(sample.id());
+        if [0, CONSUMED - 1].contains(&count.fetch_add(1, Relaxed)) {
+            times.send(Instant::now()).expect("the benchmark waits");
+        }
+    })?;
+    let (first, last) = (timed.recv_timeout(LONG)?, timed.recv_timeout(LONG)?);
+    subscription.join(LONG)?;
+    Ok(last - first)
+}
+
+/// The peer has it easier: it decodes nothing, and stores each offset before handling the record.
+fn consume_bare(servers: &str, topic: &str, group: &str) -> Result<Duration> {
+    let consumer: BaseConsumer = bare(servers, CONSUMER).set("group.id", group).create()?;
+    consumer.subscribe(&[topic])?;
+    let (mut first, mut count) = (None, 0);
+    while count < CONSUMED {
+        match consumer.poll(LONG) {
+            None | Some(Err(KafkaError::PartitionEOF(_))) => continue,
+            Some(record) => black_box(record?.payload()),
+        };
+        first.get_or_insert_with(Instant::now);
+        count += 1;
+    }
+    Ok(first.context("no record")?.elapsed())
+}
+
+fn race(
+    name: &str,
+    records: u64,
+    ours: impl Fn(usize) -> Result<Duration>,
+    peer: impl Fn(usize) -> Result<Duration>,
+) -> Result<()> {
+    let mut rounds = Vec::new();
+    for round in 0..=ROUNDS {
+        let (ours, peer) = match round % 2 {
+            0 => (ours(round)?, peer(round)?),
+            _ => peer(round).and_then(|peer| Ok((ours(round)?, peer)))?,
+        };
+        rounds.push((ours.as_secs_f64(), peer.as_secs_f64()));
+    }
+    let sorted = |of: &dyn Fn(&(f64, f64)) -> f64| {
+        let mut values: Vec<_> = rounds[1..].iter().map(of).collect();
+        values.sort_by(f64::total_cmp);
+        values
+    };
+    let ours = sorted(&|(ours, _)| records as f64 / ours)[ROUNDS / 2];
+    let peer = sorted(&|(_, peer)| records as f64 / peer)[ROUNDS / 2];
+    let ratios = sorted(&|(ours, peer)| peer / ours);
+    let (least, median, most) = (ratios[0], ratios[ROUNDS / 2], ratios[ROUNDS - 1]);
+    println!("| {name} | {ours:.0} | {peer:.0} | {median:.2} | {least:.2} to {most:.2} |");
+    Ok(())
+}
+
+fn main() -> Result<()> {
+    let servers =
+        env::var("KAFKA_BOOTSTRAP").context("run it through `tests/kafka/cluster run`")?;
+    let config = format!("store = 'kafka'\nbootstrap_servers = '{servers}'");
+    let broker = Broker::from_config(toml::from_str::<BrokerConfig>(&config)?)?;
+    let create = |name: &str| {
+        let topic = broker.topic(format!("bench-{}-{name}", std::process::id()));
+        topic.partitions(PARTITIONS).codec(Verbatim).create()
+    };
+    let (written, read) = (create("written")?, create("read")?);
+    publish(&read, CONSUMED)?;
+
+    println!(
+        "| records a second | typebus | rdkafka | median ratio | range |\n|---|---|---|---|---|"
+    );
+    let (done, acknowledged) = mpsc::channel();
+    let context = Acknowledgements(AtomicU64::new(0), done);
+    let producer = bare(&servers, PRODUCER).create_with_context(context)?;
+    race(
+        "batched publish",
+        PUBLISHED,
+        |_| publish(&written, PUBLISHED),
+        |_| publish_bare(&producer, &acknowledged, written.name()),
+    )?;
+    drop(producer);
+    race(
+        "group consumption",
+        CONSUMED,
+        |round| consume(&read, &format!("ours-{round}")),
+        |round| consume_bare(&servers, read.name(), &format!("peer-{round}")),
+    )?;
+
+    broker.delete_topic(written.name())?;
+    Ok(broker.delete_topic(read.name())?)
+}

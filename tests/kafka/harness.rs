@@ -1,0 +1,217 @@
+//! The cluster that `tests/kafka/cluster run` has started, and other people's ways to reach it.
+
+use std::io::Write;
+use std::process::{Command, Stdio};
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::{Condvar, Mutex};
+use std::time::{Duration, Instant};
+use std::{env, process, thread};
+
+use futures_lite::future::block_on;
+use rdkafka::admin::{AdminClient, AdminOptions, ResourceSpecifier};
+use rdkafka::client::DefaultClientContext;
+use rdkafka::{ClientConfig, Offset, TopicPartitionList};
+use serde::{Deserialize, Serialize};
+use typebus::{Broker, BrokerConfig, Event, Key, Reader, Record, Start, Topic};
+
+use crate::support::LONG;
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Order {
+    pub customer: String,
+    pub number: u64,
+}
+
+impl Event for Order {
+    fn key(&self) -> Option<Key<'_>> {
+        Some(self.customer.as_str().into())
+    }
+}
+
+/// Order `number`, of one of 50 customers.
+pub fn order(number: u64) -> Order {
+    let customer = format!("customer-{}", number % 50);
+    Order { customer, number }
+}
+
+/// How many tests use the cluster, and whether one of them has it to itself.
+static USERS: Mutex<(u32, bool)> = Mutex::new((0, false));
+static FREED: Condvar = Condvar::new();
+
+/// One test's use of the cluster, under names that no other test has.
+pub struct Cluster {
+    prefix: String,
+    killed: Mutex<Vec<i32>>,
+}
+
+impl Cluster {
+    pub fn shared() -> Self {
+        Self::enter(false)
+    }
+
+    /// For a test that kills brokers. They are started again when it ends.
+    pub fn exclusive() -> Self {
+        Self::enter(true)
+    }
+
+    fn enter(alone: bool) -> Self {
+        static NEXT: AtomicU32 = AtomicU32::new(0);
+        let taken = |&mut (count, exclusive): &mut _| exclusive || (alone && count > 0);
+        let mut users = FREED.wait_while(USERS.lock().unwrap(), taken).unwrap();
+        *users = (users.0 + 1, alone);
+        let test = NEXT.fetch_add(1, Ordering::Relaxed);
+        Self {
+            prefix: format!("t{}-{test}-", process::id()),
+            killed: Mutex::default(),
+        }
+    }
+
+    pub fn name(&self, name: &str) -> String {
+        format!("{}{name}", self.prefix)
+    }
+
+    pub fn broker(&self) -> Broker {
+        self.broker_with("")
+    }
+
+    pub fn broker_with(&self, toml: &str) -> Broker {
+        Broker::from_config(config(&bootstrap(), toml)).unwrap()
+    }
+
+    pub fn orders(&self, broker: &Broker, partitions: u32) -> Topic<Order> {
+        let topic = broker.topic(self.name("orders")).partitions(partitions);
+        topic.json().create().unwrap()
+    }
+
+    pub fn kill(&self, node: i32) {
+        self.killed.lock().unwrap().push(node);
+        script(&["kill", &node.to_string()], "");
+    }
+
+    pub fn restart(&self) {
+        let killed = std::mem::take(&mut *self.killed.lock().unwrap());
+        let nodes: Vec<_> = killed.iter().map(i32::to_string).collect();
+        if !nodes.is_empty() {
+            let nodes = nodes.iter().map(String::as_str);
+            script(&["start"].into_iter().chain(nodes).collect::<Vec<_>>(), "");
+        }
+    }
+}
+
+impl Drop for Cluster {
+    fn drop(&mut self) {
+        // On a thread, so that a failure to restart does not keep the other tests waiting.
+        let restarted = thread::scope(|scope| scope.spawn(|| self.restart()).join());
+        let mut users = USERS.lock().unwrap();
+        *users = (users.0 - 1, false);
+        drop(users);
+        FREED.notify_all();
+        assert!(restarted.is_ok() || thread::panicking());
+    }
+}
+
+pub fn variable(name: &str) -> String {
+    let hint = "run these tests through `tests/kafka/cluster run`";
+    env::var(name).unwrap_or_else(|_| panic!("{name} is not set: {hint}"))
+}
+
+pub fn bootstrap() -> String {
+    variable("KAFKA_BOOTSTRAP")
+}
+
+pub fn config(servers: &str, toml: &str) -> BrokerConfig {
+    toml::from_str(&format!(
+        "store = 'kafka'\nbootstrap_servers = '{servers}'\n{toml}"
+    ))
+    .unwrap()
+}
+
+fn script(arguments: &[&str], input: &str) -> String {
+    let mut command = Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/kafka/cluster"));
+    command
+        .args(arguments)
+        .stdin(Stdio::piped())
+        .stdout(Stdio::piped())
+        .stderr(Stdio::piped());
+    let mut child = command.spawn().unwrap();
+    child
+        .stdin
+        .take()
+        .unwrap()
+        .write_all(input.as_bytes())
+        .unwrap();
+    let output = child.wait_with_output().unwrap();
+    assert!(output.status.success(), "{arguments:?}: {output:?}");
+    String::from_utf8(output.stdout).unwrap()
+}
+
+/// Runs one of Kafka's own command-line tools, and returns what it prints.
+pub fn tool(class: &str, arguments: &str, input: &str) -> String {
+    let line = format!(
+        "tool {class} --bootstrap-server {} {arguments}",
+        bootstrap()
+    );
+    script(&line.split_whitespace().collect::<Vec<_>>(), input)
+}
+
+/// The settings of a client that is not ours.
+pub fn bare() -> ClientConfig {
+    let mut config = ClientConfig::new();
+    config.set("bootstrap.servers", bootstrap());
+    config
+}
+
+fn admin() -> AdminClient<DefaultClientContext> {
+    bare().create().unwrap()
+}
+
+/// The leader of partition 0, and its number of replicas.
+pub fn placement(topic: &str) -> (i32, usize) {
+    let metadata = admin().inner().fetch_metadata(Some(topic), LONG).unwrap();
+    let partitions = metadata.topics()[0].partitions();
+    let first = partitions
+        .iter()
+        .find(|partition| partition.id() == 0)
+        .unwrap();
+    (first.leader(), first.replicas().len())
+}
+
+pub fn settings<const N: usize>(topic: &str, names: [&str; N]) -> [String; N] {
+    let (admin, topic) = (admin(), ResourceSpecifier::Topic(topic));
+    let described = block_on(admin.describe_configs([&topic], &AdminOptions::new()));
+    let described = described.unwrap().remove(0).unwrap();
+    names.map(|name| described.get(name).unwrap().value.clone().unwrap())
+}
+
+/// Does at once what retention does in its own time.
+pub fn remove_below(topic: &str, partition: i32, offset: i64) {
+    let (admin, mut list) = (admin(), TopicPartitionList::new());
+    list.add_partition_offset(topic, partition, Offset::Offset(offset))
+        .unwrap();
+    let removed = block_on(admin.delete_records(&list, &AdminOptions::new())).unwrap();
+    removed.elements()[0].error().unwrap();
+}
+
+#[track_caller]
+pub fn take<E: Event>(reader: &mut Reader<E>, count: usize) -> Vec<Record<E>> {
+    let (mut records, start) = (Vec::new(), Instant::now());
+    while records.len() < count {
+        assert!(start.elapsed() < LONG, "got {} of {count}", records.len());
+        records.extend(reader.poll(count - records.len(), LONG).unwrap());
+    }
+    records
+}
+
+pub fn from_start<E: Event>(topic: &Topic<E>) -> Reader<E> {
+    topic.consumer().start(Start::Earliest).reader().unwrap()
+}
+
+/// Waits for a state that only the cluster can be asked about, without flooding it with questions.
+#[track_caller]
+pub fn ask_until(what: &str, mut holds: impl FnMut() -> bool) {
+    let start = Instant::now();
+    while !holds() {
+        assert!(start.elapsed() < LONG, "never happened: {what}");
+        thread::sleep(Duration::from_millis(50));
+    }
+}
