@@ -1,29 +1,29 @@
 //! A typed event bus.
 
-#[allow(dead_code, unused_imports)]
+mod bus;
 mod config;
-#[allow(dead_code, unused_imports)]
 mod delivery;
-#[allow(dead_code, unused_imports)]
 pub mod dispatch;
-#[allow(dead_code, unused_imports)]
 mod event;
 #[allow(dead_code, unused_imports)]
 mod store;
-#[allow(dead_code, unused_imports)]
 mod sync;
 #[allow(dead_code, unused_imports)]
 mod topic;
-#[allow(dead_code, unused_imports)]
 mod unwind;
-#[allow(dead_code, unused_imports)]
 mod wait;
 
+pub use bus::{
+    Alert, AlertKind, BusBuilder, BusConfig, DeadEventQueue, DispatcherKind, EventBus,
+    PublishError, PublishErrorKind, Publisher, Receiver, SubscribeError, SubscriberInfo,
+    SubscriptionBuilder, WeakBus,
+};
 pub use config::ConfigError;
 pub use delivery::{
-    AsyncHandler, BusStats, DeadLetter, DeadLetterQueue, Handler, Outcome, RedeliverError,
-    Subscription, SubscriptionStats, WaitError,
+    AsyncHandler, BusStats, DeadLetter, DeadLetterQueue, Handler, HandlerMut, HandlerOnce, Outcome,
+    RedeliverError, Subscription, SubscriptionStats, WaitError,
 };
+pub use dispatch::queue::Overflow;
 pub use event::{DeadEvent, Event, Key, Supertypes};
 #[cfg(all(fuzzing, feature = "disk"))]
 #[doc(hidden)]

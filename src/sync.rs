@@ -14,6 +14,13 @@ pub(crate) mod thread {
     pub(crate) use super::imp_thread::*;
 }
 
+pub(crate) use std::hint::spin_loop;
+
+/// How many `rounds` to look before sleeping.
+pub(crate) const fn patience(rounds: u32) -> u32 {
+    rounds
+}
+
 /// A number that no other call returns, and never 0.
 pub(crate) fn next_id() -> u64 {
     static NEXT: std::sync::atomic::AtomicU64 = std::sync::atomic::AtomicU64::new(1);

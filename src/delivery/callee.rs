@@ -21,6 +21,8 @@ pub(crate) type Member = Arc<Callee<dyn Calls>>;
 pub(crate) struct Callee<C: ?Sized> {
     /// A copy of the subscriber's, to spare the hot loops a load.
     pub(crate) id: u64,
+    /// Whether it takes its events as `Arc`s.
+    pub(crate) shares: bool,
     hears_dead_events: bool,
     resend: Resend,
     calls: C,
@@ -87,6 +89,7 @@ impl<E: ?Sized, F> Drop for Typed<E, F> {
 impl Callee<dyn Calls> {
     pub(crate) fn member<E: Event + ?Sized>(
         subscriber: Arc<Subscriber>,
+        shares: bool,
         filter: Option<Filter<E>>,
         handler: impl Fn(&E, &View<'_>) -> Attempt + Send + Sync + 'static,
         resend: impl Fn(Parcel) -> Result<(), RedeliverError> + Send + Sync + 'static,
@@ -94,6 +97,7 @@ impl Callee<dyn Calls> {
     ) -> Member {
         Arc::new(Callee {
             id: subscriber.id,
+            shares,
             hears_dead_events: TypeId::of::<E>() == TypeId::of::<DeadEvent>(),
             resend: Arc::new(resend),
             calls: Typed {
@@ -109,21 +113,21 @@ impl Callee<dyn Calls> {
         self.calls.subscriber()
     }
 
-    /// The first attempt at an event that has no envelope. Unless it is `Done`, `conclude` it.
+    /// The first attempt at an event that has no envelope. Count it, or `deliver` it.
     #[inline(always)]
     pub(crate) fn call(&self, event: &View<'_>) -> Attempt {
         self.calls.call(event, true)
     }
 
-    /// Sees a delivery through from its first attempt, and counts it.
-    pub(crate) async fn conclude(&self, parcel: &Parcel, first: Attempt) {
+    async fn conclude(&self, parcel: &Parcel, first: Option<Attempt>) {
+        let first = first.unwrap_or_else(|| self.call(&parcel.view()));
         let again = || self.calls.call(&parcel.view(), false);
         if let Settled::Failed { error, attempts } = self.subscriber().settle(first, again).await {
             self.fail(parcel, error, attempts);
         }
     }
 
-    pub(crate) fn fail(&self, parcel: &Parcel, error: anyhow::Error, attempts: u32) {
+    fn fail(&self, parcel: &Parcel, error: anyhow::Error, attempts: u32) {
         let (parcel, resend) = (parcel.keepsake(), self.resend.clone());
         let kept = Kept {
             parcel,
@@ -133,10 +137,9 @@ impl Callee<dyn Calls> {
         self.subscriber().fail(kept, error, attempts);
     }
 
-    /// A whole delivery, with whatever the event's envelope asks for.
-    pub(crate) async fn deliver(&self, parcel: &Parcel) {
+    /// Sees a delivery through, from its `first` attempt if that has been made, and counts it.
+    pub(crate) async fn deliver(&self, parcel: &Parcel, first: Option<Attempt>) {
         let Some(envelope) = parcel.envelope() else {
-            let first = self.call(&parcel.view());
             return self.conclude(parcel, first).await;
         };
         let echo = self.hears_dead_events && envelope.cause.has(Cause::DEAD_EVENT);
@@ -150,13 +153,10 @@ impl Callee<dyn Calls> {
         } else {
             Cause::NONE
         };
-        hub.local().set_cause(envelope.cause.and(own));
-        let delivery = async {
-            let first = self.call(&parcel.view());
-            self.conclude(parcel, first).await;
-        };
-        delivery
-            .instrument(self.span_following(&envelope.span, parcel))
+        hub.local().set_cause(outer.and(envelope.cause).and(own));
+        let span = unwind::catch(|| self.span_following(&envelope.span, parcel));
+        self.conclude(parcel, first)
+            .instrument(span.unwrap_or_else(|_| Span::none()))
             .await;
         hub.local().set_cause(outer);
     }

@@ -71,6 +71,36 @@ where
     type Out = O;
 }
 
+/// Makes the traits of the other closure shapes. With the result as an associated type, a call needs
+/// only the event in its turbofish.
+macro_rules! handler_shape {
+    ($(#[$doc:meta])* $name:ident: $call:ident) => {
+        $(#[$doc])*
+        #[diagnostic::on_unimplemented(
+            message = "`{Self}` is not a handler of `{E}`",
+            label = "a handler takes one `&{E}`, and returns `()` or `anyhow::Result<()>`"
+        )]
+        pub trait $name<E: ?Sized>: $call(&E) -> <Self as $name<E>>::Out + Send + 'static {
+            /// What the handler returns.
+            type Out: Outcome;
+        }
+
+        impl<E: ?Sized, F: $call(&E) -> O + Send + 'static, O: Outcome> $name<E> for F {
+            type Out = O;
+        }
+    };
+}
+
+handler_shape! {
+    /// A [`Handler`] that may change its own state, and need not be `Sync`.
+    HandlerMut: FnMut
+}
+
+handler_shape! {
+    /// A [`Handler`] that is called once, and need not be `Sync`.
+    HandlerOnce: FnOnce
+}
+
 /// A function or closure that takes `Arc<E>`, and returns a future of `()` or `anyhow::Result<()>`.
 #[diagnostic::on_unimplemented(
     message = "`{Self}` is not an async handler of `{E}`",

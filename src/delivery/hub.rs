@@ -230,7 +230,7 @@ impl Local {
 
 /// A reading of a clock that ticks every few milliseconds, and is cheap enough for every event.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Stamp(u64);
+pub(crate) struct Stamp(pub(crate) u64);
 
 impl Stamp {
     #[inline(always)]

@@ -11,11 +11,11 @@ mod stats;
 mod subscriber;
 mod subscription;
 
-pub(crate) use callee::{Callee, Calls, Filter, Member, exclusive, share};
+pub(crate) use callee::{Callee, Filter, Member, exclusive, share};
 pub(crate) use dead_letter::Undelivered;
 pub use dead_letter::{DeadLetter, DeadLetterQueue, RedeliverError};
 pub(crate) use handler::IntoResult;
-pub use handler::{AsyncHandler, Handler, Outcome};
+pub use handler::{AsyncHandler, Handler, HandlerMut, HandlerOnce, Outcome};
 pub(crate) use hub::{Activity, ErrorHook, Hub, Local, Stamp};
 pub(crate) use retry::{Attempt, Retry, Settled};
 pub(crate) use stats::Count;

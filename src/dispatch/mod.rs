@@ -16,6 +16,7 @@
 mod layout;
 mod manual;
 mod pool;
+pub(crate) mod queue;
 mod threads;
 #[cfg(feature = "tokio")]
 mod tokio;

@@ -7,7 +7,7 @@ use std::{fmt, io, mem};
 
 use async_task::Runnable;
 
-use crate::delivery::Activity;
+use crate::delivery::{Activity, Stamp};
 use crate::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering};
 use crate::sync::{Mutex, thread};
 use crate::unwind;
@@ -96,7 +96,7 @@ impl Worker {
         let Self { seat, mut job, .. } = self;
         poll_fn(move |cx| {
             let _role = seat.actor.play();
-            seat.running.store(true, Ordering::SeqCst);
+            seat.occupy();
             let mut poll = Poll::Ready(());
             unwind::contain("a worker", || poll = job.as_mut().poll(cx));
             seat.vacate();
@@ -153,6 +153,8 @@ pub(crate) struct Seat {
     running: AtomicBool,
     /// The most events that one turn may handle.
     allowance: AtomicU32,
+    /// `begun` and the clock when this turn started.
+    turn_began: (AtomicU64, AtomicU64),
     watched: AtomicBool,
     /// Tells a handler that waits for this worker that it has lost its thread.
     watcher: Option<Arc<Signal>>,
@@ -168,6 +170,7 @@ impl Seat {
             own_thread: AtomicBool::new(false),
             running: AtomicBool::new(false),
             allowance: AtomicU32::new(4096),
+            turn_began: Default::default(),
             watched: AtomicBool::new(false),
             watcher,
         })
@@ -185,6 +188,20 @@ impl Seat {
             self.watched.store(true, Ordering::SeqCst);
             self.running.load(Ordering::SeqCst)
         }
+    }
+
+    fn occupy(&self) {
+        self.turn_began.0.store(self.begun(), Ordering::Relaxed);
+        self.turn_began.1.store(Stamp::now().0, Ordering::Relaxed);
+        self.running.store(true, Ordering::SeqCst);
+    }
+
+    /// Whether a worker that shares its thread should yield before it begins another event.
+    #[inline]
+    pub(crate) fn turn_is_over(&self, now: Stamp) -> bool {
+        let events = self.begun() - self.turn_began.0.load(Ordering::Relaxed);
+        events >= self.allowance().into()
+            || (events > 0 && now.0 != self.turn_began.1.load(Ordering::Relaxed))
     }
 
     fn vacate(&self) {

@@ -48,7 +48,12 @@ impl Key<'_> {
     /// Which of `slots` this key belongs to, by the rule of Kafka's Java client.
     #[inline]
     pub(crate) fn slot(&self, slots: u32) -> u32 {
-        (murmur2::murmur2(self.as_bytes(), murmur2::KAFKA_SEED) & 0x7fff_ffff) % slots
+        (self.murmur2() & 0x7fff_ffff) % slots
+    }
+
+    #[inline]
+    pub(crate) fn murmur2(&self) -> u32 {
+        murmur2::murmur2(self.as_bytes(), murmur2::KAFKA_SEED)
     }
 }
 

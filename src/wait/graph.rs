@@ -1,12 +1,14 @@
 //! Who waits for whom, across every bus in the process, so that no wait closes a circle.
 //!
-//! An actor is something that others can wait for: a worker, or the lock of a `FnMut` handler. Only
-//! a thread that stands for an actor touches the graph, and only when it is about to wait.
+//! An actor is something that others can wait for: a worker, the lock of a `FnMut` handler, or a
+//! thread that reads a receiver. Only a thread that stands for an actor touches the graph, and only
+//! when it is about to wait.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::collections::HashSet;
 use std::marker::PhantomData;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use smallvec::SmallVec;
 
@@ -21,6 +23,7 @@ pub(crate) type Actors = SmallVec<[Actor; 4]>;
 thread_local! {
     /// Everything that stands still while this thread blocks, outermost first.
     static PLAYING: RefCell<Actors> = const { RefCell::new(Actors::new_const()) };
+    static PULLING: Cell<Option<Actor>> = const { Cell::new(None) };
 }
 
 impl Actor {
@@ -51,6 +54,27 @@ pub(crate) fn playing() -> Actors {
         .unwrap_or_default()
 }
 
+/// This thread as an actor, if it has ever read a receiver.
+pub(crate) fn pulling() -> Option<Actor> {
+    PULLING.with(Cell::get)
+}
+
+/// The thread that last read one receiver.
+#[derive(Debug, Default)]
+pub(crate) struct Puller(AtomicU64);
+
+impl Puller {
+    pub(crate) fn claim(&self) {
+        let me = pulling().unwrap_or_else(Actor::new);
+        PULLING.with(|pulling| pulling.set(Some(me)));
+        self.0.store(me.0, Relaxed);
+    }
+
+    pub(crate) fn get(&self) -> Option<Actor> {
+        Some(Actor(self.0.load(Relaxed))).filter(|actor| actor.0 != 0)
+    }
+}
+
 struct Edge {
     id: u64,
     from: Actors,
@@ -71,16 +95,22 @@ impl Drop for Waiting {
     }
 }
 
-/// Records that this thread waits for `workers` to make room, unless they wait for it.
-pub(crate) fn wait_for_room(workers: Actors, room: &Listener<Arc<Signal>>) -> Option<Waiting> {
+/// Records that `waiter` waits for `workers` to make room, unless they wait for it.
+pub(crate) fn wait_for_room(
+    waiter: Actors,
+    workers: Actors,
+    room: &Listener<Arc<Signal>>,
+) -> Option<Waiting> {
     // A waiter that has been told to look again will find the circle itself, if there is one.
     let still_waits = |edge: &Edge| !edge.room.as_ref().is_some_and(Listener::is_ready);
-    add(workers, Some(room.twin()), still_waits)
+    add(waiter, workers, Some(room.twin()), still_waits)
 }
 
 /// Records that this thread waits for `lock`, unless locks alone would close a circle.
 pub(crate) fn wait_for_lock(lock: Actor) -> Option<Waiting> {
-    let waiting = add(Actors::from_elem(lock, 1), None, |edge| edge.room.is_none())?;
+    let waiting = add(playing(), Actors::from_elem(lock, 1), None, |edge| {
+        edge.room.is_none()
+    })?;
     // This wait cannot give way, so those that can must look again.
     let graph = GRAPH.lock();
     let rooms = graph.iter().filter_map(|edge| edge.room.as_ref());
@@ -91,11 +121,11 @@ pub(crate) fn wait_for_lock(lock: Actor) -> Option<Waiting> {
 }
 
 fn add(
+    from: Actors,
     to: Actors,
     room: Option<Listener<Arc<Signal>>>,
     counts: impl Fn(&Edge) -> bool,
 ) -> Option<Waiting> {
-    let from = playing();
     let mut graph = GRAPH.lock();
     let (mut ahead, mut followed) = (to.clone(), HashSet::new());
     while let Some(actor) = ahead.pop() {

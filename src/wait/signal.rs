@@ -1,7 +1,7 @@
 use std::ops::Deref;
 use std::pin::Pin;
 use std::sync::Arc;
-use std::task::{Context, Poll, Waker};
+use std::task::{Context, Poll, Wake, Waker};
 
 use smallvec::SmallVec;
 
@@ -37,6 +37,12 @@ impl Signal {
         for (_, waker) in woken {
             unwind::contain("a waker", || waker.wake());
         }
+    }
+}
+
+impl Wake for Signal {
+    fn wake(self: Arc<Self>) {
+        self.notify();
     }
 }
 

@@ -1,0 +1,124 @@
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::core::Core;
+use super::watch::{Alert, Watch};
+use super::{BusConfig, EventBus};
+use crate::config::ConfigError;
+use crate::delivery::{DeadLetter, ErrorHook, Identity};
+use crate::dispatch::queue::Overflow;
+use crate::dispatch::{Dispatcher, Wait};
+
+/// Sets up an [`EventBus`]. [`BusConfig`] gives each setting's default and limits.
+///
+/// ```
+/// use typebus::{EventBus, dispatch::PerHandler};
+///
+/// let bus = EventBus::builder()
+///     .dispatcher(PerHandler)
+///     .attempts(3)
+///     .on_error(|letter| eprintln!("{} failed: {:#}", letter.subscriber(), letter.error()))
+///     .build()?;
+/// # Ok::<(), anyhow::Error>(())
+/// ```
+#[derive(Default)]
+#[must_use = "call `.build()`"]
+pub struct BusBuilder {
+    config: BusConfig,
+    name: Option<String>,
+    dispatcher: Option<Arc<dyn Dispatcher>>,
+    on_error: Option<ErrorHook>,
+    watch: Watch,
+}
+
+macro_rules! setters {
+    ($($key:ident: $type:ty),+ $(,)?) => {$(
+        #[doc = concat!("Sets [`BusConfig::", stringify!($key), "`].")]
+        pub fn $key(mut self, $key: $type) -> Self {
+            self.config.$key = $key.into();
+            self
+        }
+    )+};
+}
+
+impl BusBuilder {
+    /// Replaces every setting that [`BusConfig`] has, so call it before the single setters.
+    pub fn config(mut self, config: BusConfig) -> Self {
+        self.config = config;
+        self
+    }
+
+    /// Uses this dispatcher, whichever one the config names.
+    pub fn dispatcher(mut self, dispatcher: impl Dispatcher) -> Self {
+        self.dispatcher = Some(Arc::new(dispatcher));
+        self
+    }
+
+    /// Names the bus in metrics, in 1 to 4,096 bytes. The default is `bus`.
+    pub fn name(mut self, name: impl Into<String>) -> Self {
+        self.name = Some(name.into());
+        self
+    }
+
+    setters! {
+        workers: usize,
+        capacity: usize,
+        overflow: Overflow,
+        wait: Wait,
+        attempts: u32,
+        backoff: Duration,
+        max_backoff: Duration,
+        shutdown_timeout: Duration,
+        dead_event_limit: usize,
+        dead_letter_limit: usize,
+        headroom: usize,
+        max_cascade: usize,
+        alert_after: Duration,
+        alert_queue_above: usize,
+    }
+
+    /// Calls `hook` with each dead letter, on the thread of the handler that failed.
+    ///
+    /// If the hook publishes or redelivers, and that fails in turn, the hook is not called for it.
+    pub fn on_error(mut self, hook: impl Fn(&DeadLetter) + Send + Sync + 'static) -> Self {
+        self.on_error = Some(Box::new(hook));
+        self
+    }
+
+    /// Calls `hook` with each alert, on the thread that watches. It needs [`alert_after`](Self::alert_after).
+    pub fn on_alert(mut self, hook: impl Fn(&Alert) + Send + Sync + 'static) -> Self {
+        self.watch.on_alert = Some(Box::new(hook));
+        self
+    }
+
+    /// Has a thread call [`EventBus::record_metrics`] at this period, which is at least 1 ms.
+    #[cfg(feature = "metrics")]
+    pub fn metrics_every(mut self, period: Duration) -> Self {
+        self.watch.metrics_every = Some(period);
+        self
+    }
+
+    /// Makes the bus. Workers start with their first subscription.
+    ///
+    /// # Errors
+    /// If a setting is out of range, or the thread for alerts or metrics cannot start.
+    pub fn build(self) -> Result<EventBus, ConfigError> {
+        let dispatcher = self
+            .dispatcher
+            .unwrap_or_else(|| self.config.named_dispatcher());
+        self.config.check(dispatcher.layout().shape)?;
+        self.name.as_deref().map(Identity::check_name).transpose()?;
+        let bus = EventBus::owning(Core::new(self.name, self.config, dispatcher, self.on_error));
+        self.watch.start(bus.core())?;
+        Ok(bus)
+    }
+}
+
+impl fmt::Debug for BusBuilder {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("BusBuilder")
+            .field("config", &self.config)
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,255 @@
+use std::num::NonZero;
+use std::sync::Arc;
+use std::time::Duration;
+
+use crate::config::{self, ConfigError};
+use crate::delivery::{DeadLetterQueue, Retry};
+use crate::dispatch::queue::{Overflow, Settings};
+use crate::dispatch::{Dispatcher, Inline, Layout, PerHandler, Pool, Ring, Shape, Sharded, Wait};
+
+const MAX_EVENTS: usize = 1 << 30;
+const MAX_RING: usize = 1 << 22;
+
+/// A bus's settings, as a flat table that any serde source can fill.
+///
+/// ```
+/// # #[cfg(feature = "serde")] {
+/// use typebus::{BusConfig, EventBus};
+///
+/// let config: BusConfig = toml::from_str("dispatcher = 'sharded'\nbackoff = '50ms'")?;
+/// let bus = EventBus::from_config(config)?;
+/// # }
+/// # Ok::<(), anyhow::Error>(())
+/// ```
+///
+/// Every key is optional, and an unknown one is refused. Case, spaces, `-` and `_` do not matter in
+/// keys and words, and numbers may be quoted. A duration needs its unit, and is at most a year.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct BusConfig {
+    /// Where handlers run. Default: `sync`.
+    pub dispatcher: DispatcherKind,
+    /// Shards or pool threads, 1 to 4,096. Default: the number of cores.
+    pub workers: usize,
+    /// Events waiting in one queue, 1 to 2^30; at most 2^22 for a ring. Default: 1,024.
+    pub capacity: usize,
+    /// What a publish does about a full queue. Default: `block`.
+    pub overflow: Overflow,
+    /// What a ring's subscribers do while there is nothing to read. Default: `park`.
+    pub wait: Wait,
+    /// Tries for each delivery, the first included, 1 to 1,000,000. Default: 1.
+    pub attempts: u32,
+    /// The wait before the second try. It doubles up to `max_backoff`. Default: none.
+    pub backoff: Duration,
+    /// The longest wait between two tries. Default: 30 s.
+    pub max_backoff: Duration,
+    /// How long dropping the last handle waits for the backlog. Default: 10 s.
+    pub shutdown_timeout: Duration,
+    /// Dead events kept, up to 2^30; 0 only counts them. Default: 1,024.
+    pub dead_event_limit: usize,
+    /// Dead letters kept for each subscriber, up to 2^30. Default: 1,024.
+    pub dead_letter_limit: usize,
+    /// Events admitted above `capacity` where waiting could deadlock, up to 2^30. Default: 65,536.
+    pub headroom: usize,
+    /// Publishes nested in one inline publish, up to 2^30. Default: 1,000,000.
+    pub max_cascade: usize,
+    /// Raises an alert when a call or a long queue has lasted this long; at least 1 ms. Default: never.
+    pub alert_after: Option<Duration>,
+    /// The depth above which a queue is long, up to 2^30. Default: half of `capacity`.
+    pub alert_queue_above: Option<usize>,
+}
+
+/// The dispatchers that config can name.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum DispatcherKind {
+    /// [`Inline`]: the publisher's thread.
+    #[default]
+    Sync,
+    /// [`PerHandler`]: a thread for each subscription.
+    PerHandler,
+    /// [`Sharded`]: `workers` threads, chosen by key.
+    Sharded,
+    /// [`Pool`]: `workers` threads shared by all subscriptions.
+    Pool,
+    /// [`Ring`]: a thread for each subscription, on a preallocated ring.
+    Ring,
+}
+
+impl Default for BusConfig {
+    fn default() -> Self {
+        static CORES: once_cell::sync::Lazy<usize> = once_cell::sync::Lazy::new(|| {
+            std::thread::available_parallelism().map_or(1, NonZero::get)
+        });
+        let Retry {
+            attempts,
+            backoff,
+            max_backoff,
+            ..
+        } = Retry::new(1);
+        Self {
+            dispatcher: DispatcherKind::Sync,
+            workers: CORES.min(Layout::MAX_WORKERS),
+            capacity: 1024,
+            overflow: Overflow::Block,
+            wait: Wait::Park,
+            attempts,
+            backoff,
+            max_backoff,
+            shutdown_timeout: Duration::from_secs(10),
+            dead_event_limit: 1024,
+            dead_letter_limit: 1024,
+            headroom: 65_536,
+            max_cascade: 1_000_000,
+            alert_after: None,
+            alert_queue_above: None,
+        }
+    }
+}
+
+impl BusConfig {
+    pub(super) fn retry(&self) -> Retry {
+        Retry {
+            backoff: self.backoff,
+            max_backoff: self.max_backoff,
+            ..Retry::new(self.attempts)
+        }
+    }
+
+    pub(super) fn queue(&self) -> Settings {
+        Settings {
+            capacity: self.capacity,
+            overflow: self.overflow,
+            headroom: self.headroom,
+        }
+    }
+
+    pub(super) fn named_dispatcher(&self) -> Arc<dyn Dispatcher> {
+        match self.dispatcher {
+            DispatcherKind::Sync => Arc::new(Inline),
+            DispatcherKind::PerHandler => Arc::new(PerHandler),
+            DispatcherKind::Sharded => Arc::new(Sharded::new(self.workers)),
+            DispatcherKind::Pool => Arc::new(Pool::new(self.workers)),
+            DispatcherKind::Ring => Arc::new(Ring::new(self.wait)),
+        }
+    }
+
+    /// Checks every limit, for a dispatcher of this `shape`.
+    pub(super) fn check(&self, shape: Shape) -> Result<(), ConfigError> {
+        Layout::check_workers(self.workers)?;
+        check_queue(self.capacity, shape)?;
+        self.retry().validate()?;
+        config::check(
+            "shutdown_timeout",
+            self.shutdown_timeout,
+            Duration::ZERO,
+            Retry::MAX_WAIT,
+        )?;
+        config::check("dead_event_limit", self.dead_event_limit, 0, MAX_EVENTS)?;
+        config::check(
+            "dead_letter_limit",
+            self.dead_letter_limit,
+            0,
+            DeadLetterQueue::MAX_LIMIT,
+        )?;
+        config::check("headroom", self.headroom, 0, MAX_EVENTS)?;
+        config::check("max_cascade", self.max_cascade, 0, MAX_EVENTS)?;
+        config::check(
+            "alert_queue_above",
+            self.alert_queue_above.unwrap_or(0),
+            0,
+            MAX_EVENTS,
+        )?;
+        match self.alert_after {
+            Some(after) => check_period("alert_after", after),
+            None if self.alert_queue_above.is_some() => Err(ConfigError::new(
+                "alert_queue_above",
+                "it needs `alert_after` too, such as \"5s\"",
+            )),
+            None => Ok(()),
+        }
+    }
+}
+
+pub(super) fn check_period(key: &str, period: Duration) -> Result<(), ConfigError> {
+    config::check(key, period, Duration::from_millis(1), Retry::MAX_WAIT)
+}
+
+pub(super) fn check_queue(capacity: usize, shape: Shape) -> Result<(), ConfigError> {
+    if let Shape::Sharded(shards) = shape {
+        Layout::check_workers(shards)?;
+    }
+    let most = if matches!(shape, Shape::Ring(_)) {
+        MAX_RING
+    } else {
+        MAX_EVENTS
+    };
+    config::check("capacity", capacity, 1, most)
+}
+
+#[cfg(feature = "serde")]
+mod reading {
+    use serde::de::MapAccess;
+
+    use super::*;
+    use crate::config::{Table, Value};
+
+    impl<'de> serde::Deserialize<'de> for BusConfig {
+        fn deserialize<D: serde::Deserializer<'de>>(source: D) -> Result<Self, D::Error> {
+            config::deserialize(source)
+        }
+    }
+
+    macro_rules! keys {
+        (|$value:ident| $($key:ident = $read:expr;)+) => {
+            const KEYS: &'static [&'static str] = &[$(stringify!($key)),+];
+
+            fn read<'de, M: MapAccess<'de>>(&mut self, key: &'static str, map: &mut M) -> Result<(), M::Error> {
+                Value::read(key, map, |$value| {
+                    $(if key == stringify!($key) {
+                        self.$key = $read;
+                    })+
+                    Ok(())
+                })
+            }
+        };
+    }
+
+    impl Table for BusConfig {
+        const NAME: &'static str = "BusConfig";
+
+        keys! { |value|
+            dispatcher = value.choice(&[
+                ("sync", DispatcherKind::Sync),
+                ("per_handler", DispatcherKind::PerHandler),
+                ("sharded", DispatcherKind::Sharded),
+                ("pool", DispatcherKind::Pool),
+                ("ring", DispatcherKind::Ring),
+            ])?;
+            workers = value.number(1, Layout::MAX_WORKERS)?;
+            capacity = value.number(1, MAX_EVENTS)?;
+            overflow = value.choice(&[
+                ("block", Overflow::Block),
+                ("reject", Overflow::Reject),
+                ("drop_newest", Overflow::DropNewest),
+                ("drop_oldest", Overflow::DropOldest),
+                ("caller_runs", Overflow::CallerRuns),
+            ])?;
+            wait = value.choice(&[("park", Wait::Park), ("yield", Wait::Yield), ("spin", Wait::Spin)])?;
+            attempts = value.number(1, Retry::MAX_ATTEMPTS)?;
+            backoff = value.duration()?;
+            max_backoff = value.duration()?;
+            shutdown_timeout = value.duration()?;
+            dead_event_limit = value.number(0, MAX_EVENTS)?;
+            dead_letter_limit = value.number(0, DeadLetterQueue::MAX_LIMIT)?;
+            headroom = value.number(0, MAX_EVENTS)?;
+            max_cascade = value.number(0, MAX_EVENTS)?;
+            alert_after = Some(value.duration()?);
+            alert_queue_above = Some(value.number(0, MAX_EVENTS)?);
+        }
+
+        fn validate(&self) -> Result<(), ConfigError> {
+            self.check(self.named_dispatcher().layout().shape)
+        }
+    }
+}

@@ -1,0 +1,158 @@
+//! Running handlers on the publisher's thread. Nested publishes wait their turn, so the stack stays flat.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use super::core::Core;
+use crate::delivery::{Attempt, Count, Local, Member, Stamp};
+use crate::dispatch::queue::Epoch;
+use crate::event::{Cause, Parcel, View};
+use crate::sync::{Mutex, ThreadLocal};
+use crate::wait;
+
+/// Each thread's nested publishes. The lock is never contended.
+pub(super) type Cascades = ThreadLocal<Mutex<VecDeque<Deferred>>>;
+
+/// The most nested publishes that a thread keeps space for between cascades.
+const KEPT_SPACE: usize = 1024;
+
+pub(super) struct Deferred {
+    parcel: Parcel,
+    members: Arc<[Member]>,
+    cause: Cause,
+    /// The nested publish has returned, so a flush must wait for it.
+    epoch: Arc<Epoch>,
+}
+
+/// Marks the thread as running inline handlers.
+pub(super) struct Frame<'a>(&'a Local);
+
+impl<'a> Frame<'a> {
+    #[inline(always)]
+    pub(super) fn enter(local: &'a Local) -> Self {
+        local.inline.store(true, Relaxed);
+        local.activity.begin(Stamp::now());
+        Self(local)
+    }
+
+    /// Calls `members` until one needs more than that. Returns which, and its attempt.
+    #[inline(always)]
+    pub(super) fn call_plainly(
+        &self,
+        view: &View<'_>,
+        members: &[Member],
+    ) -> Option<(usize, Attempt)> {
+        for (index, member) in members.iter().enumerate() {
+            self.0.activity.call(member.id);
+            match member.call(view) {
+                Attempt::Done => self.0.add(Count::Delivered, 1),
+                Attempt::Skipped => member.subscriber().count(Count::Skipped, 1),
+                first => return Some((index, first)),
+            }
+        }
+        None
+    }
+
+    /// Delivers to every member. `first` is the first one's first attempt, if that has been made.
+    pub(super) fn deliver(
+        &self,
+        parcel: &Parcel,
+        mut members: &[Member],
+        mut first: Option<Attempt>,
+    ) {
+        loop {
+            if first.is_none() && parcel.envelope().is_none() {
+                let Some((index, attempt)) = self.call_plainly(&parcel.view(), members) else {
+                    return;
+                };
+                (members, first) = (&members[index..], Some(attempt));
+            }
+            let Some((member, rest)) = members.split_first() else {
+                return;
+            };
+            self.0.activity.call(member.id);
+            wait::block_on(member.deliver(parcel, first.take()));
+            members = rest;
+        }
+    }
+
+    /// Runs what the handlers published, and leaves.
+    #[inline(always)]
+    pub(super) fn finish(self, core: &Core) {
+        if self.0.cascade.load(Relaxed) != 0 {
+            self.run_cascade(core);
+        }
+    }
+
+    #[cold]
+    fn run_cascade(&self, core: &Core) {
+        let (local, cascade) = (self.0, core.cascades.get_or_default());
+        let next = || cascade.lock().pop_front();
+        while let Some(Deferred {
+            parcel,
+            members,
+            cause,
+            epoch,
+        }) = next()
+        {
+            local.because(cause, || {
+                local.set_epoch(epoch.id);
+                local.activity.begin(Stamp::now());
+                self.deliver(&parcel, &members, None);
+                drop((parcel, members));
+            });
+        }
+        cascade.lock().shrink_to(KEPT_SPACE);
+        local.cascade.store(0, Relaxed);
+    }
+}
+
+impl Drop for Frame<'_> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        self.0.activity.rest();
+        self.0.inline.store(false, Relaxed);
+    }
+}
+
+impl Core {
+    /// Whether one more nested publish would pass the limit.
+    pub(super) fn cascade_is_full(&self, local: &Local) -> bool {
+        local.inline.load(Relaxed) && local.cascade.load(Relaxed) >= self.config.max_cascade as u64
+    }
+
+    /// Delivers one publish to each list and then drops `litter`: now or, inside an inline handler,
+    /// after the current event.
+    pub(super) fn run_inline(
+        &self,
+        local: &Local,
+        parcel: Parcel,
+        lists: &[&Arc<[Member]>],
+        litter: Option<Parcel>,
+    ) {
+        if !local.inline.load(Relaxed) {
+            let frame = Frame::enter(local);
+            lists
+                .iter()
+                .for_each(|members| frame.deliver(&parcel, members, None));
+            drop((parcel, litter));
+            return frame.finish(self);
+        }
+        local
+            .cascade
+            .store(local.cascade.load(Relaxed) + 1, Relaxed);
+        let (cause, epoch) = (local.cause(), self.epochs.hold(local.epoch()));
+        let deliveries = lists
+            .iter()
+            .map(|&members| (parcel.clone(), members.clone()));
+        let work = deliveries.chain(litter.map(|litter| (litter, Arc::default())));
+        let work = work.map(|(parcel, members)| Deferred {
+            parcel,
+            members,
+            cause,
+            epoch: epoch.clone(),
+        });
+        self.cascades.get_or_default().lock().extend(work);
+    }
+}

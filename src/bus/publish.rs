@@ -1,0 +1,368 @@
+//! The path of a publish: `offer` tries once and never waits, and `persist` waits between offers.
+
+use std::any::TypeId;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use arc_swap::Guard;
+use smallvec::SmallVec;
+use tracing::{Level, Span};
+
+use super::core::Core;
+use super::index;
+use super::inline::Frame;
+use super::registry::{Path, Phase, Plan, Route};
+use super::{PublishError, PublishErrorKind};
+use crate::delivery::{Count, Local, RedeliverError};
+use crate::dispatch::queue::{Manner, Overflow, Refusal, Reservation, Stall, Target};
+use crate::event::{Cause, DeadEvent, Envelope, Event, Kind, Parcel, View};
+use crate::{unwind, wait};
+
+/// An event as the caller holds it: by value, or boxed.
+pub(super) trait Cargo: Sized {
+    type Event: Event + ?Sized;
+
+    fn event(&self) -> &Self::Event;
+    fn into_arc(self) -> Arc<dyn Event>;
+
+    fn pack(self, kind: &'static Kind) -> Parcel {
+        Parcel::enveloped(Envelope::new(self.into_arc()), kind)
+    }
+}
+
+impl<E: Event> Cargo for E {
+    type Event = E;
+
+    #[inline(always)]
+    fn event(&self) -> &E {
+        self
+    }
+
+    fn into_arc(self) -> Arc<dyn Event> {
+        Arc::new(self)
+    }
+
+    #[inline(always)]
+    fn pack(self, kind: &'static Kind) -> Parcel {
+        Parcel::new(self, kind)
+    }
+}
+
+impl Cargo for Box<dyn Event> {
+    type Event = dyn Event;
+
+    fn event(&self) -> &dyn Event {
+        &**self
+    }
+
+    fn into_arc(self) -> Arc<dyn Event> {
+        self.into()
+    }
+}
+
+/// How long a publish waits for room.
+#[derive(Clone, Copy)]
+pub(super) enum Patience {
+    None,
+    For(Duration),
+    Forever,
+    /// For ever, without blocking the thread.
+    Async,
+}
+
+/// What sets an offer apart from the usual one.
+#[derive(Default)]
+struct Terms {
+    /// Lanes whose headroom it may use.
+    overdrawn: SmallVec<[u64; 2]>,
+    except: Option<u64>,
+}
+
+enum Declined {
+    Finally(PublishErrorKind),
+    ByQueue(Refusal),
+}
+
+/// The span that the publisher is in, if a collector wants handler spans.
+#[inline(always)]
+fn publishers_span() -> Option<Span> {
+    tracing::span_enabled!(target: "typebus", Level::INFO)
+        .then(Span::current)
+        .filter(|span| !span.is_disabled())
+}
+
+/// What chooses the event's shard, if `needed`. `key` is called regardless, so that its effects do
+/// not depend on the dispatcher.
+#[inline(always)]
+fn shard_hash<E: Event + ?Sized>(event: &E, needed: bool) -> u32 {
+    match event.key() {
+        _ if !needed => 0,
+        Some(key) => key.murmur2(),
+        None => index::bits(event.__typebus_id()) as u32,
+    }
+}
+
+impl Core {
+    #[inline(always)]
+    pub(super) fn route<E: Event>(&self) -> &Arc<Route> {
+        self.registry.route(TypeId::of::<E>(), Kind::of::<E>)
+    }
+
+    pub(super) fn route_of(&self, event: &dyn Event) -> &Arc<Route> {
+        self.registry
+            .route(event.__typebus_id(), || event.__typebus_kind())
+    }
+
+    #[inline(always)]
+    pub(super) fn publish<C: Cargo>(
+        &self,
+        route: &Route,
+        cargo: C,
+        patience: Patience,
+    ) -> Result<(), PublishError<C>> {
+        match self.offer_plainly(route, cargo) {
+            Ok(()) => Ok(()),
+            Err(cargo) => self.publish_slowly(route, cargo, patience),
+        }
+    }
+
+    #[inline(never)]
+    fn publish_slowly<C: Cargo>(
+        &self,
+        route: &Route,
+        cargo: C,
+        patience: Patience,
+    ) -> Result<(), PublishError<C>> {
+        let terms = Terms::default();
+        match self.offer(route, cargo, &terms) {
+            Ok(()) => Ok(()),
+            Err(declined) => wait::block_on(self.persist(route, declined, patience, terms)),
+        }
+    }
+
+    /// Publishes without blocking. Subscriber `except` skips the event.
+    pub(crate) async fn relay<E: Event>(
+        &self,
+        mut event: E,
+        except: Option<u64>,
+    ) -> Result<(), PublishError<E>> {
+        let route = self.route::<E>();
+        if except.is_none() {
+            event = match self.offer_plainly(route, event) {
+                Ok(()) => return Ok(()),
+                Err(event) => event,
+            };
+        }
+        let terms = Terms {
+            except,
+            ..Terms::default()
+        };
+        match self.offer(route, event, &terms) {
+            Ok(()) => Ok(()),
+            Err(declined) => self.persist(route, declined, Patience::Async, terms).await,
+        }
+    }
+
+    /// The two usual cases: only inline handlers, or only one lane with room. Others get `Err`.
+    #[inline(always)]
+    fn offer_plainly<C: Cargo>(&self, route: &Route, cargo: C) -> Result<(), C> {
+        let plan = route.plan.load();
+        let Some(plan) = plan.as_deref().filter(|plan| plan.path != Path::General) else {
+            return Err(cargo);
+        };
+        let local = self.hub.local();
+        if publishers_span().is_some() {
+            return Err(cargo);
+        }
+        if plan.path == Path::OneTarget {
+            if local.cause() != Cause::NONE {
+                return Err(cargo);
+            }
+            let stop = plan.targets[0].stop(shard_hash(cargo.event(), plan.keyed));
+            let epoch = self.epochs.resolve(local.epoch());
+            let deliveries = stop.offer(epoch, cargo, |cargo| cargo.pack(route.kind))?;
+            local.add(Count::Published, 1);
+            local.add(Count::Accepted, deliveries);
+            return Ok(());
+        }
+        if local.inline.load(Relaxed) {
+            return Err(cargo);
+        }
+        shard_hash(cargo.event(), false);
+        local.add(Count::Published, 1);
+        local.add(Count::Accepted, plan.inline.len() as u64);
+        let frame = Frame::enter(local);
+        // The event stays on the stack unless a dead letter may need it.
+        match frame.call_plainly(&View::new(cargo.event(), route.kind), &plan.inline) {
+            None => unwind::discard(cargo),
+            Some((index, first)) => {
+                frame.deliver(&cargo.pack(route.kind), &plan.inline[index..], Some(first))
+            }
+        }
+        frame.finish(self);
+        Ok(())
+    }
+
+    /// Tries once, in any case. It holds nothing when it returns.
+    fn offer<C: Cargo>(&self, route: &Route, cargo: C, terms: &Terms) -> Result<(), (C, Declined)> {
+        let mut plan = route.plan.load();
+        if plan.is_none() {
+            plan = Guard::from_inner(Some(self.registry.plan(route)));
+        }
+        let Some(plan) = plan.as_deref() else {
+            return Err((cargo, Declined::ByQueue(Refusal::Stale)));
+        };
+        let local = self.hub.local();
+        if !admits(plan.phase, local) {
+            return Err((cargo, Declined::Finally(PublishErrorKind::Closed)));
+        }
+        if plan.may_run_inline && self.cascade_is_full(local) {
+            return Err((cargo, Declined::Finally(PublishErrorKind::CascadeLimit)));
+        }
+        let (hash, span) = (shard_hash(cargo.event(), plan.keyed), publishers_span());
+        let reservation = match Reservation::new(&plan.targets, hash, &terms.overdrawn) {
+            Ok(reservation) => reservation,
+            Err(refusal) => return Err((cargo, Declined::ByQueue(refusal))),
+        };
+        let parcel = if plan.shares
+            || span.is_some()
+            || local.cause() != Cause::NONE
+            || terms.except.is_some()
+        {
+            let mut envelope = Envelope::new(cargo.into_arc());
+            envelope.span = span.unwrap_or_else(Span::none);
+            (envelope.cause, envelope.except) = (local.cause(), terms.except);
+            Parcel::enveloped(envelope, route.kind)
+        } else {
+            cargo.pack(route.kind)
+        };
+        self.hand_over(route, plan, local, reservation, parcel);
+        Ok(())
+    }
+
+    fn hand_over<'a>(
+        &self,
+        route: &Route,
+        plan: &'a Plan,
+        local: &Local,
+        reservation: Reservation<'a>,
+        parcel: Parcel,
+    ) {
+        let epoch = self.epochs.resolve(local.epoch());
+        local.add(Count::Published, 1);
+        let mut lists: SmallVec<[_; 2]> = SmallVec::new();
+        if plan.may_run_inline {
+            lists.extend(Some(&plan.inline).filter(|inline| !plan.heard || !inline.is_empty()));
+            lists.extend(reservation.callees());
+        }
+        if lists.is_empty() {
+            return local.add(Count::Accepted, reservation.commit(parcel, epoch));
+        }
+        let inline: usize = lists.iter().map(|members| members.len()).sum();
+        local.add(Count::Accepted, inline as u64);
+        let dead = parcel
+            .envelope()
+            .filter(|_| !plan.heard)
+            .map(Envelope::as_dead_event);
+        // Before any worker can hear of it, so that a subscriber of dead events finds it in the queue.
+        let evicted = dead.and_then(|dead| {
+            local.add(Count::DeadEvents, 1);
+            self.dead_events.push(dead.clone())
+        });
+        local.add(Count::Accepted, reservation.commit(parcel.clone(), epoch));
+        if dead.is_some()
+            && !route.logged_as_dead.load(Relaxed)
+            && !route.logged_as_dead.swap(true, Relaxed)
+        {
+            unwind::contain("logging a dead event", || {
+                let event = parcel.view().event().event_name();
+                tracing::warn!(target: "typebus", ?event, "nobody has subscribed to this type; further ones are only counted");
+            });
+        }
+        let litter = evicted.map(|dead| Parcel::new(dead, Kind::of::<DeadEvent>()));
+        self.run_inline(local, parcel, &lists, litter);
+    }
+
+    /// Offers again and again, waiting where it may, until the event is in or refused for good.
+    async fn persist<C: Cargo>(
+        &self,
+        route: &Route,
+        (mut cargo, mut declined): (C, Declined),
+        patience: Patience,
+        mut terms: Terms,
+    ) -> Result<(), PublishError<C>> {
+        let (manner, deadline) = match patience {
+            Patience::None => (None, None),
+            Patience::For(timeout) => {
+                (Some(Manner::BlockingUntilDeadline), wait::deadline(timeout))
+            }
+            Patience::Forever => (Some(Manner::Blocking), None),
+            Patience::Async => (Some(Manner::Async), None),
+        };
+        let kind = loop {
+            match declined {
+                Declined::Finally(kind) => break kind,
+                Declined::ByQueue(Refusal::Stale) => {}
+                Declined::ByQueue(Refusal::Full(lane)) => {
+                    let waits = lane.settings.overflow == Overflow::Block
+                        && !terms.overdrawn.contains(&lane.id);
+                    let Some(manner) = manner.filter(|_| waits) else {
+                        break PublishErrorKind::Full;
+                    };
+                    match lane.stall(manner) {
+                        Stall::Over => {}
+                        Stall::Overdraw => terms.overdrawn.push(lane.id),
+                        // Shutdown notifies every lane after it opens this latch.
+                        Stall::Wait(..)
+                            if self.registry.draining.is_open()
+                                && !self.hub.local().is_inside() => {}
+                        Stall::Wait(room, _edge) => {
+                            terms.overdrawn.clear();
+                            let late = deadline
+                                .is_some_and(|deadline| std::time::Instant::now() >= deadline);
+                            if late || wait::until(deadline, room).await.is_none() {
+                                break PublishErrorKind::Timeout;
+                            }
+                        }
+                    }
+                }
+            }
+            (cargo, declined) = match self.offer(route, cargo, &terms) {
+                Ok(()) => return Ok(()),
+                Err(again) => again,
+            };
+        };
+        Err(PublishError::new(kind, cargo))
+    }
+
+    /// Gives a dead letter's event to its subscriber alone.
+    pub(super) fn redeliver(&self, subscriber: u64, parcel: Parcel) -> Result<(), RedeliverError> {
+        let local = self.hub.local();
+        let listing = self
+            .registry
+            .listing(subscriber)
+            .ok_or(RedeliverError::Closed)?;
+        let member = self
+            .registry
+            .member(&listing)
+            .filter(|(_, phase)| admits(*phase, local));
+        let members = Arc::from([member.ok_or(RedeliverError::Closed)?.0]);
+        let lanes = listing.group.lanes.len();
+        let shard = Target::shard(shard_hash(parcel.view().event(), lanes > 1), lanes);
+        if let Some((lane, cursor)) = listing.cursors().nth(shard) {
+            return lane.resend(cursor, &parcel, listing.group.roster(&members).as_ref());
+        }
+        if self.cascade_is_full(local) {
+            return Err(RedeliverError::Full);
+        }
+        local.add(Count::Accepted, 1);
+        self.run_inline(local, parcel, &[&members], None);
+        Ok(())
+    }
+}
+
+#[inline]
+fn admits(phase: Phase, local: &Local) -> bool {
+    phase == Phase::Open || (phase == Phase::Draining && local.is_inside())
+}

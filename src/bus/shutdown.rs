@@ -1,0 +1,163 @@
+//! Waiting for work to finish: flush, and the steps of a shutdown.
+
+use std::pin::pin;
+use std::sync::Arc;
+use std::task::{Context, Waker};
+use std::time::{Duration, Instant};
+
+use super::core::Core;
+use super::registry::Phase;
+use crate::delivery::WaitError;
+use crate::sync::thread;
+use crate::wait;
+
+impl Core {
+    /// Refuses a wait that needs the caller to go on: its handler, or if it `blocks`, its thread.
+    fn may_wait(&self, blocks: bool) -> Result<(), WaitError> {
+        let needed = || {
+            self.registry
+                .groups()
+                .iter()
+                .any(|group| group.needs_current_thread())
+        };
+        match self.hub.local().is_inside() || (blocks && needed()) {
+            true => Err(WaitError::WouldDeadlock),
+            false => Ok(()),
+        }
+    }
+
+    /// Ready when all that is published by now, and what follows from it, is finished with. It is
+    /// false if a shutdown has dropped a backlog instead.
+    pub(crate) async fn settled(&self) -> bool {
+        let epoch = self.epochs.advance();
+        for group in self.registry.groups() {
+            group.lanes.iter().for_each(|lane| lane.release_epoch());
+        }
+        self.epochs.past(epoch).await;
+        !self.halted.is_open()
+    }
+
+    pub(super) async fn flush(&self, timeout: Duration, blocks: bool) -> Result<(), WaitError> {
+        self.may_wait(blocks)?;
+        let settled = wait::until(wait::deadline(timeout), self.settled()).await;
+        settled.map(drop).ok_or_else(|| self.timed_out())
+    }
+
+    fn timed_out(&self) -> WaitError {
+        let listings = self.registry.listings();
+        let receivers = listings
+            .iter()
+            .filter(|listing| listing.dispatcher.is_none());
+        let unread: u64 = receivers.map(|listing| listing.queued()).sum();
+        WaitError::Timeout {
+            left: self.hub.stats().queued.saturating_sub(unread),
+        }
+    }
+
+    pub(super) async fn shutdown(
+        self: &Arc<Self>,
+        timeout: Duration,
+        blocks: bool,
+    ) -> Result<(), WaitError> {
+        let deadline = wait::deadline(timeout);
+        self.begin_shutdown();
+        if let Err(refused) = self.may_wait(blocks) {
+            let mut kept = self.kept_deadline.lock();
+            let is_sooner = kept
+                .is_none_or(|kept| deadline.is_some_and(|new| kept.is_none_or(|kept| new < kept)));
+            if is_sooner {
+                *kept = Some(deadline);
+                drop(kept);
+                self.wind_down_unattended(deadline, |_| {});
+            }
+            return Err(refused);
+        }
+        self.wind_down(deadline).await?;
+        if blocks {
+            self.crew.join();
+        }
+        Ok(())
+    }
+
+    /// What dropping the last handle does.
+    pub(super) fn abandon(self: &Arc<Self>) {
+        // The dead queues and the hook may hold handles of this bus, and nobody can read them now.
+        let clear = |core: &Self| {
+            core.hub.discard(core.dead_events.drain());
+            core.hub.clear();
+        };
+        let timeout = self.config.shutdown_timeout;
+        if self.may_wait(true).is_err() {
+            self.begin_shutdown();
+            return self.wind_down_unattended(wait::deadline(timeout), clear);
+        }
+        let _logged = wait::block_on(self.shutdown(timeout, true));
+        clear(self);
+    }
+
+    fn begin_shutdown(&self) {
+        self.registry.enter(Phase::Draining);
+        for group in self.registry.groups() {
+            group.lanes.iter().for_each(|lane| lane.room.notify());
+        }
+    }
+
+    async fn wind_down(&self, deadline: Option<Instant>) -> Result<(), WaitError> {
+        wait::until(deadline, self.drain())
+            .await
+            .ok_or_else(|| self.halt())
+    }
+
+    /// Winds down for a caller that cannot wait: here if there is nothing to wait for, else on a thread.
+    fn wind_down_unattended(self: &Arc<Self>, deadline: Option<Instant>, then: fn(&Self)) {
+        if pin!(self.drain())
+            .poll(&mut Context::from_waker(Waker::noop()))
+            .is_ready()
+        {
+            return then(self);
+        }
+        let core = self.clone();
+        let keeper = thread::Builder::new()
+            .name("typebus shutdown".into())
+            .spawn(move || {
+                let _logged = wait::block_on(core.wind_down(deadline));
+                then(&core);
+            });
+        if keeper.is_err() {
+            self.halt();
+            then(self);
+        }
+    }
+
+    /// Every step can be taken again, and by several callers at once.
+    async fn drain(&self) {
+        self.registry.outside_publishes_done.opened().await;
+        self.settled().await;
+        self.close();
+        self.registry.handlers_released.opened().await;
+        self.crew.finished().await;
+    }
+
+    fn close(&self) {
+        self.registry.enter(Phase::Closed);
+        self.registry
+            .listings()
+            .iter()
+            .for_each(|listing| self.registry.cancel(listing));
+    }
+
+    /// Gives up on the backlog. A receiver keeps its own.
+    fn halt(&self) -> WaitError {
+        let error = self.timed_out();
+        self.halted.open();
+        let mut handlers = self.registry.listings();
+        handlers.retain(|listing| listing.dispatcher.is_some());
+        handlers
+            .iter()
+            .for_each(|listing| listing.subscriber.aborted.open());
+        self.close();
+        handlers.iter().for_each(|listing| listing.discard());
+        tracing::warn!(target: "typebus", %error, "shutdown missed its deadline, and dropped the backlog");
+        error
+    }
+}

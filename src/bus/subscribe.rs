@@ -1,0 +1,533 @@
+use std::any::{TypeId, type_name};
+use std::fmt;
+use std::panic::Location;
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use super::config::check_queue;
+use super::core::Core;
+use super::registry::{Listing, Placement};
+use super::{Receiver, SubscribeError};
+use crate::config::ConfigError;
+#[cfg(feature = "tokio")]
+use crate::delivery::AsyncHandler;
+use crate::delivery::{
+    self, Attempt, Callee, Control, Filter, Handler, HandlerMut, HandlerOnce, Identity, Member,
+    Outcome, RedeliverError, Retry, Subscriber, Subscription,
+};
+use crate::dispatch::queue::{Overflow, Reader, Settings};
+use crate::dispatch::{Dispatcher, Layout, Shape, Wait, Worker};
+use crate::event::{Event, View};
+use crate::sync::Mutex;
+
+/// A subscription to `E` with settings of its own, from [`EventBus::on`](crate::EventBus::on).
+///
+/// ```
+/// use std::time::Duration;
+/// use typebus::{EventBus, Overflow, dispatch::PerHandler};
+///
+/// let bus = EventBus::new();
+/// let _mail = bus
+///     .on::<String>()
+///     .name("mail")
+///     .dispatcher(PerHandler)
+///     .overflow(Overflow::DropOldest)
+///     .attempts(3)
+///     .backoff(Duration::from_millis(50))
+///     .filter(|text| !text.is_empty())
+///     .subscribe(|text| println!("{text}"))?;
+/// # Ok::<(), anyhow::Error>(())
+/// ```
+///
+/// What is not set is as in the bus's [`BusConfig`](crate::BusConfig), which also gives the limits.
+/// Each call that subscribes fails with a [`SubscribeError`] if a setting cannot be used, if the bus
+/// is shut down, or if a worker cannot start.
+#[must_use = "call `.subscribe(handler)`"]
+pub struct SubscriptionBuilder<E: ?Sized> {
+    core: Arc<Core>,
+    identity: Identity,
+    retry: Retry,
+    dispatcher: Option<Arc<dyn Dispatcher>>,
+    queue: Settings,
+    apart: bool,
+    priority: i32,
+    concurrency: Option<usize>,
+    filter: Option<Filter<E>>,
+}
+
+/// How a subscriber takes its events.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Form {
+    Fn,
+    FnMut,
+    #[cfg_attr(not(feature = "tokio"), expect(dead_code))]
+    Async,
+    Receiver,
+}
+
+impl<E: Event + ?Sized> SubscriptionBuilder<E> {
+    #[track_caller]
+    pub(super) fn new(core: &Arc<Core>) -> Self {
+        Self {
+            core: core.clone(),
+            identity: Identity {
+                name: None,
+                hears: type_name::<E>().into(),
+                site: Location::caller(),
+            },
+            retry: core.config.retry(),
+            dispatcher: None,
+            queue: core.config.queue(),
+            apart: false,
+            priority: 0,
+            concurrency: None,
+            filter: None,
+        }
+    }
+
+    /// Names the subscriber in logs, dead letters and metrics, in 1 to 4,096 bytes.
+    ///
+    /// The default is the file and line that subscribed.
+    pub fn name(mut self, name: impl Into<String>) -> Self {
+        self.identity.name = Some(name.into());
+        self
+    }
+
+    /// Tries for each delivery, the first included. Later events wait, so order holds.
+    pub fn attempts(mut self, attempts: u32) -> Self {
+        self.retry.attempts = attempts;
+        self
+    }
+
+    /// The wait before the second try. It doubles up to `max_backoff`.
+    pub fn backoff(mut self, backoff: Duration) -> Self {
+        self.retry.backoff = backoff;
+        self
+    }
+
+    /// The longest wait between two tries.
+    pub fn max_backoff(mut self, max_backoff: Duration) -> Self {
+        self.retry.max_backoff = max_backoff;
+        self
+    }
+
+    /// Runs this handler on another dispatcher than the bus's.
+    ///
+    /// Subscriptions that are given clones of one dispatcher, or of one `Arc`, share its queues.
+    pub fn dispatcher(mut self, dispatcher: impl Dispatcher) -> Self {
+        self.dispatcher = Some(Arc::new(dispatcher));
+        self
+    }
+
+    /// Gives it queues of its own, of this size. An inline handler has no queue.
+    pub fn capacity(mut self, capacity: usize) -> Self {
+        (self.queue.capacity, self.apart) = (capacity, true);
+        self
+    }
+
+    /// Gives it queues of its own, with this policy. An inline handler has no queue.
+    pub fn overflow(mut self, overflow: Overflow) -> Self {
+        (self.queue.overflow, self.apart) = (overflow, true);
+        self
+    }
+
+    /// Among handlers that share a thread, inline or on a shard, the highest runs first. Default: 0.
+    pub fn priority(mut self, priority: i32) -> Self {
+        self.priority = priority;
+        self
+    }
+
+    /// Skips the events that `keep` turns down. With several filters, all must keep an event.
+    ///
+    /// A filter runs where the handler would, so a skipped event still passes through the queue.
+    pub fn filter(mut self, keep: impl Fn(&E) -> bool + Send + Sync + 'static) -> Self {
+        self.filter = Some(match self.filter.take() {
+            Some(earlier) => Box::new(move |event| earlier(event) && keep(event)),
+            None => Box::new(keep),
+        });
+        self
+    }
+
+    /// Fails an async handler's attempt, and drops its future, after this long.
+    #[cfg(feature = "tokio")]
+    pub fn timeout(mut self, timeout: Duration) -> Self {
+        self.retry.timeout = Some(timeout);
+        self
+    }
+
+    /// Lets an async handler work on up to `calls` events at a time (1 to 4,096), in order for each key.
+    ///
+    /// Keys are spread over that many queues of its own. Keyless events of one type share one.
+    #[cfg(feature = "tokio")]
+    pub fn concurrency(mut self, calls: usize) -> Self {
+        (self.concurrency, self.apart) = (Some(calls), true);
+        self
+    }
+
+    /// Subscribes a function or closure.
+    ///
+    /// # Errors
+    /// See [`SubscriptionBuilder`].
+    pub fn subscribe(self, handler: impl Handler<E>) -> Result<Subscription, SubscribeError> {
+        self.finish(Form::Fn, |_| {
+            move |event: &E, _: &View<'_>| Attempt::call(|| handler(event))
+        })
+    }
+
+    /// Subscribes a closure that changes its own state. It is never called twice at once.
+    ///
+    /// # Errors
+    /// See [`SubscriptionBuilder`].
+    pub fn subscribe_mut(
+        self,
+        mut handler: impl HandlerMut<E>,
+    ) -> Result<Subscription, SubscribeError> {
+        let handler = delivery::exclusive(move |event: &E| Attempt::call(|| handler(event)));
+        self.finish(Form::FnMut, |_| {
+            move |event: &E, _: &View<'_>| handler(event)
+        })
+    }
+
+    /// Subscribes a closure to one event, with one attempt, and then cancels.
+    ///
+    /// # Errors
+    /// See [`SubscriptionBuilder`].
+    pub fn subscribe_once(
+        self,
+        handler: impl HandlerOnce<E>,
+    ) -> Result<Subscription, SubscribeError> {
+        let handler = Mutex::new(Some(handler));
+        self.attempts(1).finish(Form::Fn, |own| {
+            move |event: &E, _: &View<'_>| {
+                let Some(handler) = handler.lock().take() else {
+                    return Attempt::Skipped;
+                };
+                own.cancel();
+                Attempt::call(|| handler(event))
+            }
+        })
+    }
+
+    /// Subscribes on behalf of `owner` without keeping it alive. The first event after it has gone
+    /// is skipped, and cancels the subscription.
+    ///
+    /// # Errors
+    /// See [`SubscriptionBuilder`].
+    pub fn subscribe_weak<T: Send + Sync + ?Sized + 'static, O: Outcome>(
+        self,
+        owner: &Arc<T>,
+        handler: impl Fn(&T, &E) -> O + Send + Sync + 'static,
+    ) -> Result<Subscription, SubscribeError> {
+        let owner = Arc::downgrade(owner);
+        self.finish(Form::Fn, |own| {
+            move |event: &E, _: &View<'_>| {
+                let Some(owner) = owner.upgrade() else {
+                    own.cancel();
+                    return Attempt::Skipped;
+                };
+                let attempt = Attempt::call(|| handler(&owner, event));
+                crate::unwind::discard(owner);
+                attempt
+            }
+        })
+    }
+
+    /// Subscribes an async function or closure, which finishes one event before it starts the next.
+    ///
+    /// It runs on the [`Tokio`](crate::dispatch::Tokio) dispatcher that this builder names, or else on
+    /// the current runtime, or else on the bus's dispatcher if that is a `Tokio`.
+    ///
+    /// # Errors
+    /// [`SubscribeError::NoRuntime`] if there is none of those, and see [`SubscriptionBuilder`].
+    #[cfg(feature = "tokio")]
+    pub fn subscribe_async(
+        mut self,
+        handler: impl AsyncHandler<E>,
+    ) -> Result<Subscription, SubscribeError> {
+        use crate::dispatch::{Sharing, Tokio};
+
+        let runtime_of = |dispatcher: &dyn Dispatcher| match dispatcher.layout().sharing {
+            Some(Sharing::Runtime(runtime)) => Some(runtime),
+            _ => None,
+        };
+        if self.dispatcher.as_deref().and_then(runtime_of).is_none() {
+            let of_bus = runtime_of(&*self.core.dispatcher);
+            self.dispatcher = match tokio::runtime::Handle::try_current() {
+                Ok(current) if of_bus != Some(current.id()) => Some(Arc::new(Tokio::new(current))),
+                _ => of_bus.map(|_| None).ok_or(SubscribeError::NoRuntime)?,
+            };
+        }
+        self.finish(Form::Async, |_| {
+            move |_: &E, view: &View<'_>| match delivery::share(view) {
+                Ok(event) => Attempt::start(|| handler(event)),
+                Err(error) => Attempt::Refused(error),
+            }
+        })
+    }
+
+    /// Makes a [`Receiver`], which has a queue of its own and uses no dispatcher.
+    ///
+    /// # Errors
+    /// See [`SubscriptionBuilder`].
+    pub fn receiver(self) -> Result<Receiver<E>, SubscribeError> {
+        let (member, listing, subscription) =
+            self.register(Form::Receiver, |_| |_: &E, _: &View<'_>| Attempt::Done)?;
+        Ok(Receiver::new(Some((member, listing)), subscription))
+    }
+
+    fn finish<H>(
+        self,
+        form: Form,
+        handler: impl FnOnce(Own) -> H,
+    ) -> Result<Subscription, SubscribeError>
+    where
+        H: Fn(&E, &View<'_>) -> Attempt + Send + Sync + 'static,
+    {
+        self.register(form, handler)
+            .map(|(_, _, subscription)| subscription)
+    }
+
+    fn register<H>(
+        self,
+        form: Form,
+        handler: impl FnOnce(Own) -> H,
+    ) -> Result<(Member, Arc<Listing>, Subscription), SubscribeError>
+    where
+        H: Fn(&E, &View<'_>) -> Attempt + Send + Sync + 'static,
+    {
+        let placement = self.placement(form)?;
+        let Self {
+            core,
+            identity,
+            retry,
+            filter,
+            ..
+        } = self;
+        let subscriber = Subscriber::new(&core.hub, identity, retry);
+        let own = Own {
+            core: Arc::downgrade(&core),
+            id: subscriber.id,
+        };
+        let (resender, releaser) = (own.clone(), own.clone());
+        let member = Callee::member(
+            subscriber.clone(),
+            matches!(form, Form::Async | Form::Receiver),
+            filter,
+            handler(own.clone()),
+            move |parcel| {
+                resender
+                    .core
+                    .upgrade()
+                    .ok_or(RedeliverError::Closed)?
+                    .redeliver(resender.id, parcel)
+            },
+            move || {
+                releaser
+                    .core
+                    .upgrade()
+                    .iter()
+                    .for_each(|core| core.registry.release(releaser.id))
+            },
+        );
+        let listing = core.enrol(&member, &placement, &own)?;
+        Ok((
+            member,
+            listing,
+            Subscription::new(subscriber, Arc::new(own)),
+        ))
+    }
+
+    fn placement(&self, form: Form) -> Result<Placement, ConfigError> {
+        self.retry.validate()?;
+        self.identity
+            .name
+            .as_deref()
+            .map(Identity::check_name)
+            .transpose()?;
+        for (key, is_set) in [
+            ("timeout", self.retry.timeout.is_some()),
+            ("concurrency", self.concurrency.is_some()),
+        ] {
+            if is_set && form != Form::Async {
+                return Err(ConfigError::new(
+                    key,
+                    "it applies only to `subscribe_async`",
+                ));
+            }
+        }
+        let dispatcher = self.dispatcher.as_ref().unwrap_or(&self.core.dispatcher);
+        let mut layout = match (form, &self.dispatcher) {
+            (Form::Receiver, _) => Layout::per_subscription(),
+            // Asked through its `Arc`, the bus's dispatcher is known again by its address.
+            (_, None) => dispatcher.layout(),
+            (_, Some(own)) => (**own).layout(),
+        };
+        if let Some(calls) = self.concurrency {
+            crate::config::check("concurrency", calls, 1, Layout::MAX_WORKERS)?;
+            layout.shape = Shape::Sharded(calls);
+        }
+        check_queue(self.queue.capacity, layout.shape)?;
+        let mut queue = self.queue;
+        if queue.overflow == Overflow::CallerRuns && form != Form::Fn {
+            queue.overflow = Overflow::Block;
+        }
+        let dispatcher = (form != Form::Receiver).then(|| dispatcher.clone());
+        Ok(Placement {
+            hears: TypeId::of::<E>(),
+            priority: self.priority,
+            dispatcher,
+            layout,
+            queue,
+            apart: self.apart,
+        })
+    }
+
+    /// For the calls that cannot return an error: on a closed bus, what `already_ended` makes.
+    #[track_caller]
+    pub(super) fn or_ended<T>(
+        self,
+        subscribe: impl FnOnce(Self) -> Result<T, SubscribeError>,
+        already_ended: impl FnOnce(Subscription) -> T,
+    ) -> T {
+        let (core, site) = (self.core.clone(), self.identity.site);
+        match subscribe(self) {
+            Ok(subscribed) => subscribed,
+            Err(SubscribeError::Closed) => {
+                let identity = Identity {
+                    name: None,
+                    hears: type_name::<E>().into(),
+                    site,
+                };
+                let subscriber = Subscriber::new(&core.hub, identity, core.config.retry());
+                subscriber.released.open();
+                already_ended(Subscription::new(
+                    subscriber,
+                    Arc::new(Own {
+                        core: Weak::new(),
+                        id: 0,
+                    }),
+                ))
+            }
+            Err(error) => panic!("{error}"),
+        }
+    }
+}
+
+impl<E: ?Sized> fmt::Debug for SubscriptionBuilder<E> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("SubscriptionBuilder")
+            .field("hears", &self.identity.hears)
+            .finish_non_exhaustive()
+    }
+}
+
+impl Core {
+    /// Lists a member, and then starts the workers that it needs.
+    fn enrol(
+        &self,
+        member: &Member,
+        placement: &Placement,
+        own: &Own,
+    ) -> Result<Arc<Listing>, SubscribeError> {
+        let added = self
+            .registry
+            .add(member, placement, &self.hub, &self.epochs);
+        let (listing, is_new_group) = added.ok_or(SubscribeError::Closed)?;
+        let Some(dispatcher) = placement
+            .dispatcher
+            .as_ref()
+            .filter(|_| is_new_group || listing.cursor.is_some())
+        else {
+            return Ok(listing);
+        };
+        let wait = if let Shape::Ring(wait) = placement.layout.shape {
+            wait
+        } else {
+            Wait::Park
+        };
+        // All are made before any starts, so that a failure drops the rest, which clears up after them.
+        let workers: Vec<_> = (listing.cursors().enumerate())
+            .map(|(shard, (lane, cursor))| {
+                let (own, lane_id, is_shard) = (own.clone(), lane.id, listing.cursor.is_none());
+                let on_abandon = move || own.abandon(is_shard.then_some(lane_id));
+                let job = Reader::new(lane.clone(), cursor.clone(), wait, on_abandon).run();
+                let name = if is_shard {
+                    format!("shard {shard}")
+                } else {
+                    listing.subscriber.name.to_string()
+                };
+                Worker::new(&name, cursor.seat.clone(), &self.crew, job)
+            })
+            .collect();
+        let started = workers
+            .into_iter()
+            .try_for_each(|worker| dispatcher.start(worker));
+        started
+            .inspect_err(|_| own.cancel())
+            .map_err(SubscribeError::Start)?;
+        Ok(listing)
+    }
+}
+
+/// A subscription's way back to its bus.
+#[derive(Clone)]
+struct Own {
+    core: Weak<Core>,
+    id: u64,
+}
+
+impl Own {
+    fn with<R: Default>(&self, action: impl FnOnce(&Core, &Listing) -> R) -> R {
+        let found = self
+            .core
+            .upgrade()
+            .and_then(|core| Some((core.registry.listing(self.id)?, core)));
+        found
+            .map(|(listing, core)| action(&core, &listing))
+            .unwrap_or_default()
+    }
+
+    /// Ends the subscriptions of a worker that was dropped: this one, or all on the lane `shard`.
+    fn abandon(&self, shard: Option<u64>) {
+        let Some(core) = self.core.upgrade() else {
+            return;
+        };
+        let mut served = match shard {
+            Some(lane_id) => {
+                let on_shard = |listing: &Arc<Listing>| {
+                    listing.group.lanes.iter().any(|lane| lane.id == lane_id)
+                };
+                core.registry
+                    .listings()
+                    .into_iter()
+                    .filter(on_shard)
+                    .collect()
+            }
+            None => Vec::from_iter(core.registry.listing(self.id)),
+        };
+        served.retain(|listing| core.registry.member(listing).is_some());
+        for listing in served {
+            core.registry.cancel(&listing);
+            let subscriber = &listing.subscriber.name;
+            tracing::warn!(target: "typebus", ?subscriber, "the dispatcher dropped its worker, so the subscription has ended");
+        }
+    }
+}
+
+impl Control for Own {
+    fn cancel(&self) {
+        self.with(|core, listing| core.registry.cancel(listing));
+    }
+
+    fn discard(&self) {
+        self.with(|_, listing| listing.discard());
+    }
+
+    fn queued(&self) -> u64 {
+        self.with(|_, listing| listing.queued())
+    }
+
+    fn needs_current_thread(&self) -> bool {
+        self.with(|_, listing| listing.group.needs_current_thread())
+    }
+}

@@ -1,0 +1,235 @@
+//! Getting an event into all its queues in one step, or into none.
+
+use std::sync::Arc;
+use std::task::Waker;
+
+use smallvec::SmallVec;
+
+use super::lane::{Drive, State, count_dropped, wake};
+use super::{Lane, Overflow, Roster};
+use crate::delivery::Member;
+use crate::event::Parcel;
+use crate::sync::MutexGuard;
+
+/// A lane, with the roster that one event type has there if it is a shard.
+pub(crate) struct Stop {
+    pub(crate) lane: Arc<Lane>,
+    pub(crate) roster: Option<Arc<Roster>>,
+}
+
+/// A set of lanes of which an event goes to one.
+pub(crate) struct Target {
+    pub(crate) stops: Box<[Stop]>,
+    /// Whom the publisher calls when the lane is full, under `CallerRuns`.
+    pub(crate) callees: Option<Arc<[Member]>>,
+}
+
+pub(crate) enum Refusal {
+    /// A lane has lost its last subscriber since the targets were looked up.
+    Stale,
+    Full(Arc<Lane>),
+}
+
+impl Target {
+    #[inline(always)]
+    pub(crate) fn stop(&self, hash: u32) -> &Stop {
+        &self.stops[Self::shard(hash, self.stops.len())]
+    }
+
+    #[inline(always)]
+    pub(crate) fn shard(hash: u32, shards: usize) -> usize {
+        ((u64::from(hash) * shards as u64) >> 32) as usize
+    }
+}
+
+impl Stop {
+    /// The usual publish: this is the event's only lane, and it has room. Returns the deliveries made.
+    #[inline(always)]
+    pub(crate) fn offer<C>(
+        &self,
+        epoch_id: u64,
+        mut cargo: C,
+        pack: impl Fn(C) -> Parcel,
+    ) -> Result<u64, C> {
+        let lane = &*self.lane;
+        if let Some(ring) = &lane.ring {
+            cargo = match ring.offer(epoch_id, cargo, &pack) {
+                Ok(readers) => return Ok(readers),
+                Err(cargo) => cargo,
+            };
+        }
+        let mut state = lane.lock();
+        if state.log.waiting >= lane.settings.capacity || state.log.live == 0 {
+            return Err(cargo);
+        }
+        let (deliveries, waker) = self.push(&mut state, pack(cargo), epoch_id);
+        if lane.ring.is_some() {
+            self.open_ring(&mut state, epoch_id);
+        }
+        drop(state);
+        if let Some(waker) = waker {
+            wake(waker);
+        }
+        Ok(deliveries)
+    }
+
+    #[inline(always)]
+    fn push(&self, state: &mut State, parcel: Parcel, epoch_id: u64) -> (u64, Option<Waker>) {
+        let (lane, roster) = (&*self.lane, self.roster.as_ref());
+        if state
+            .log
+            .push(parcel, roster, lane.batch_limit(), epoch_id, || {
+                lane.hold(epoch_id)
+            })
+        {
+            lane.announce();
+        }
+        let deliveries = roster.map_or(state.log.live.into(), |roster| roster.members.len() as u64);
+        (deliveries, state.log.begin_relay())
+    }
+
+    fn open_ring(&self, state: &mut State, epoch_id: u64) {
+        let lane = &*self.lane;
+        let (Some(ring), Some(outlet), Drive::Workers(_, epochs)) =
+            (&lane.ring, &mut state.outlet, &lane.drive)
+        else {
+            return;
+        };
+        // A flush starts the next epoch and then takes this lock to let go of the ring's. So the
+        // ring may hold only the current one.
+        if epoch_id != epochs.resolve(0) {
+            return;
+        }
+        if outlet
+            .epoch
+            .get_or_insert_with(|| epochs.hold(epoch_id).branch())
+            .id
+            == epoch_id
+        {
+            ring.open(
+                outlet,
+                lane.settings.capacity - state.log.waiting,
+                state.log.live,
+            );
+        }
+    }
+}
+
+/// Every lane of one publish, locked, and none of them refusing.
+pub(crate) struct Reservation<'a> {
+    held: SmallVec<[Held<'a>; 4]>,
+}
+
+struct Held<'a> {
+    target: &'a Target,
+    stop: &'a Stop,
+    state: MutexGuard<'a, State>,
+    /// The policy that applies, if the lane is full.
+    overflow: Option<Overflow>,
+}
+
+impl<'a> Reservation<'a> {
+    /// `targets` come in the order of their lanes' ids, which is the lock order. The lanes named in
+    /// `overdrawn` may use their headroom.
+    #[inline]
+    pub(crate) fn new(
+        targets: &'a [Target],
+        hash: u32,
+        overdrawn: &[u64],
+    ) -> Result<Self, Refusal> {
+        let (mut held, mut blocking) = (SmallVec::new(), None);
+        for target in targets {
+            let stop = target.stop(hash);
+            let (lane, state) = (&stop.lane, stop.lane.lock());
+            if state.log.live == 0 {
+                return Err(Refusal::Stale);
+            }
+            let extra = if overdrawn.contains(&lane.id) {
+                lane.settings.headroom
+            } else {
+                0
+            };
+            let overflow = (state.log.waiting >= lane.settings.capacity + extra)
+                .then_some(lane.settings.overflow);
+            match overflow {
+                // There is no use in waiting for one lane while another refuses.
+                Some(Overflow::Reject) => return Err(Refusal::Full(lane.clone())),
+                Some(Overflow::Block) => blocking = blocking.or(Some(lane)),
+                _ => {}
+            }
+            held.push(Held {
+                target,
+                stop,
+                state,
+                overflow,
+            });
+        }
+        match blocking {
+            Some(lane) => Err(Refusal::Full(lane.clone())),
+            None => Ok(Self { held }),
+        }
+    }
+
+    /// The handlers that the publisher must call itself, because their lanes are full.
+    pub(crate) fn callees(&self) -> impl Iterator<Item = &'a Arc<[Member]>> {
+        let full = self.held.iter().filter(|held| held.overflow.is_some());
+        full.filter_map(|held| held.target.callees.as_ref())
+    }
+
+    /// Queues the event everywhere, and returns the deliveries made, dropped ones included.
+    #[inline]
+    pub(crate) fn commit(mut self, parcel: Parcel, epoch_id: u64) -> u64 {
+        let Some(hub) = self.held.first().map(|held| &held.stop.lane.hub) else {
+            return 0;
+        };
+        let (mut deliveries, last) = (0, self.held.len() - 1);
+        let mut woken = SmallVec::<[Waker; 4]>::new();
+        let mut evicted = SmallVec::<[_; 2]>::new();
+        let mut parcel = Some(parcel);
+        for (
+            index,
+            Held {
+                stop,
+                state,
+                overflow,
+                ..
+            },
+        ) in self.held.iter_mut().enumerate()
+        {
+            if let Some(overflow) = overflow {
+                let member = state
+                    .log
+                    .only_cursor()
+                    .and_then(|cursor| cursor.member.clone());
+                match overflow {
+                    Overflow::DropOldest => evicted.extend(state.log.pop_oldest(|oldest| {
+                        count_dropped(
+                            oldest.roster(0).inspect(|roster| roster.withdraw()),
+                            &member,
+                        );
+                    })),
+                    Overflow::DropNewest => {
+                        deliveries += count_dropped(stop.roster.as_ref(), &member);
+                        continue;
+                    }
+                    _ => continue,
+                }
+            }
+            if let Some(copy) = if index == last {
+                parcel.take()
+            } else {
+                parcel.clone()
+            } {
+                let (made, waker) = stop.push(state, copy, epoch_id);
+                deliveries += made;
+                woken.extend(waker);
+            }
+        }
+        drop(self);
+        woken.into_iter().for_each(wake);
+        if parcel.is_some() || !evicted.is_empty() {
+            hub.discard([(parcel, evicted)]);
+        }
+        deliveries
+    }
+}

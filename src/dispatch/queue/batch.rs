@@ -1,0 +1,119 @@
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use crossbeam::utils::CachePadded;
+
+use super::Epoch;
+use crate::delivery::Member;
+use crate::event::{Cause, Parcel};
+
+/// Who gets one event type on one shard, in calling order, as it was when the event was published.
+pub(crate) struct Roster {
+    pub(crate) members: Arc<[Member]>,
+    /// The open batch that last listed it, and where. Written under the lane's lock, as `entered` is.
+    listed: AtomicU64,
+    entered: AtomicU64,
+    /// Written by the shard's worker alone.
+    finished: CachePadded<AtomicU64>,
+}
+
+impl Roster {
+    pub(crate) fn new(members: Arc<[Member]>) -> Arc<Self> {
+        let (listed, entered) = (AtomicU64::new(u64::MAX), AtomicU64::new(0));
+        Arc::new(Self {
+            members,
+            listed,
+            entered,
+            finished: CachePadded::default(),
+        })
+    }
+
+    /// Events that its members have yet to finish.
+    pub(crate) fn queued(&self) -> u64 {
+        let finished = self.finished.load(Relaxed);
+        self.entered.load(Relaxed).saturating_sub(finished)
+    }
+
+    /// Takes back an event that the worker will never see.
+    pub(super) fn withdraw(&self) {
+        self.entered.store(self.entered.load(Relaxed) - 1, Relaxed);
+    }
+
+    #[inline]
+    pub(super) fn finish(&self) {
+        self.finished
+            .store(self.finished.load(Relaxed) + 1, Relaxed);
+    }
+}
+
+/// Events of one epoch, in order. Fields drop in order, so the epoch outlasts their destructors.
+#[derive(Default)]
+pub(super) struct Batch {
+    pub(super) parcels: VecDeque<Parcel>,
+    /// On a shard, each parcel's place in `rosters`.
+    roster_of: VecDeque<u16>,
+    rosters: Vec<Arc<Roster>>,
+    pub(super) cause: Cause,
+    pub(super) epoch_id: u64,
+    epoch: Option<Arc<Epoch>>,
+}
+
+impl Batch {
+    /// Small enough for `roster_of`, and for a buffer that is worth keeping.
+    pub(super) const MAX_LEN: usize = 1024;
+
+    #[inline(always)]
+    pub(super) fn len(&self) -> usize {
+        self.parcels.len()
+    }
+
+    /// `epoch` may be a later one than was `asked` for, if that has ended meanwhile.
+    pub(super) fn join(&mut self, epoch: Option<Arc<Epoch>>, asked: u64) {
+        self.epoch_id = epoch.as_ref().map_or(asked, |epoch| epoch.id);
+        self.epoch = epoch;
+    }
+
+    /// `number` tells this batch from every other that `roster` has been in.
+    #[inline(always)]
+    pub(super) fn push(&mut self, parcel: Parcel, roster: Option<&Arc<Roster>>, number: u64) {
+        self.parcels.push_back(parcel);
+        let Some(roster) = roster else { return };
+        // A roster is counted once for each batch, not for each event.
+        let mut listed = roster.listed.load(Relaxed);
+        if listed >> 16 != number {
+            listed = number << 16 | self.rosters.len() as u64;
+            roster.listed.store(listed, Relaxed);
+            self.rosters.push(roster.clone());
+        }
+        self.roster_of.push_back(listed as u16);
+        roster
+            .entered
+            .store(roster.entered.load(Relaxed) + 1, Relaxed);
+    }
+
+    #[inline(always)]
+    pub(super) fn roster(&self, index: usize) -> Option<&Arc<Roster>> {
+        self.roster_of
+            .get(index)
+            .map(|&at| &self.rosters[usize::from(at)])
+    }
+
+    pub(super) fn rosters(&self) -> &[Arc<Roster>] {
+        &self.rosters
+    }
+
+    pub(super) fn pop(&mut self) -> Option<Parcel> {
+        self.roster_of.pop_front();
+        self.parcels.pop_front()
+    }
+
+    /// Empties the batch for another use. It runs destructors, so no lock may be held.
+    pub(super) fn clear(&mut self) {
+        Parcel::drop_all(self.parcels.drain(..));
+        self.roster_of.clear();
+        self.rosters.clear();
+        self.cause = Cause::NONE;
+        self.epoch = None;
+    }
+}

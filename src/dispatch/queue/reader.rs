@@ -1,0 +1,216 @@
+//! A worker's loop: take batches, call the handlers, wait for more.
+
+use std::future::poll_fn;
+use std::sync::Arc;
+use std::task::Poll;
+use std::time::{Duration, Instant};
+
+use super::batch::Batch;
+use super::lane::{Hand, Taken};
+use super::{CursorId, Lane};
+use crate::delivery::{Attempt, Count, Member, Stamp};
+use crate::dispatch::Wait;
+use crate::event::Cause;
+use crate::sync::{patience, spin_loop, thread};
+use crate::wait;
+
+/// How long a worker lets a stream of events pile up, since each take disturbs the publisher.
+const LINGER: Duration = Duration::from_micros(4);
+
+pub(crate) struct Reader {
+    lane: Arc<Lane>,
+    cursor: CursorId,
+    wait: Wait,
+    hand: Hand,
+    /// The next delivery: which event of the first batch, and which of its recipients.
+    at: usize,
+    nth: usize,
+    /// Whether that event has been begun.
+    begun: bool,
+    /// Called if the reader is dropped before its cursor has left.
+    on_abandon: Option<Box<dyn FnOnce() + Send>>,
+}
+
+/// Why the plain loop stopped.
+enum Pause {
+    BatchDone,
+    TurnOver,
+    /// The next delivery may have to wait. This is its first attempt, if that has been made.
+    Detour(Option<Attempt>),
+}
+
+fn recipients<'a>(batch: &'a Batch, at: usize, own: &'a Option<Member>) -> &'a [Member] {
+    batch
+        .roster(at)
+        .map_or(own.as_slice(), |roster| &roster.members)
+}
+
+impl Reader {
+    pub(crate) fn new(
+        lane: Arc<Lane>,
+        cursor: CursorId,
+        wait: Wait,
+        on_abandon: impl FnOnce() + Send + 'static,
+    ) -> Self {
+        let on_abandon = Some(Box::new(on_abandon) as _);
+        Self {
+            lane,
+            cursor,
+            wait,
+            hand: Hand::default(),
+            at: 0,
+            nth: 0,
+            begun: false,
+            on_abandon,
+        }
+    }
+
+    /// Runs until the cursor has left and its backlog is done.
+    pub(crate) async fn run(mut self) {
+        let hub = self.lane.hub.clone();
+        hub.run(self.work()).await;
+        self.on_abandon = None;
+    }
+
+    async fn work(&mut self) {
+        let mut streaming = false;
+        while self.refill(streaming).await {
+            let taken: usize = self.hand.batches.iter().map(|batch| batch.len()).sum();
+            streaming = taken < self.lane.batch_limit() / 2;
+            while let Some(batch) = self.hand.batches.front() {
+                let local = self.lane.hub.local();
+                local.set_epoch(batch.epoch_id);
+                local.set_cause(batch.cause);
+                match self.deliver_plainly() {
+                    Pause::BatchDone => self.release_batch(),
+                    Pause::TurnOver => wait::yield_now().await,
+                    // Boxed, so that an idle worker does not carry its space.
+                    Pause::Detour(first) => Box::pin(self.detour(first)).await,
+                }
+            }
+        }
+    }
+
+    /// The hot loop, for deliveries that end with their first call.
+    fn deliver_plainly(&mut self) -> Pause {
+        let (seat, local) = (&*self.cursor.seat, self.lane.hub.local());
+        let batch = &*self.hand.batches[0];
+        let shares_thread = !seat.has_own_thread();
+        while let Some(parcel) = batch.parcels.get(self.at) {
+            if !self.begun {
+                let now = Stamp::now();
+                if shares_thread && seat.turn_is_over(now) {
+                    seat.activity.rest();
+                    return Pause::TurnOver;
+                }
+                seat.begin_event();
+                seat.activity.begin(now);
+                self.begun = true;
+            }
+            let view = parcel.view();
+            for member in &recipients(batch, self.at, &self.hand.member)[self.nth..] {
+                seat.activity.call(member.id);
+                if parcel.envelope().is_some() {
+                    return Pause::Detour(None);
+                }
+                match member.call(&view) {
+                    Attempt::Done => local.add(Count::Delivered, 1),
+                    Attempt::Skipped => member.subscriber().count(Count::Skipped, 1),
+                    first => return Pause::Detour(Some(first)),
+                }
+                self.nth += 1;
+            }
+            batch.roster(self.at).inspect(|roster| roster.finish());
+            seat.finish_event();
+            (self.at, self.nth, self.begun) = (self.at + 1, 0, false);
+        }
+        seat.activity.rest();
+        Pause::BatchDone
+    }
+
+    async fn detour(&mut self, first: Option<Attempt>) {
+        let batch = &*self.hand.batches[0];
+        let member = &recipients(batch, self.at, &self.hand.member)[self.nth];
+        member.deliver(&batch.parcels[self.at], first).await;
+        self.nth += 1;
+    }
+
+    fn release_batch(&mut self) {
+        self.at = 0;
+        if let Some(mut batch) = self.hand.batches.pop_front()
+            && let Some(last_owner) = Arc::get_mut(&mut batch)
+        {
+            last_owner.clear();
+            self.hand.spent.push(batch);
+        }
+        let local = self.lane.hub.local();
+        local.set_epoch(0);
+        local.set_cause(Cause::NONE);
+    }
+
+    /// Waits for batches. Returns false at the end.
+    async fn refill(&mut self, streaming: bool) -> bool {
+        let own_thread = self.cursor.seat.has_own_thread();
+        let sleeps = !own_thread || self.wait == Wait::Park;
+        let mut look_first = own_thread;
+        poll_fn(|cx| {
+            loop {
+                if look_first && !self.hand.behind {
+                    self.look_for_news(streaming);
+                }
+                look_first = !sleeps;
+                match self
+                    .lane
+                    .take(&self.cursor, &mut self.hand, sleeps.then_some(cx.waker()))
+                {
+                    Taken::Some => return Poll::Ready(true),
+                    Taken::Ended => return Poll::Ready(false),
+                    Taken::Nothing if sleeps => return Poll::Pending,
+                    Taken::Nothing => {}
+                }
+            }
+        })
+        .await
+    }
+
+    /// Returns when there is news or, under `Park`, when it is time to sleep.
+    fn look_for_news(&self, streaming: bool) {
+        let news = || self.lane.has_news(&self.hand);
+        // News that is there already shows a stream. A lone event never waits here.
+        if streaming && self.wait != Wait::Spin && patience(1) > 0 && news() {
+            let until = Instant::now() + LINGER;
+            while Instant::now() < until {
+                thread::yield_now();
+            }
+        }
+        let mut looks = 0u32;
+        while !news() {
+            looks = looks.saturating_add(1);
+            match self.wait {
+                Wait::Spin => spin_loop(),
+                Wait::Park if looks > patience(32) => return,
+                _ => thread::yield_now(),
+            }
+        }
+    }
+}
+
+impl Drop for Reader {
+    fn drop(&mut self) {
+        if let Some(on_abandon) = self.on_abandon.take() {
+            on_abandon();
+        }
+        for batch in &self.hand.batches {
+            for at in std::mem::take(&mut self.at)..batch.len() {
+                let left =
+                    &recipients(batch, at, &self.hand.member)[std::mem::take(&mut self.nth)..];
+                left.iter()
+                    .for_each(|member| member.subscriber().count(Count::Dropped, 1));
+                batch.roster(at).inspect(|roster| roster.finish());
+            }
+        }
+        self.cursor.seat.activity.rest();
+        self.lane.remove(&self.cursor);
+        self.lane.hub.discard([std::mem::take(&mut self.hand)]);
+    }
+}
