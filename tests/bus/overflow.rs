@@ -1,0 +1,124 @@
+//! Guarantees 2, 3 and 10: full queues.
+
+use std::sync::{Arc, Mutex};
+use std::thread;
+use std::time::Duration;
+
+use typebus::dispatch::Inline;
+use typebus::{EventBus, Overflow, PublishErrorKind, Subscription};
+
+use crate::rig::*;
+use crate::support::Seen;
+
+/// A bus whose one subscriber is stuck in `A(0)`, with `A(1)` to `A(4)` filling its queue.
+fn full(on: On, overflow: Overflow) -> (EventBus, Subscription, Stall) {
+    let (bus, stall) = (
+        on.builder().capacity(4).overflow(overflow).build().unwrap(),
+        Stall::new(),
+    );
+    let subscription = bus.subscribe::<A>(stall.handler());
+    stall.begin(&bus);
+    publish_all(&bus, 1..=4);
+    (bus, subscription, stall)
+}
+
+suite! {
+    queued fn block_waits_for_room_and_loses_nothing(on) {
+        let (bus, subscription, stall) = full(on, Overflow::Block);
+        assert_eq!(bus.try_publish(A(9)).unwrap_err().kind(), PublishErrorKind::Full);
+        assert_eq!((subscription.stats().queued, bus.stats().queued), (5, 5));
+        let blocked = thread::spawn(cloned!(bus => move || publish_all(&bus, 5..100)));
+        stall.go.open();
+        blocked.join().unwrap();
+        assert_eq!((settle(&bus).published, stall.seen.get()), (100, Vec::from_iter(0..100)));
+        assert_eq!(subscription.stats().queued, 0);
+    }
+
+    queued fn a_refused_event_reaches_nobody_and_comes_back(on) {
+        let (bus, _subscription, stall) = full(on, Overflow::Reject);
+        let _inline = bus.on::<A>().dispatcher(Inline).subscribe(|_| panic!("refused")).unwrap();
+        let roomy = bus.receiver::<A>();
+        let before = bus.stats();
+        let error = bus.publish(A(5)).unwrap_err();
+        assert_eq!((error.kind(), error.into_event(), bus.stats()), (PublishErrorKind::Full, A(5), before));
+        stall.go.open();
+        assert_eq!((settle(&bus).failed, roomy.try_iter().count()), (0, 0));
+    }
+
+    queued fn a_batch_leaves_what_was_refused(on) {
+        let (bus, stall) = (on.builder().capacity(2).overflow(Overflow::Reject).build().unwrap(), Stall::new());
+        let _subscription = bus.subscribe::<A>(stall.handler());
+        stall.begin(&bus);
+        let mut batch = vec![A(1), A(2), A(3), A(4)];
+        let error = bus.publisher().publish_batch(&mut batch).unwrap_err();
+        assert_eq!((error.kind(), batch), (PublishErrorKind::Full, vec![A(3), A(4)]));
+        stall.go.open();
+    }
+
+    queued fn the_drop_policies_count_what_they_drop(on) {
+        for (policy, kept) in [(Overflow::DropNewest, [0, 1, 2, 3, 4]), (Overflow::DropOldest, [0, 7, 8, 9, 10])] {
+            let (bus, subscription, stall) = full(on, policy);
+            publish_all(&bus, 5..=10);
+            assert_eq!((subscription.stats().dropped, subscription.stats().queued), (6, 5));
+            stall.go.open();
+            let stats = settle(&bus);
+            assert_eq!((stall.seen.get(), stats.published, stats.dropped), (kept.to_vec(), 11, 6));
+        }
+    }
+
+    queued fn caller_runs_calls_the_handler_on_the_publishers_thread(on) {
+        let (bus, _subscription, stall) = full(on, Overflow::CallerRuns);
+        publish_all(&bus, [5]);
+        assert_eq!(stall.seen.get(), [0, 5]);
+        stall.go.open();
+        assert_eq!((settle(&bus).delivered, stall.seen.get()), (6, vec![0, 5, 1, 2, 3, 4]));
+    }
+
+    queued fn a_lossy_subscriber_holds_up_nobody(on) {
+        let (bus, stall) = (on.builder().capacity(4).build().unwrap(), Stall::new());
+        let lossy = bus.on::<A>().overflow(Overflow::DropOldest).subscribe(stall.handler()).unwrap();
+        let lossless = bus.on::<A>().capacity(100).receiver().unwrap();
+        stall.begin(&bus);
+        publish_all(&bus, 1..100);
+        stall.go.open();
+        assert_eq!((lossless.try_iter().count(), lossy.stats().dropped), (100, 95));
+        settle(&bus);
+    }
+
+    all fn delivered_values_only_rise_under_every_ordered_policy(on) {
+        for policy in [Overflow::Block, Overflow::Reject, Overflow::DropNewest, Overflow::DropOldest] {
+            let bus = on.builder().capacity(2).overflow(policy).build().unwrap();
+            let (_subscription, seen) = record(&bus);
+            let accepted = (1..=2000).filter(|&n| bus.publish(A(n)).is_ok()).count() as u64;
+            let (stats, seen) = (settle(&bus), seen.get());
+            assert!(seen.is_sorted_by(|a, b| a < b), "{policy:?}");
+            assert_eq!((stats.published, seen.len() as u64 + stats.dropped), (accepted, accepted));
+        }
+    }
+
+    queued fn a_publisher_that_holds_the_handlers_mutex_times_out(on) {
+        let (bus, needed, entered) = (on.builder().capacity(1).build().unwrap(), Arc::new(Mutex::new(())), Seen::new());
+        let subscription = bus.subscribe::<A>(cloned!(needed, entered => move |_| {
+            entered.push(());
+            drop(needed.lock());
+        }));
+        let held = needed.lock().unwrap();
+        publish_all(&bus, [0]);
+        entered.wait_for(1);
+        publish_all(&bus, [1]);
+        let error = bus.publish_timeout(A(2), Duration::from_millis(20)).unwrap_err();
+        assert_eq!((error.kind(), error.into_event(), subscription.stats().queued), (PublishErrorKind::Timeout, A(2), 2));
+        drop(held);
+        assert_eq!(settle(&bus).delivered, 2);
+    }
+
+    queued fn a_worker_holds_at_most_one_capacity_more(on) {
+        let (bus, stall) = (on.builder().capacity(8).build().unwrap(), Stall::new());
+        let _subscription = bus.subscribe::<A>(stall.handler());
+        let mut accepted = (0..100).filter(|&n| bus.try_publish(A(n)).is_ok()).count();
+        stall.seen.wait_for(1);
+        accepted += (100..200).filter(|&n| bus.try_publish(A(n)).is_ok()).count();
+        stall.go.open();
+        assert!((9..=16).contains(&accepted), "{accepted}");
+    }
+}
