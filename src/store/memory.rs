@@ -6,12 +6,13 @@
 use std::any::Any;
 use std::collections::VecDeque;
 use std::ops::Range;
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 use std::task::{Wake, Waker};
 use std::time::{Duration, Instant};
 
 use crossbeam::utils::CachePadded;
 
+use super::cells::{Cells, Filler};
 use super::local::{Local, Read, Storage};
 use super::{Batch, Chunk, Fetched, Outgoing, Result, Run, Settings, Slots, Stored, Timestamp};
 use crate::sync::Mutex;
@@ -52,7 +53,7 @@ struct Limits {
 
 struct Tail<E> {
     /// The last segment, while it takes more records.
-    open: Option<Segment<E>>,
+    open: Option<Filler<Stored<E>>>,
     end: u64,
     newest: Timestamp,
     /// Whether a timer is set for retention by age.
@@ -66,29 +67,23 @@ struct Segment<E> {
 }
 
 impl<E> Segment<E> {
-    fn slots(&self) -> &[OnceLock<Stored<E>>] {
+    fn cells(&self) -> &Cells<Stored<E>> {
         match &self.chunk.slots {
-            Slots::Filling(slots) => slots,
-            Slots::Decoded { .. } => &[],
+            Slots::Filling(cells) => cells,
+            _ => unreachable!("this store decodes nothing"),
         }
     }
 
-    /// How many of its records pass `test`, which holds for a prefix of them.
-    fn count(&self, test: impl Fn(Timestamp) -> bool) -> usize {
-        let passes = |slot: &OnceLock<Stored<E>>| slot.get().is_some_and(|at| test(at.time));
-        self.slots().partition_point(passes)
-    }
-
     fn newest(&self) -> Timestamp {
-        let last = self.count(|_| true).checked_sub(1);
-        let stored = last.and_then(|last| self.slots()[last].get());
+        let last = self.cells().count(|_| true).checked_sub(1);
+        let stored = last.and_then(|last| self.cells().get(last));
         stored.map_or(Timestamp(u64::MAX), |stored| stored.time)
     }
 }
 
 impl Limits {
     fn new<E>(settings: &Settings) -> Self {
-        let slot = size_of::<OnceLock<Stored<E>>>() as u64;
+        let slot = Cells::<Stored<E>>::BYTES_EACH as u64;
         let in_slots = |bytes: Option<u64>| bytes.map(|bytes| bytes.div_ceil(slot));
         let least = |a: Option<u64>, b| a.into_iter().chain(b).min();
         let kept = settings.retention.unwrap_or_default();
@@ -205,10 +200,9 @@ impl<E: Send + Sync + 'static> Partition<E> {
         let (offsets, mut filled) = (tail.end..tail.end + count as u64, false);
         for _ in 0..count {
             let open = tail.open.get_or_insert_with(|| self.begin(tail.end));
-            let (slots, index) = (open.slots(), (tail.end - open.base) as usize);
-            slots[index].get_or_init(|| fill(tail.end, tail.newest));
+            let has_room = open.push(fill(tail.end, tail.newest));
             tail.end += 1;
-            if index + 1 == slots.len() {
+            if !has_room {
                 (tail.open, filled) = (None, true);
             }
         }
@@ -227,19 +221,16 @@ impl<E: Send + Sync + 'static> Partition<E> {
     }
 
     #[cold]
-    fn begin(&self, base: u64) -> Segment<E> {
+    fn begin(&self, base: u64) -> Filler<Stored<E>> {
         let (smallest, largest) = self.limits.segment;
-        let slots = (0..base.clamp(smallest, largest)).map(|_| OnceLock::new());
+        let (cells, filler) = Cells::new(base.clamp(smallest, largest) as usize);
         let chunk = Arc::new(Chunk {
             topic: self.topic.clone(),
             partition: self.number,
-            slots: Slots::Filling(slots.collect()),
+            slots: Slots::Filling(cells),
         });
-        self.segments.lock().push_back(Segment {
-            base,
-            chunk: chunk.clone(),
-        });
-        Segment { base, chunk }
+        self.segments.lock().push_back(Segment { base, chunk });
+        filler
     }
 
     /// Removes the segments that end at or below `offset`.
@@ -247,7 +238,7 @@ impl<E: Send + Sync + 'static> Partition<E> {
     fn remove_below(&self, offset: u64) {
         loop {
             let mut segments = self.segments.lock();
-            let room = |only: &Segment<E>| only.base + only.slots().len() as u64;
+            let room = |only: &Segment<E>| only.base + only.cells().capacity() as u64;
             let next = segments.get(1).map(|next| next.base);
             if next
                 .or(segments.front().map(room))
@@ -274,7 +265,8 @@ impl<E: Send + Sync + 'static> Partition<E> {
         let cutoff = Timestamp(Timestamp::now().0.saturating_sub(nanos));
         let mut tail = self.tail.lock();
         // A trickle of records would otherwise keep the open segment alive for very long.
-        tail.open.take_if(|open| open.count(|at| at <= cutoff) > 0);
+        tail.open
+            .take_if(|open| open.first().is_some_and(|first| first.time <= cutoff));
         let mut segments = self.segments.lock();
         let expired = segments.partition_point(|segment| segment.newest() <= cutoff);
         let removed: Vec<_> = segments.drain(..expired).collect();
@@ -319,7 +311,8 @@ impl<E: Send + Sync + 'static> Storage for Memory<E> {
         let segments = self.partitions[partition as usize].segments.lock();
         let end = self.end(partition);
         let found = segments.get(segments.partition_point(|old| old.newest() < time));
-        let first = |found: &Segment<E>| found.base + found.count(|at| at < time) as u64;
+        let first =
+            |found: &Segment<E>| found.base + found.cells().count(|old| old.time < time) as u64;
         Ok(found.map_or(end, first).min(end))
     }
 

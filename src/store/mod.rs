@@ -4,6 +4,7 @@
 //! limits, retries and dead letters sit above it, so a store may trust its arguments. No call waits
 //! for a record or for room, and a call that does I/O ends within the store's configured timeout.
 
+mod cells;
 #[cfg(feature = "disk")]
 pub(crate) mod disk;
 mod entry;

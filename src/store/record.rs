@@ -3,9 +3,10 @@
 use std::collections::VecDeque;
 use std::fmt;
 use std::ops::{Deref, Range};
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 use std::time::SystemTime;
 
+use super::cells::Cells;
 use super::{Headers, Position, Timestamp};
 use crate::event::Key;
 
@@ -27,7 +28,7 @@ pub(crate) struct Chunk<E> {
 
 pub(crate) enum Slots<E> {
     /// A segment of the memory store, which is read while it fills.
-    Filling(Box<[OnceLock<Stored<E>>]>),
+    Filling(Cells<Stored<E>>),
     /// What a codec decoded. If it kept the encoded values, `spans` says where each is.
     Decoded {
         records: Vec<Stored<E>>,
@@ -150,7 +151,7 @@ impl<E> Record<E> {
     #[inline]
     fn stored(&self) -> &Stored<E> {
         match &self.chunk.slots {
-            Slots::Filling(slots) => slots[self.index].get().expect("below the end"),
+            Slots::Filling(slots) => slots.get(self.index).expect("below the end"),
             Slots::Decoded { records, .. } => &records[self.index],
         }
     }

@@ -2,7 +2,7 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::catalog::Request;
+use super::catalog::{Request, Typing};
 use super::codec::codec_methods;
 use super::partitioner::Partitioner;
 use super::{Broker, Codec, Topic};
@@ -134,7 +134,7 @@ impl<E: Event> TopicBuilder<E> {
             codec: self.codec.as_ref(),
             create: create.then_some(&self.settings),
             partitions: self.partitions,
-            claims_type: true,
+            typing: Typing::Claim,
         };
         let log = catalog.open(&self.name, request)?;
         let partitioner = Partitioner::new(self.weights.as_deref(), log.entry.partitions)?;

@@ -45,9 +45,18 @@ pub(super) struct Request<'a, E> {
     pub(super) codec: Option<&'a Arc<dyn Codec<E>>>,
     pub(super) create: Option<&'a Settings>,
     pub(super) partitions: Option<u32>,
-    /// Whether `E` becomes the topic's type in this process. A pattern only guesses, and a dead
-    /// letter may not decode, so those leave it open.
-    pub(super) claims_type: bool,
+    pub(super) typing: Typing,
+}
+
+/// How `E` bears on the topic's type in this process.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Typing {
+    /// It must match, and becomes the type if there is none yet.
+    Claim,
+    /// It must match, but is only a pattern's guess.
+    Guess,
+    /// On a store of bytes any type will do: a dead-letter topic may be open as raw bytes.
+    Loose,
 }
 
 impl Catalog {
@@ -153,7 +162,8 @@ impl Catalog {
     fn typed<E: Event>(&self, found: &mut Open, request: &Request<E>) -> Result<TypedLog<E>> {
         let topic = || found.entry.name.to_string();
         let (id, asked) = (TypeId::of::<E>(), type_name::<E>());
-        if let Some((_, holds)) = found.event.filter(|(known, _)| *known != id) {
+        let any_type = request.typing == Typing::Loose && self.store.is_some();
+        if let Some((_, holds)) = found.event.filter(|(known, _)| *known != id && !any_type) {
             let topic = topic();
             return Err(TopicError::WrongType {
                 topic,
@@ -166,7 +176,7 @@ impl Catalog {
             let topic = topic();
             return Err(TopicError::PartitionCount { topic, has, asked });
         }
-        if request.claims_type {
+        if request.typing == Typing::Claim {
             found.event = Some((id, asked));
         }
         let backend = match &found.held {

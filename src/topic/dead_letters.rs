@@ -1,8 +1,10 @@
 //! A group's dead-letter topic.
 
-use super::catalog::{Catalog, Request};
+use std::sync::{Arc, Weak};
+
+use super::catalog::{Catalog, Request, Typing};
 use super::log::{Backend, TypedLog};
-use super::names;
+use super::{Codec, names};
 use crate::event::{Event, Key};
 use crate::store::{
     Headers, Outgoing, Position, RawEntry, Record, Result, Retention, Settings, Timestamp,
@@ -60,7 +62,9 @@ pub(super) fn original_headers(headers: &Headers) -> Headers {
 }
 
 pub(super) struct DeadLetterTopic<E> {
-    log: TypedLog<E>,
+    catalog: Weak<Catalog>,
+    name: String,
+    codec: Option<Arc<dyn Codec<E>>>,
     source: String,
     group: String,
 }
@@ -83,24 +87,33 @@ impl<E: Event> DeadLetterTopic<E> {
         Ok(name)
     }
 
-    pub(super) fn open(catalog: &Catalog, source: &TypedLog<E>, group: &str) -> Result<Self> {
-        let name = Self::name(catalog, &source.entry.name, group)?;
+    pub(super) fn open(catalog: &Arc<Catalog>, source: &TypedLog<E>, group: &str) -> Result<Self> {
+        let letters = Self {
+            catalog: Arc::downgrade(catalog),
+            name: Self::name(catalog, &source.entry.name, group)?,
+            codec: source.codec().cloned(),
+            source: source.entry.name.to_string(),
+            group: group.to_owned(),
+        };
+        letters.log()?;
+        Ok(letters)
+    }
+
+    /// Looked up for each letter, so that deleting the topic only empties it.
+    fn log(&self) -> Result<TypedLog<E>> {
+        let catalog = self.catalog.upgrade().ok_or(TopicError::Closed)?;
         let settings = Settings {
             // A dead letter may be the last copy, so a store that can keep it does.
             retention: catalog.store.as_ref().map(|_| Retention::default()),
             ..Settings::default()
         };
         let request = Request {
-            codec: source.codec(),
+            codec: self.codec.as_ref(),
             create: Some(&settings),
             partitions: Some(1),
-            claims_type: false,
+            typing: Typing::Loose,
         };
-        Ok(Self {
-            log: catalog.open(&name, request)?,
-            source: source.entry.name.to_string(),
-            group: group.to_owned(),
-        })
+        catalog.open(&self.name, request)
     }
 
     pub(super) fn append(&self, record: &Record<E>, attempts: u32, error: &str) -> Result<()> {
@@ -108,7 +121,7 @@ impl<E: Event> DeadLetterTopic<E> {
         if let Some(value) = record.encoded() {
             return self.append_encoded(record.key(), &headers, value);
         }
-        self.log.append(&mut [Outgoing {
+        self.log()?.append(&mut [Outgoing {
             partition: 0,
             key: record.key().map(|key| Key::from(key).into_owned()),
             headers,
@@ -128,11 +141,12 @@ impl<E: Event> DeadLetterTopic<E> {
         headers: &Headers,
         value: Option<&[u8]>,
     ) -> Result<()> {
-        let Backend::Bytes(coded) = &self.log.backend else {
+        let log = self.log()?;
+        let Backend::Bytes(coded) = &log.backend else {
             unreachable!("only a store of bytes has encoded values");
         };
-        let activity = &self.log.activity;
-        let _under_way = activity.admit(&self.log.entry)?;
+        let activity = &log.activity;
+        let _under_way = activity.admit(&log.entry)?;
         let entry = RawEntry {
             partition: 0,
             key,

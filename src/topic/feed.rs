@@ -27,7 +27,7 @@ pub(super) struct Feed<E> {
 
 impl<E: Event> Feed<E> {
     pub(super) fn open(
-        catalog: &Catalog,
+        catalog: &Arc<Catalog>,
         log: &TypedLog<E>,
         group: Option<&str>,
         start: Start,

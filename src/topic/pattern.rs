@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::task::Context;
 use std::time::Instant;
 
-use super::catalog::{Catalog, Request};
+use super::catalog::{Catalog, Request, Typing};
 use super::codec::codec_methods;
 use super::failure::Failures;
 use super::feed::Feed;
@@ -157,7 +157,7 @@ impl<E: Event> Watch<E> {
             codec: self.codec.as_ref(),
             create: None,
             partitions: None,
-            claims_type: false,
+            typing: Typing::Guess,
         };
         let feed = self.catalog.open(name, request).and_then(|log| {
             if self.known.contains(&log.entry.id) {

@@ -145,12 +145,13 @@ impl<E: Event> Topic<E> {
     ///
     /// # Errors
     /// As for [`publish`](Self::publish).
-    pub fn republish(&self, record: &Record<E>) -> Result<Position> {
-        let key = record.key().map(|key| Key::from(key).into_owned());
-        let mut entry = self.route(record, key, None, original_headers(record.headers()));
-        entry.value = Some(record.share());
-        self.send(slice::from_mut(&mut entry), Duration::MAX)?;
-        Ok(position(&entry).expect("it was acknowledged"))
+    pub fn republish(&self, record: &Record<E>) -> Result<Position>
+    where
+        E: Clone,
+    {
+        let mut message = Message::new(record.event().clone());
+        message.key = record.key().map(|key| Key::from(key).into_owned());
+        Ok(self.publish_message(message.headers(original_headers(record.headers())))?)
     }
 
     fn publish_one(&self, message: Message<E>, patience: Duration) -> Published<E> {

@@ -120,6 +120,11 @@ fn dead_letters_hold_the_original_bytes_whether_or_not_they_decode() {
             dead_letters(fx, &orders, 2),
             [(value(13), 0), (value(14), 1)]
         );
+
+        // Reading them as text does not keep the group from writing more.
+        publish(&orders, [14]);
+        fx.flush();
+        assert_eq!(dead_letters(fx, &orders, 3)[2], (value(14), 1));
     });
 }
 

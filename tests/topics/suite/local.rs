@@ -252,3 +252,20 @@ fn deleting_a_topic_ends_its_consumers_and_a_new_one_starts_empty() {
         assert_eq!(fx.broker.stats().delivered, 3);
     });
 }
+
+#[test]
+fn a_deleted_dead_letter_topic_is_made_again_for_the_next_letter() {
+    run(|fx| {
+        let orders = fx.orders(1);
+        let _member = fx.member(&orders, "g").subscribe(|_| anyhow::bail!("no"));
+        let name = fx.dead_letter_topic(&orders, "g");
+        fx.broker.delete_topic(&name).unwrap();
+        publish(&orders, [1]);
+        fx.flush();
+        let letters = fx.broker.topic::<Order>(name).json().open().unwrap();
+        assert_eq!(
+            ids(&take(&mut earliest(&letters).reader().unwrap(), 1)),
+            [1]
+        );
+    });
+}
