@@ -1,14 +1,13 @@
 //! A typed event bus.
 
+mod bridge;
 mod bus;
 mod config;
 mod delivery;
 pub mod dispatch;
 mod event;
-#[allow(dead_code, unused_imports)]
 mod store;
 mod sync;
-#[allow(dead_code, unused_imports)]
 mod topic;
 mod unwind;
 mod wait;

@@ -11,7 +11,7 @@ use crate::wait::Latch;
 
 /// What every handle of one bus points to. Each file of this module adds the methods of its job.
 pub(crate) struct Core {
-    pub(super) hub: Arc<Hub>,
+    pub(crate) hub: Arc<Hub>,
     pub(super) epochs: Arc<Epochs>,
     pub(super) registry: Registry,
     pub(super) config: BusConfig,

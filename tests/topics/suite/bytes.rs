@@ -112,7 +112,7 @@ fn dead_letters_hold_the_original_bytes_whether_or_not_they_decode() {
             });
         fx.flush();
         assert_eq!(
-            (seen.get(), sub.unwrap().stats().failed),
+            (seen.get(), sub.as_ref().unwrap().stats().failed),
             (vec![12, 14, 15], 2)
         );
         let value = |id| format!(r#"{{"id":{id},"extra":true}}"#);

@@ -5,6 +5,7 @@
 //! and a store of bytes `bytes.rs`.
 #![allow(dead_code, reason = "each store uses its own part")]
 
+mod bridge;
 mod failures;
 mod groups;
 mod lifecycle;
