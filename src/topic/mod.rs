@@ -9,6 +9,7 @@ mod broker;
 mod builder;
 mod catalog;
 mod codec;
+#[cfg_attr(not(any(feature = "disk", feature = "kafka")), allow(dead_code))]
 mod coded;
 mod config;
 mod consumer;
@@ -41,3 +42,7 @@ pub use log::Start;
 pub use message::{AppendError, Message};
 pub use pattern::Pattern;
 pub use reader::Reader;
+
+#[cfg(doctest)]
+#[doc = include_str!("../../docs/topics.md")]
+struct Manual;

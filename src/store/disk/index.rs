@@ -35,20 +35,17 @@ impl Checkpoint {
     }
 }
 
-/// Where a frame is, and how it begins.
+/// How a frame begins.
 #[derive(Clone, Copy)]
 pub(super) struct Slot {
-    pub(super) at: u64,
     pub(super) first: u64,
     pub(super) time: Timestamp,
 }
 
 impl Slot {
     fn of(frame: &Frame) -> Self {
-        let &Frame {
-            at, first, time, ..
-        } = frame;
-        Self { at, first, time }
+        let &Frame { first, time, .. } = frame;
+        Self { first, time }
     }
 }
 
@@ -127,7 +124,7 @@ impl Index {
             let read = file.read_at(&mut bytes, slot_at(middle)).ok()?;
             let [at, first, time] = block(&bytes[..read])?;
             let time = Timestamp(time);
-            if early(Slot { at, first, time }) {
+            if early(Slot { first, time }) {
                 best = Some(at);
                 low = middle + 1;
             } else {
