@@ -4,7 +4,8 @@
 //! tests/kafka/cluster run cargo bench --features kafka --bench kafka
 //! ```
 //!
-//! A ratio is the peer's time over ours within a round, so above 1 we are faster.
+//! A ratio is the peer's time over ours within a round, so above 1 we are faster. A word after
+//! `--` runs only the races whose names hold it.
 
 use std::env;
 use std::hint::black_box;
@@ -27,7 +28,7 @@ const PUBLISHED: u64 = 100_000;
 /// In one round of consuming.
 const CONSUMED: u64 = 500_000;
 /// After one more, to warm the brokers.
-const ROUNDS: usize = 9;
+const ROUNDS: usize = 15;
 const LONG: Duration = Duration::from_secs(60);
 
 /// What the store sets, spelt out for the peer.
@@ -41,6 +42,7 @@ const CONSUMER: &[(&str, &str)] = &[
     ("partition.assignment.strategy", "cooperative-sticky"),
     ("heartbeat.interval.ms", "500"),
     ("auto.commit.interval.ms", "500"),
+    ("enable.auto.offset.store", "false"),
     ("auto.offset.reset", "earliest"),
     ("enable.partition.eof", "true"),
     ("check.crcs", "true"),
@@ -142,7 +144,7 @@ fn consume(topic: &Topic<Sample>, group: &str) -> Result<Duration> {
     let count = AtomicU64::new(0);
     let member = topic.consumer().group(group).start(Start::Earliest);
     let subscription = member.subscribe(move |sample| {
-        black_box(sample.id());
+        black_box(sample.event());
         if [0, CONSUMED - 1].contains(&count.fetch_add(1, Relaxed)) {
             times.send(Instant::now()).expect("the benchmark waits");
         }
@@ -152,16 +154,22 @@ fn consume(topic: &Topic<Sample>, group: &str) -> Result<Duration> {
     Ok(last - first)
 }
 
-/// The peer has it easier: it decodes nothing, and stores each offset before handling the record.
-fn consume_bare(servers: &str, topic: &str, group: &str) -> Result<Duration> {
+/// With `whole` the peer takes all that a `Record` holds. Without, it takes only the value, and
+/// saves the client's parsing of headers, which allocates even when there are none.
+fn consume_bare(servers: &str, topic: &str, group: &str, whole: bool) -> Result<Duration> {
     let consumer: BaseConsumer = bare(servers, CONSUMER).set("group.id", group).create()?;
     consumer.subscribe(&[topic])?;
     let (mut first, mut count) = (None, 0);
     while count < CONSUMED {
-        match consumer.poll(LONG) {
+        let record = match consumer.poll(LONG) {
             None | Some(Err(KafkaError::PartitionEOF(_))) => continue,
-            Some(record) => black_box(record?.payload()),
+            Some(record) => record?,
         };
+        black_box(&Verbatim.decode(record.payload().unwrap_or_default())?);
+        if whole {
+            black_box((record.key(), record.timestamp(), record.headers()));
+        }
+        consumer.store_offset_from_message(&record)?;
         first.get_or_insert_with(Instant::now);
         count += 1;
     }
@@ -174,6 +182,10 @@ fn race(
     ours: impl Fn(usize) -> Result<Duration>,
     peer: impl Fn(usize) -> Result<Duration>,
 ) -> Result<()> {
+    let filter = env::args().skip(1).find(|word| !word.starts_with('-'));
+    if filter.is_some_and(|filter| !name.contains(&filter)) {
+        return Ok(());
+    }
     let mut rounds = Vec::new();
     for round in 0..=ROUNDS {
         let (ours, peer) = match round % 2 {
@@ -220,12 +232,18 @@ fn main() -> Result<()> {
         |_| publish_bare(&producer, &acknowledged, written.name()),
     )?;
     drop(producer);
-    race(
-        "group consumption",
-        CONSUMED,
-        |round| consume(&read, &format!("ours-{round}")),
-        |round| consume_bare(&servers, read.name(), &format!("peer-{round}")),
-    )?;
+    for (name, whole) in [
+        ("group consumption, whole records", true),
+        ("group consumption, peer takes values only", false),
+    ] {
+        let group = |who, round| format!("{}-{who}-{whole}-{round}", read.name());
+        race(
+            name,
+            CONSUMED,
+            |round| consume(&read, &group("ours", round)),
+            |round| consume_bare(&servers, read.name(), &group("peer", round), whole),
+        )?;
+    }
 
     broker.delete_topic(written.name())?;
     Ok(broker.delete_topic(read.name())?)
