@@ -71,7 +71,7 @@ pub(super) struct DeadLetterTopic<E> {
 
 impl<E: Event> DeadLetterTopic<E> {
     /// Checks that the topic's name is free for this source and group, and returns it.
-    pub(super) fn name(catalog: &Catalog, source: &str, group: &str) -> Result<String> {
+    fn name(catalog: &Catalog, source: &str, group: &str) -> Result<String> {
         let name = names::dead_letter_topic(source, group)?;
         let others = names::dead_letter_sources(&name).filter(|&(topic, _)| topic != source);
         for (topic, group) in others.filter(|(t, g)| names::check(t).and(names::check(g)).is_ok()) {

@@ -53,9 +53,6 @@ pub struct Reader<E> {
 impl<E: Event> Reader<E> {
     pub(super) fn new(topic: Topic<E>, group: Option<String>, start: Start) -> Result<Self> {
         let entry = &topic.log.entry;
-        if let Some(group) = &group {
-            DeadLetterTopic::<E>::name(topic.broker.catalog(), &entry.name, group)?;
-        }
         let session = topic.log.join(Join {
             group: group.as_deref(),
             start: &entry.resolve(start)?,

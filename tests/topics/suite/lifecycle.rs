@@ -66,7 +66,8 @@ fn the_longest_name_works_but_leaves_no_room_for_a_dead_letter_topic() {
         let name = "x".repeat(249 - fx.name("").len());
         let topic = fx.builder(&name).create().unwrap();
         publish(&topic, [1]);
-        assert_eq!(ids(&take(&mut earliest(&topic).reader().unwrap(), 1)), [1]);
+        let mut reader = fx.member(&topic, &name).reader().unwrap();
+        assert_eq!(ids(&take(&mut reader, 1)), [1]);
         let member = fx.member(&topic, "g").subscribe(|_| ());
         assert_fails!(member, TopicError::InvalidName { .. });
     });
