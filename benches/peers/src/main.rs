@@ -11,6 +11,7 @@ mod latency;
 mod queued;
 mod race;
 mod report;
+mod topics;
 mod work;
 
 use race::Section;
@@ -24,6 +25,7 @@ fn sections() -> Vec<Section> {
         latency::trickle_section(),
         cliffs::section(),
         cliffs::scaling_section(),
+        topics::section(),
     ]
 }
 
