@@ -15,6 +15,7 @@ pub(crate) mod kafka;
 pub(crate) mod local;
 pub(crate) mod memory;
 mod record;
+mod scratch;
 mod settings;
 
 use std::ops::Range;
@@ -28,6 +29,7 @@ pub use error::TopicError;
 pub use headers::Headers;
 pub use record::Record;
 pub(crate) use record::{Batch, Chunk, Fetched, Outgoing, Run, Slots, Stored, Undecodable, Value};
+pub(crate) use scratch::Scratch;
 pub use settings::{Fsync, WhenFull};
 pub(crate) use settings::{Retention, Settings, UntilRead};
 

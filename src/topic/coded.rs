@@ -12,7 +12,7 @@ use crate::event::Key;
 use crate::store::memory::MAX_CHUNK;
 use crate::store::{
     Batch, ByteLog, Chunk, Fetched, Join, Outgoing, Polled, Position, RawEntry, RawRecord, Result,
-    Run, Session, Sink, Slots, Stored, Timestamp, TopicError, Undecodable, Value,
+    Run, Scratch, Session, Sink, Slots, Stored, Timestamp, TopicError, Undecodable, Value,
 };
 
 /// Runs a codec, whose panic is an error like any other.
@@ -40,7 +40,7 @@ impl<E> Clone for Coded<E> {
 impl<E: Send + Sync + 'static> Coded<E> {
     /// Appends the entries that have no offset yet, as far as the first that cannot be encoded.
     pub(super) fn append(&self, entries: &mut [Outgoing<E>], time: Timestamp) -> Result<()> {
-        let (mut values, mut scratch) = (Vec::new(), Vec::new());
+        let (mut values, mut scratch) = (Scratch::take(), Scratch::take());
         let mut spans: SmallVec<[(usize, Range<usize>); 1]> = SmallVec::new();
         spans.reserve(entries.len());
         let mut unsent = entries

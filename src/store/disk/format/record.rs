@@ -48,7 +48,7 @@ pub(crate) fn write(entry: &RawEntry<'_>, out: &mut Vec<u8>) {
 }
 
 /// Takes one record off the front of `body`. `None` if it is malformed.
-#[inline]
+#[inline(always)]
 pub(crate) fn take<'a>(body: &mut &'a [u8]) -> Option<Parts<'a>> {
     let flags = *body.split_off_first()?;
     if flags & !(KEY | HEADERS | VALUE) != 0 {
@@ -63,7 +63,7 @@ pub(crate) fn take<'a>(body: &mut &'a [u8]) -> Option<Parts<'a>> {
         record.key = Some(take_field(body)?);
     }
     if flags & HEADERS != 0 {
-        record.headers = take_headers(body)?;
+        (record.headers, *body) = take_headers(body)?;
     }
     if flags & VALUE != 0 {
         record.value = Some(take_field(body)?);
@@ -76,10 +76,13 @@ pub(crate) fn are_well_formed(mut body: &[u8], count: u64) -> bool {
     (0..count).all(|_| take(&mut body).is_some()) && body.is_empty()
 }
 
-fn take_headers(body: &mut &[u8]) -> Option<Headers> {
+#[inline(never)]
+fn take_headers(mut rest: &[u8]) -> Option<(Headers, &[u8])> {
+    let body = &mut rest;
     let count = take_number(body)?;
     let header = |_| Some((str::from_utf8(take_field(body)?).ok()?, take_field(body)?));
-    (0..count).map(header).collect()
+    let headers = (0..count).map(header).collect::<Option<_>>()?;
+    Some((headers, rest))
 }
 
 #[inline]

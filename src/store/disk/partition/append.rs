@@ -4,18 +4,18 @@ use std::sync::Arc;
 
 use super::Partition;
 use crate::store::disk::error::At;
-use crate::store::disk::format::frame::{FIRST_FRAME, Frame, HEADER};
+use crate::store::disk::format::frame::{FIRST_FRAME, Frame};
 use crate::store::disk::format::record;
 use crate::store::disk::fs::File;
 use crate::store::disk::index::Slots;
 use crate::store::disk::recovery::Tip;
 use crate::store::disk::segment::{Segment, Span};
-use crate::store::{RawEntry, Result, Timestamp, TopicError};
+use crate::store::{RawEntry, Result, Scratch, Timestamp, TopicError};
 
 /// A frame ends once its body is this long. It is the unit of reading, and of loss to damage.
 const FRAME_BYTES: usize = 32 << 10;
 /// A large batch is written in pieces of about this size.
-const WRITE_BYTES: usize = 1 << 20;
+const WRITE_BYTES: usize = 256 << 10;
 
 /// What only the thread that is appending uses.
 pub(super) struct Writer {
@@ -82,13 +82,13 @@ impl Partition {
         tip.time = tip.time.max(time);
 
         let entries = &entries[written.count..];
-        let (count, bytes) = self.limits.fit(segment.base, &tip, writer.born, entries);
+        let count = self.limits.fit(segment.base, &tip, writer.born, entries);
         if count == 0 || writer.rolling {
             return self.roll(writer);
         }
         let file = segment.log.get()?;
         let mut slots = Slots::default();
-        let tip = match write(&*file, tip, synced, (&entries[..count], bytes), &mut slots) {
+        let tip = match write(&*file, tip, synced, &entries[..count], &mut slots) {
             Ok(tip) => tip,
             Err(error) => {
                 self.roll_back(&*file, &segment, tip.len)?;
@@ -152,16 +152,15 @@ impl Partition {
     }
 }
 
-/// Writes `entries`, which come to `bytes`, after `tip`, and returns the new tip.
+/// Writes `entries` after `tip`, and returns the new tip.
 fn write(
     file: &dyn File,
     mut tip: Tip,
     synced: u64,
-    (entries, bytes): (&[RawEntry<'_>], usize),
+    entries: &[RawEntry<'_>],
     slots: &mut Slots,
 ) -> std::io::Result<Tip> {
-    let bytes = bytes.min(WRITE_BYTES + 2 * FRAME_BYTES);
-    let mut out = Vec::with_capacity(bytes + (bytes / FRAME_BYTES + 1) * (HEADER + 1));
+    let mut out = Scratch::take();
     let mut entries = entries.iter();
     while entries.len() > 0 {
         let frame = Frame::write(&mut out, tip.len, tip.next, tip.time, synced, |out| {

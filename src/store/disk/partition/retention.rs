@@ -41,7 +41,7 @@ impl Limits {
         }
     }
 
-    /// How many of `entries` go into the segment that ends at `tip`, and their encoded size. An
+    /// How many of `entries` go into the segment that ends at `tip`. An
     /// empty segment takes at least one.
     #[inline]
     pub(super) fn fit(
@@ -50,9 +50,9 @@ impl Limits {
         tip: &Tip,
         born: Option<Timestamp>,
         entries: &[RawEntry<'_>],
-    ) -> (usize, usize) {
+    ) -> usize {
         if born.is_some_and(|born| tip.time.0.saturating_sub(born.0) > self.segment_age) {
-            return (0, 0);
+            return 0;
         }
         let held = tip.next - base;
         let (mut count, mut bytes) = (0, 0);
@@ -65,7 +65,7 @@ impl Limits {
             }
             (count, bytes) = (count + 1, bytes + record::len(entry));
         }
-        (count, bytes)
+        count
     }
 
     /// Whether the partition would still hold enough without its `oldest` segment.
