@@ -42,6 +42,7 @@ impl Headers {
     }
 
     /// Every name and value.
+    #[inline]
     pub fn iter(&self) -> impl ExactSizeIterator<Item = (&str, &[u8])> {
         self.all().iter().map(|(name, value)| (&**name, &**value))
     }

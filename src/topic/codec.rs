@@ -35,6 +35,12 @@ pub trait Codec<E>: Send + Sync + 'static {
     /// If the event has no encoding.
     fn encode(&self, event: &E, out: &mut Vec<u8>) -> Result<()>;
 
+    /// The event's encoding, if the event already holds it. `encode` is then not called, which
+    /// saves copying it. The default is `None`.
+    fn encoded<'a>(&self, _event: &'a E) -> Option<&'a [u8]> {
+        None
+    }
+
     /// Reads an event from all of `bytes`.
     ///
     /// # Errors
@@ -57,6 +63,10 @@ impl<E: AsRef<[u8]> + FromBytes> Codec<E> for Raw {
     fn encode(&self, event: &E, out: &mut Vec<u8>) -> Result<()> {
         out.extend_from_slice(event.as_ref());
         Ok(())
+    }
+
+    fn encoded<'a>(&self, event: &'a E) -> Option<&'a [u8]> {
+        Some(event.as_ref())
     }
 
     fn decode(&self, bytes: &[u8]) -> Result<E> {

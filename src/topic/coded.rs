@@ -41,60 +41,77 @@ impl<E: Send + Sync + 'static> Coded<E> {
     /// Appends the entries that have no offset yet, as far as the first that cannot be encoded.
     pub(super) fn append(&self, entries: &mut [Outgoing<E>], time: Timestamp) -> Result<()> {
         let (mut values, mut scratch) = (Scratch::take(), Scratch::take());
-        let mut spans: SmallVec<[(usize, Range<usize>); 1]> = SmallVec::new();
-        spans.reserve(entries.len());
-        let mut unsent = entries
-            .iter()
-            .enumerate()
-            .filter(|(_, e)| e.offset.is_none());
-        let encoded = unsent.try_for_each(|(index, entry)| {
-            self.encode(entry, &mut scratch)?;
-            if spans.is_empty() {
-                values.reserve(scratch.len().saturating_mul(entries.len()).min(16 << 20));
+        let mut raw = SmallVec::<[RawEntry<'_>; 1]>::with_capacity(entries.len());
+        // For each value that the codec had to write: its place in `raw`, and in `values`.
+        let mut written = SmallVec::<[(usize, Range<usize>); 1]>::new();
+        let mut unsent = entries.iter().filter(|entry| entry.offset.is_none());
+        let encoded = unsent.try_for_each(|entry| {
+            let value = self.encode(entry, &mut scratch)?;
+            if value.is_none() {
+                if written.is_empty() {
+                    written.reserve(entries.len());
+                    values.reserve(scratch.len().saturating_mul(entries.len()).min(16 << 20));
+                }
+                written.push((raw.len(), values.len()..values.len() + scratch.len()));
+                values.extend_from_slice(&scratch);
             }
-            spans.push((index, values.len()..values.len() + scratch.len()));
-            values.extend_from_slice(&scratch);
+            raw.push(RawEntry {
+                partition: entry.partition,
+                key: entry.key.as_ref().map(Key::as_bytes),
+                headers: &entry.headers,
+                value,
+                offset: None,
+            });
             Ok(())
         });
-        if spans.is_empty() {
+        if raw.is_empty() {
             return encoded;
         }
+        for (index, span) in written {
+            raw[index].value = Some(&values[span]);
+        }
 
-        spans.sort_by_key(|(index, _)| entries[*index].partition);
-        let raw = spans.iter().map(|(index, span)| RawEntry {
-            partition: entries[*index].partition,
-            key: entries[*index].key.as_ref().map(Key::as_bytes),
-            headers: &entries[*index].headers,
-            value: Some(&values[span.clone()]),
-            offset: None,
-        });
-        let mut raw: SmallVec<[_; 1]> = raw.collect();
+        // Both sorts are stable, so `order` says where each of `raw` came from.
+        let mut order: SmallVec<[usize; 1]> = SmallVec::new();
+        if !raw.is_sorted_by_key(|entry| entry.partition) {
+            order.extend(0..raw.len());
+            order.sort_by_key(|&index| raw[index].partition);
+            raw.sort_by_key(|entry| entry.partition);
+        }
         let appended = self.log.append(&mut raw, time);
-        let offsets: SmallVec<[_; 1]> = raw.into_iter().map(|entry| entry.offset).collect();
-        for ((index, _), offset) in spans.iter().zip(offsets) {
-            entries[*index].offset = offset;
+        let mut offsets: SmallVec<[_; 1]> = raw.iter().map(|entry| entry.offset).collect();
+        for (&index, entry) in order.iter().zip(raw) {
+            offsets[index] = entry.offset;
+        }
+        let unsent = entries.iter_mut().filter(|entry| entry.offset.is_none());
+        for (entry, &offset) in unsent.zip(&offsets) {
+            entry.offset = offset;
         }
         appended.and(encoded)
     }
 
-    fn encode(&self, entry: &Outgoing<E>, out: &mut Vec<u8>) -> Result<()> {
+    /// Returns the encoding if the event holds it, and otherwise leaves it in `out`.
+    #[inline]
+    fn encode<'a>(&self, entry: &'a Outgoing<E>, out: &mut Vec<u8>) -> Result<Option<&'a [u8]>> {
         out.clear();
         let value = entry.value.as_ref().expect("only memory takes the value");
-        guarded(|| self.codec.encode(value.event(), out)).map_err(|error| {
+        let encode = || match self.codec.encoded(value.event()) {
+            None => self.codec.encode(value.event(), out).map(|()| None),
+            held => Ok(held),
+        };
+        let held = guarded(encode).map_err(|error| {
             let reason = format!("{error:#}");
             TopicError::Encode { reason }
         })?;
         let key = entry.key.as_ref().map_or(0, |key| key.as_bytes().len());
         // Each header counts for its framing too, so that empty ones are not free.
         let headers = entry.headers.iter().map(|(k, v)| k.len() + v.len() + 8);
-        let (size, limit) = (
-            key + headers.sum::<usize>() + out.len(),
-            self.max_record_bytes,
-        );
-        if size > limit {
+        let size = key + headers.sum::<usize>() + held.unwrap_or(out).len();
+        if size > self.max_record_bytes {
+            let limit = self.max_record_bytes;
             return Err(TopicError::TooLarge { size, limit });
         }
-        Ok(())
+        Ok(held)
     }
 
     pub(super) fn join(&self, topic: &Arc<str>, join: Join) -> Result<Box<dyn Session<Batch<E>>>> {
