@@ -54,7 +54,8 @@ impl Partition {
         }
         drop(writer);
         if self.waits_for_sync {
-            self.sync_to(written.ticket).map_err(indeterminate)?;
+            self.sync_in_company(written.ticket)
+                .map_err(indeterminate)?;
         }
         let offsets = written.next - written.count as u64..written.next;
         for (entry, offset) in entries.iter_mut().zip(offsets) {

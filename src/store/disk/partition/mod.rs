@@ -14,6 +14,7 @@ use std::sync::Arc;
 
 use self::append::Writer;
 use self::retention::{Limits, Reaper};
+use self::sync::Crowd;
 use super::cursor::Cursor;
 use super::handles::Files;
 use super::recovery::{Found, Tip};
@@ -56,6 +57,7 @@ struct State {
     /// Whether a file was made or removed since the directory was last synced.
     dir_changed: bool,
     syncing: bool,
+    crowd: Option<Crowd>,
     /// Why it takes no more writes.
     failed: Option<TopicError>,
 }
@@ -111,6 +113,7 @@ impl Partition {
                 synced_changes: 0,
                 dir_changed: synced == 0,
                 syncing: false,
+                crowd: None,
                 failed: None,
             }),
             sync_ended: Condvar::default(),

@@ -3,11 +3,29 @@
 //! Fsyncs of a partition never overlap. The system reports a failure to only one caller, and a
 //! second would take its own success for proof. For the same reason none follows a failure.
 
+use std::time::{Duration, Instant};
+
 use super::{Partition, State};
 use crate::store::disk::error::{At, is_out_of_descriptors};
 use crate::store::disk::index::STRIDE;
 use crate::store::{Result, TopicError};
 use crate::sync::MutexGuard;
+
+/// The longest that a publisher waits for company, however slow the device.
+const MAX_GATHER: Duration = Duration::from_millis(5);
+
+/// Who is likely to want the next fsync.
+///
+/// Publishers that an fsync lets go are usually back at once. If those that waited behind it began
+/// the next immediately, the two halves would take turns for ever. So it is put off until all are
+/// here, for at most the time that the last one took. A lone publisher never waits.
+pub(super) struct Crowd {
+    /// The count of changes once they have all written.
+    changes: u64,
+    until: Instant,
+    /// Whether one of them will wake at `until`. Timers are dear, so the rest set none.
+    watched: bool,
+}
 
 impl Partition {
     /// Makes everything written so far durable.
@@ -40,26 +58,51 @@ impl Partition {
 
     /// Returns once the change with this `ticket` is durable.
     pub(super) fn sync_to(&self, ticket: u64) -> Result<()> {
+        self.wait_or_lead(ticket, false)
+    }
+
+    /// As `sync_to`, for a publisher that holds no lock and so can wait for others to join it.
+    pub(super) fn sync_in_company(&self, ticket: u64) -> Result<()> {
+        self.wait_or_lead(ticket, true)
+    }
+
+    fn wait_or_lead(&self, ticket: u64, gathers: bool) -> Result<()> {
         let mut state = self.state.lock();
+        let mut alarm = None;
         while state.synced_changes < ticket {
-            if !state.syncing {
-                state.check()?;
-                return self.lead(state, STRIDE);
+            if state.syncing {
+                alarm = None;
+            } else {
+                // Others may be counting on our alarm.
+                state
+                    .check()
+                    .inspect_err(|_| self.sync_ended.notify_all())?;
+                let here = state.changes;
+                let gathering = |crowd: &&mut Crowd| {
+                    gathers && here < crowd.changes && Instant::now() < crowd.until
+                };
+                let Some(crowd) = state.crowd.as_mut().filter(gathering) else {
+                    return self.lead(state, STRIDE);
+                };
+                if !std::mem::replace(&mut crowd.watched, true) {
+                    alarm = Some(crowd.until);
+                }
             }
-            state = self.sync_ended.wait(state, None);
+            state = self.sync_ended.wait(state, alarm);
         }
         Ok(())
     }
 
     /// Runs one fsync. It moves the checkpoint too, if that would be `lag` bytes behind.
     fn lead(&self, mut state: MutexGuard<'_, State>, lag: u64) -> Result<()> {
-        state.syncing = true;
+        (state.syncing, state.crowd) = (true, None);
         let (segment, tip, changes) = (state.active.segment.clone(), state.written, state.changes);
         let (unsynced, dir_changed) = (changes > state.synced_changes, state.dir_changed);
         state.dir_changed = false;
         let checkpoint = state.checkpointed == 0 || tip.len >= state.checkpointed + lag;
         drop(state);
 
+        let began = Instant::now();
         let synced = (|| {
             if unsynced {
                 segment.log.get()?.sync().at("sync", segment.path())?;
@@ -75,6 +118,12 @@ impl Partition {
         state.syncing = false;
         let outcome = match synced {
             Ok(checkpointed) => {
+                let now = Instant::now();
+                state.crowd = Some(Crowd {
+                    changes: state.changes + (changes - state.synced_changes),
+                    until: now + (now - began).min(MAX_GATHER),
+                    watched: false,
+                });
                 (state.synced, state.synced_changes) = (tip.len, changes);
                 if checkpointed {
                     state.checkpointed = tip.len;
