@@ -25,7 +25,20 @@ impl fmt::Display for Position {
 pub(crate) struct Timestamp(pub(crate) u64);
 
 impl Timestamp {
+    /// `SystemTime`'s own clock. Asking it directly saves a tenth of a publish in memory.
+    #[cfg(unix)]
     #[inline]
+    pub(crate) fn now() -> Self {
+        let now = rustix::time::clock_gettime(rustix::time::ClockId::Realtime);
+        let seconds = u64::try_from(now.tv_sec).unwrap_or(0);
+        Self(
+            seconds
+                .saturating_mul(1_000_000_000)
+                .saturating_add(now.tv_nsec as u64),
+        )
+    }
+
+    #[cfg(not(unix))]
     pub(crate) fn now() -> Self {
         SystemTime::now().into()
     }

@@ -159,9 +159,12 @@ impl<E: Send + Sync + 'static> MemoryLog<E> {
         fill: impl FnMut(u64, Timestamp) -> Stored<E>,
     ) -> Result<Range<u64>> {
         let log = &self.storage().partitions[partition as usize];
-        self.append_with(partition, count, |count| {
-            log.append(count, time, gate, fill)
-        })
+        self.append_with(
+            partition,
+            count,
+            #[inline(always)]
+            |count| log.append(count, time, gate, fill),
+        )
     }
 }
 

@@ -45,16 +45,20 @@ impl<E: Event> Topic<E> {
             headers: self.headers.clone(),
             value: Value::Own(event.take().expect("it is stored once")),
         };
-        let stored = activity.publishing(1, || {
-            let stored = log.append_run(
-                partition,
-                1,
-                Timestamp::now(),
-                || activity.check_open(),
-                fill,
-            );
-            (usize::from(stored.is_ok()), stored.ok())
-        });
+        let stored = activity.publishing(
+            1,
+            #[inline(always)]
+            || {
+                let stored = log.append_run(
+                    partition,
+                    1,
+                    Timestamp::now(),
+                    || activity.check_open(),
+                    fill,
+                );
+                (usize::from(stored.is_ok()), stored.ok())
+            },
+        );
         match stored {
             Some(Range { start: offset, .. }) => Ok(Position { partition, offset }),
             None => self.publish_to(partition, event.expect("it was refused")),

@@ -38,6 +38,7 @@ impl Backlog {
         }
     }
 
+    #[inline(never)]
     pub(super) fn admit<T>(
         &self,
         storage: &impl Storage,
