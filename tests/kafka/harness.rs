@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use std::{env, process, thread};
 
 use futures_lite::future::block_on;
-use rdkafka::admin::{AdminClient, AdminOptions, ResourceSpecifier};
+use rdkafka::admin::{AdminClient, AdminOptions, NewPartitions, ResourceSpecifier};
 use rdkafka::client::DefaultClientContext;
 use rdkafka::{ClientConfig, Offset, TopicPartitionList};
 use serde::{Deserialize, Serialize};
@@ -181,6 +181,19 @@ pub fn settings<const N: usize>(topic: &str, names: [&str; N]) -> [String; N] {
     let described = block_on(admin.describe_configs([&topic], &AdminOptions::new()));
     let described = described.unwrap().remove(0).unwrap();
     names.map(|name| described.get(name).unwrap().value.clone().unwrap())
+}
+
+pub fn add_partitions(topic: &str, total: usize) {
+    let (admin, grown) = (admin(), NewPartitions::new(topic, total));
+    let added = block_on(admin.create_partitions([&grown], &AdminOptions::new()));
+    added.unwrap().remove(0).unwrap();
+    ask_until("the partitions are served", || {
+        let last = total as i32 - 1;
+        admin
+            .inner()
+            .fetch_watermarks(topic, last, Duration::from_secs(1))
+            .is_ok()
+    });
 }
 
 /// Does at once what retention does in its own time.

@@ -8,6 +8,9 @@
 mod bytes_suite;
 #[path = "../topics/suite/churn.rs"]
 mod churn_suite;
+#[allow(dead_code, reason = "its `main` is not needed")]
+#[path = "../../examples/disk_to_kafka.rs"]
+mod disk_to_kafka;
 #[path = "../topics/suite/mod.rs"]
 mod suite;
 #[path = "../support/mod.rs"]

@@ -2,9 +2,12 @@
 
 use std::time::Duration;
 
-use typebus::{Broker, Start, TopicBuilder, TopicError, WhenFull};
+use typebus::{Broker, Record, Start, Topic, TopicBuilder, TopicError, WhenFull};
 
-use crate::harness::{Cluster, from_start, order, placement, remove_below, settings, take};
+use crate::disk_to_kafka;
+use crate::harness::{
+    Cluster, Order, add_partitions, from_start, order, placement, remove_below, settings, take,
+};
 use crate::support::{LONG, Seen};
 
 fn text(cluster: &Cluster, broker: &Broker, name: &str) -> TopicBuilder<String> {
@@ -200,4 +203,64 @@ fn deleting_a_topic_ends_its_consumers_and_a_new_one_starts_empty() {
     assert_eq!(again.publish_to(0, order(2)).unwrap().offset, 0);
     let member = again.consumer().group(&group).start(Start::Earliest);
     assert_eq!(take(&mut member.reader().unwrap(), 1)[0].number, 2);
+}
+
+#[test]
+fn a_group_that_moves_from_disk_to_kafka_goes_on_where_it_was() {
+    let (cluster, directory) = (Cluster::shared(), tempfile::tempdir().unwrap());
+    let (disk, kafka) = (Broker::open(directory.path()).unwrap(), cluster.broker());
+    let old = disk.topic(cluster.name("orders")).partitions(2).json();
+    let old = old.retain_records(20).segment_records(10).create().unwrap();
+    for number in 0..200 {
+        old.with_header("from", "disk")
+            .publish(order(number))
+            .unwrap();
+    }
+    let kept = old.offsets().unwrap();
+    assert!(kept.iter().all(|kept| kept.start > 0), "{kept:?}");
+    let member = |topic: &Topic<Order>| {
+        let consumer = topic.consumer().group(cluster.name("billing"));
+        consumer.start(Start::Earliest).reader().unwrap()
+    };
+    let mut before = member(&old);
+    take(&mut before, 35);
+    before.commit().unwrap();
+    let total: u64 = kept.iter().map(|kept| kept.end - kept.start).sum();
+    let rest = |mut reader| {
+        let mut records = take(&mut reader, total as usize - 35);
+        records.sort_by_key(Record::position);
+        let whole = |r: &Record<Order>| {
+            (
+                r.partition(),
+                r.key().unwrap().to_vec(),
+                r.headers().clone(),
+                r.number,
+            )
+        };
+        records.iter().map(whole).collect::<Vec<_>>()
+    };
+    let (expected, name) = (rest(before), cluster.name("orders"));
+    drop((old, disk));
+
+    let disk = Broker::open(directory.path()).unwrap();
+    assert_eq!(disk_to_kafka::copy(&name, &disk, &kafka).unwrap(), total);
+    assert_eq!(
+        rest(member(&cluster.orders(&cluster.broker(), 2))),
+        expected
+    );
+    let again = disk_to_kafka::copy(&name, &disk, &kafka).unwrap_err();
+    assert!(again.to_string().contains("already has records"), "{again}");
+}
+
+#[test]
+fn a_member_that_is_given_a_partition_added_behind_its_back_says_so() {
+    let cluster = Cluster::shared();
+    let orders = cluster.orders(&cluster.broker(), 1);
+    add_partitions(orders.name(), 2);
+    let joined = orders.consumer().group(cluster.name("billing")).reader();
+    let error = joined
+        .and_then(|mut reader| reader.poll(1, LONG))
+        .unwrap_err();
+    assert!(error.to_string().contains("has grown"), "{error}");
+    assert_eq!(cluster.orders(&cluster.broker(), 2).partitions(), 2);
 }

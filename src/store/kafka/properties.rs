@@ -36,7 +36,7 @@ const RESERVED: &[(&[&str], &[&str], &str)] = &[
 /// A property is secret if its name holds one of these.
 const SECRET_WORDS: &[&str] = &["pass", "secret", "key.pem", "jaas", "oauthbearer.config"];
 
-const MAX_TIMEOUT: Duration = Duration::from_secs(24 * 60 * 60);
+const MIN_TIMEOUT: Duration = Duration::from_millis(100);
 const DEFAULT_COMMIT_INTERVAL: Duration = Duration::from_millis(500);
 
 /// Kafka's own default limit on a batch, which the client's default batch size assumes.
@@ -65,8 +65,8 @@ impl Properties {
             let reason = "the Kafka store needs a list of `host:port`, separated by commas";
             return Err(invalid("bootstrap_servers", reason));
         }
-        if !(Duration::from_millis(100)..=MAX_TIMEOUT).contains(&timeout) {
-            return Err(invalid("timeout", "on Kafka it must be from 100ms to 24h"));
+        if timeout < MIN_TIMEOUT {
+            return Err(invalid("timeout", "on Kafka it must be at least 100ms"));
         }
 
         let secrets = Secrets::among(options.properties);
