@@ -6,6 +6,7 @@ mod config;
 mod delivery;
 pub mod dispatch;
 mod event;
+mod lease;
 #[cfg_attr(not(feature = "disk"), allow(dead_code, unused_imports))]
 mod store;
 mod sync;

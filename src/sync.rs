@@ -49,6 +49,52 @@ impl<T> Mutex<T> {
     }
 }
 
+/// A lock for sections of a few nanoseconds. It takes one atomic step where `Mutex` takes two, and
+/// under contention its holders take turns in bursts.
+pub(crate) struct BriefLock<T>(spin::mutex::SpinMutex<T>);
+
+pub(crate) type BriefGuard<'a, T> = spin::mutex::SpinMutexGuard<'a, T>;
+
+impl<T> BriefLock<T> {
+    pub(crate) fn new(value: T) -> Self {
+        Self(spin::mutex::SpinMutex::new(value))
+    }
+
+    #[inline(always)]
+    pub(crate) fn lock(&self) -> BriefGuard<'_, T> {
+        self.0.try_lock().unwrap_or_else(|| self.lock_contended())
+    }
+
+    #[cold]
+    fn lock_contended(&self) -> BriefGuard<'_, T> {
+        let mut pause = Pause::default();
+        loop {
+            pause.wait();
+            if !self.0.is_locked()
+                && let Some(guard) = self.0.try_lock()
+            {
+                return guard;
+            }
+        }
+    }
+}
+
+/// Waits for a thread that is a few instructions from done, unless it has been preempted.
+#[derive(Default)]
+pub(crate) struct Pause(u32);
+
+impl Pause {
+    pub(crate) fn wait(&mut self) {
+        self.0 = self.0.saturating_add(1);
+        match self.0 {
+            ..=4 => (0..4 << self.0).for_each(|_| spin_loop()),
+            ..=100 => thread::yield_now(),
+            // Yielding never lets a thread of lower priority run.
+            _ => thread::sleep(std::time::Duration::from_micros(50)),
+        }
+    }
+}
+
 #[derive(Debug, Default)]
 pub(crate) struct Condvar(imp::Condvar);
 

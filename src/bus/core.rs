@@ -33,10 +33,11 @@ impl Core {
         on_error: Option<ErrorHook>,
     ) -> Arc<Self> {
         let name = name.unwrap_or_else(|| "bus".into());
+        let hub = Hub::new(name, config.dead_letter_limit, on_error);
         Arc::new(Self {
-            hub: Hub::new(name, config.dead_letter_limit, on_error),
             epochs: Epochs::new(),
-            registry: Registry::new(),
+            registry: Registry::new(&hub),
+            hub,
             dead_events: DeadEventQueue::new(config.dead_event_limit),
             config,
             dispatcher,

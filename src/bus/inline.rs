@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::core::Core;
-use crate::delivery::{Attempt, Count, Local, Member, Stamp};
+use crate::delivery::{Attempt, Count, Local, Member};
 use crate::dispatch::queue::Epoch;
 use crate::event::{Cause, Parcel, View};
 use crate::sync::{Mutex, ThreadLocal};
@@ -32,7 +32,7 @@ impl<'a> Frame<'a> {
     #[inline(always)]
     pub(super) fn enter(local: &'a Local) -> Self {
         local.inline.store(true, Relaxed);
-        local.activity.begin(Stamp::now());
+        local.activity.begin();
         Self(local)
     }
 
@@ -98,7 +98,7 @@ impl<'a> Frame<'a> {
         {
             local.because(cause, || {
                 local.set_epoch(epoch.id);
-                local.activity.begin(Stamp::now());
+                local.activity.begin();
                 self.deliver(&parcel, &members, None);
                 drop((parcel, members));
             });

@@ -28,7 +28,8 @@ pub struct SubscriberInfo {
     /// How long its oldest current call has run, to within a few milliseconds; `None` if it is idle.
     ///
     /// It counts from when the thread took up the event, so it includes retries, and handlers that
-    /// ran before it on that thread for the same event.
+    /// ran before it on that thread for the same event. A call that began in a burst of more than 64
+    /// events within those milliseconds counts from the first time that it is looked at.
     pub running_for: Option<Duration>,
 }
 

@@ -5,7 +5,6 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use arc_swap::Guard;
 use smallvec::SmallVec;
 use tracing::{Level, Span};
 
@@ -167,11 +166,10 @@ impl Core {
     /// The two usual cases: only inline handlers, or only one lane with room. Others get `Err`.
     #[inline(always)]
     fn offer_plainly<C: Cargo>(&self, route: &Route, cargo: C) -> Result<(), C> {
-        let plan = route.plan.load();
-        let Some(plan) = plan.as_deref().filter(|plan| plan.path != Path::General) else {
+        let Some(plan) = route.plan.lease().filter(|plan| plan.path != Path::General) else {
             return Err(cargo);
         };
-        let local = self.hub.local();
+        let local = plan.local();
         if publishers_span().is_some() {
             return Err(cargo);
         }
@@ -206,14 +204,18 @@ impl Core {
 
     /// Tries once, in any case. It holds nothing when it returns.
     fn offer<C: Cargo>(&self, route: &Route, cargo: C, terms: &Terms) -> Result<(), (C, Declined)> {
-        let mut plan = route.plan.load();
-        if plan.is_none() {
-            plan = Guard::from_inner(Some(self.registry.plan(route)));
-        }
-        let Some(plan) = plan.as_deref() else {
+        let (lease, guard);
+        lease = route.plan.lease();
+        let (plan, local) = match &lease {
+            Some(lease) => (Some(&**lease), lease.local()),
+            None => {
+                guard = self.registry.plan(route);
+                (guard.as_deref(), self.hub.local())
+            }
+        };
+        let Some(plan) = plan else {
             return Err((cargo, Declined::ByQueue(Refusal::Stale)));
         };
-        let local = self.hub.local();
         if !admits(plan.phase, local) {
             return Err((cargo, Declined::Finally(PublishErrorKind::Closed)));
         }

@@ -113,7 +113,15 @@ impl Callee<dyn Calls> {
         self.calls.subscriber()
     }
 
-    /// The first attempt at an event that has no envelope. Count it, or `deliver` it.
+    /// Whether the parcel needs no more than `call` does.
+    #[inline(always)]
+    pub(crate) fn takes_plainly(&self, parcel: &Parcel) -> bool {
+        parcel
+            .envelope()
+            .is_none_or(|envelope| envelope.is_bare() && !self.hears_dead_events)
+    }
+
+    /// The first attempt at an event that it takes plainly. Count it, or `deliver` it.
     #[inline(always)]
     pub(crate) fn call(&self, event: &View<'_>) -> Attempt {
         self.calls.call(event, true)

@@ -8,11 +8,10 @@ use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
 use arc_swap::ArcSwapOption;
-use crossbeam::utils::CachePadded;
 
-use super::{BusStats, Count, DeadLetter, DeadLetterQueue};
+use super::{Activity, BusStats, Count, DeadLetter, DeadLetterQueue};
 use crate::event::Cause;
-use crate::sync::ThreadLocal;
+use crate::lease::Threads;
 use crate::unwind;
 
 pub(crate) type ErrorHook = Box<dyn Fn(&DeadLetter) + Send + Sync>;
@@ -23,7 +22,7 @@ pub(crate) struct Hub {
     pub(crate) name: String,
     pub(crate) dead_letters: DeadLetterQueue,
     pub(super) on_error: ArcSwapOption<ErrorHook>,
-    locals: ThreadLocal<CachePadded<Local>>,
+    pub(crate) threads: Arc<Threads<Local>>,
     #[cfg(feature = "metrics")]
     pub(super) recorded: crate::sync::Mutex<BusStats>,
 }
@@ -39,7 +38,7 @@ impl Hub {
             name,
             dead_letters: DeadLetterQueue::new(dead_letter_limit),
             on_error: ArcSwapOption::from_pointee(on_error),
-            locals: ThreadLocal::new(),
+            threads: Threads::new(),
             #[cfg(feature = "metrics")]
             recorded: Default::default(),
         })
@@ -48,7 +47,7 @@ impl Hub {
     /// This thread's share of the hub. Never keep it across an `await`.
     #[inline(always)]
     pub(crate) fn local(&self) -> &Local {
-        self.locals.get_or_default()
+        self.threads.local()
     }
 
     /// Runs user code as the hub's own: it may publish during shutdown, and must not wait for it.
@@ -87,8 +86,8 @@ impl Hub {
     pub(crate) fn stats(&self) -> BusStats {
         let sum = |count: Count| {
             let each = self
-                .locals
-                .iter()
+                .threads
+                .locals()
                 .map(|local| local.counts[count as usize].load(Relaxed));
             each.sum::<u64>()
         };
@@ -117,8 +116,8 @@ impl Hub {
 
     /// The inline calls under way, as subscriber and running time.
     pub(crate) fn inline_calls(&self) -> impl Iterator<Item = (u64, Duration)> {
-        self.locals
-            .iter()
+        self.threads
+            .locals()
             .filter_map(|local| local.activity.current())
     }
 }
@@ -225,46 +224,5 @@ impl Local {
         let outer = self.context();
         self.set_context(context);
         Entered { local: self, outer }
-    }
-}
-
-/// A reading of a clock that ticks every few milliseconds, and is cheap enough for every event.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Stamp(pub(crate) u64);
-
-impl Stamp {
-    #[inline(always)]
-    pub(crate) fn now() -> Self {
-        Self(coarsetime::Instant::now_without_cache_update().as_ticks())
-    }
-}
-
-/// Which subscriber a thread or worker is calling, and when it took up the event.
-#[derive(Debug, Default)]
-pub(crate) struct Activity {
-    subscriber: AtomicU64,
-    since: AtomicU64,
-}
-
-impl Activity {
-    #[inline(always)]
-    pub(crate) fn begin(&self, now: Stamp) {
-        self.since.store(now.0, Relaxed);
-    }
-
-    #[inline(always)]
-    pub(crate) fn call(&self, subscriber: u64) {
-        self.subscriber.store(subscriber, Relaxed);
-    }
-
-    #[inline(always)]
-    pub(crate) fn rest(&self) {
-        self.call(0);
-    }
-
-    pub(crate) fn current(&self) -> Option<(u64, Duration)> {
-        let subscriber = self.subscriber.load(Relaxed);
-        let ticks = Stamp::now().0.saturating_sub(self.since.load(Relaxed));
-        (subscriber != 0).then(|| (subscriber, coarsetime::Duration::from_ticks(ticks).into()))
     }
 }

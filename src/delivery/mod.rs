@@ -1,5 +1,6 @@
 //! Calling a handler: subscriptions, retries, dead letters and statistics, for the bus and for topics.
 
+mod activity;
 mod callee;
 mod dead_letter;
 mod handler;
@@ -11,12 +12,13 @@ mod stats;
 mod subscriber;
 mod subscription;
 
+pub(crate) use activity::{Activity, Stamp};
 pub(crate) use callee::{Callee, Filter, Member, exclusive, share};
 pub(crate) use dead_letter::Undelivered;
 pub use dead_letter::{DeadLetter, DeadLetterQueue, RedeliverError};
 pub(crate) use handler::IntoResult;
 pub use handler::{AsyncHandler, Handler, HandlerMut, HandlerOnce, Outcome};
-pub(crate) use hub::{Activity, ErrorHook, Hub, Local, Stamp};
+pub(crate) use hub::{ErrorHook, Hub, Local};
 pub(crate) use retry::{Attempt, Retry, Settled};
 pub(crate) use stats::Count;
 pub use stats::{BusStats, SubscriptionStats};

@@ -1,6 +1,6 @@
 use std::future::poll_fn;
 use std::pin::Pin;
-use std::task::Poll;
+use std::task::{Context, Poll};
 use std::time::Duration;
 
 use super::{Count, IntoResult, Outcome, Subscriber};
@@ -86,6 +86,21 @@ impl Attempt {
             Err(error) => Self::Failed(error),
         }
     }
+
+    /// Polls a running attempt once, which is all that many need.
+    #[inline]
+    pub(crate) fn poll_once(self, cx: &mut Context<'_>) -> Self {
+        let Self::Running(mut future) = self else {
+            return self;
+        };
+        let ended = match unwind::catch(|| future.as_mut().poll(cx)) {
+            Ok(Poll::Pending) => return Self::Running(future),
+            Ok(Poll::Ready(Ok(()))) => Self::Done,
+            Ok(Poll::Ready(Err(error))) | Err(error) => Self::Failed(error),
+        };
+        unwind::discard(future);
+        ended
+    }
 }
 
 /// How a delivery ended.
@@ -146,17 +161,21 @@ impl Subscriber {
 
     async fn finish(&self, mut running: Guarded) -> Attempt {
         let polled = poll_fn(|cx| {
-            let poll = || {
-                running
-                    .0
-                    .as_mut()
-                    .map_or(Poll::Pending, |future| future.as_mut().poll(cx))
-            };
-            unwind::catch(poll).unwrap_or_else(|panic| Poll::Ready(Err(panic)))
+            match running
+                .0
+                .take()
+                .map(|future| Attempt::Running(future).poll_once(cx))
+            {
+                Some(Attempt::Running(future)) => {
+                    running.0 = Some(future);
+                    Poll::Pending
+                }
+                ended => ended.map_or(Poll::Pending, Poll::Ready),
+            }
         });
         let timed = wait::until(self.retry.timeout.and_then(wait::deadline), polled);
         match wait::unless(self.aborted.opened(), timed).await {
-            Some(Some(result)) => Attempt::call(|| result),
+            Some(Some(ended)) => ended,
             Some(None) => {
                 let limit = self.retry.timeout.unwrap_or_default();
                 Attempt::Failed(anyhow::anyhow!("timed out after {limit:?}"))

@@ -143,6 +143,8 @@ impl fmt::Debug for Turn {
 
 /// What others can see of a worker.
 #[derive(Debug)]
+// The worker writes to it at every event, so it shares its cache lines with nothing.
+#[repr(align(64))]
 pub(crate) struct Seat {
     pub(crate) actor: Actor,
     pub(crate) activity: Activity,
@@ -198,10 +200,11 @@ impl Seat {
 
     /// Whether a worker that shares its thread should yield before it begins another event.
     #[inline]
-    pub(crate) fn turn_is_over(&self, now: Stamp) -> bool {
+    pub(crate) fn turn_is_over(&self, now: Option<Stamp>) -> bool {
         let events = self.begun() - self.turn_began.0.load(Ordering::Relaxed);
         events >= self.allowance().into()
-            || (events > 0 && now.0 != self.turn_began.1.load(Ordering::Relaxed))
+            || (events > 0
+                && now.is_some_and(|now| now.0 != self.turn_began.1.load(Ordering::Relaxed)))
     }
 
     fn vacate(&self) {

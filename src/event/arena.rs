@@ -18,10 +18,11 @@ use crate::sync::thread_local;
 pub(super) const ALIGN: usize = 16;
 pub(super) const MAX_SLOT: usize = CHUNK / 4;
 const CHUNK: usize = 8 << 10;
+const SHARES: usize = usize::MAX / 4;
 const MAX_SPARE_CHUNKS: usize = 512;
 
-/// The start of a chunk: the slots not yet freed, plus those that its thread may still hand out.
-/// It starts at `CHUNK`, which is more than can fit, so handing out a slot need not touch it.
+/// The start of a chunk: one share for each owner of a slot, plus those that its thread may still hand
+/// out. It starts at `SHARES`, so that thread need not touch it.
 type Live = CachePadded<AtomicUsize>;
 
 const LAYOUT: Layout = match Layout::from_size_align(CHUNK, align_of::<Live>()) {
@@ -38,14 +39,14 @@ static SPARES: Lazy<ArrayQueue<Spare>> = Lazy::new(|| ArrayQueue::new(MAX_SPARE_
 struct Arena {
     chunk: Cell<Option<NonNull<u8>>>,
     used: Cell<usize>,
-    slots: Cell<usize>,
+    shares: Cell<usize>,
 }
 
 thread_local! {
     static ARENA: Arena = const { Arena::new() };
 }
 
-/// A slot of `size` bytes, and its offset in its chunk. Give both to `free`.
+/// A slot of `size` bytes, and its offset in its chunk. It comes with one share, for `Freed::add`.
 #[inline(always)]
 pub(super) fn allocate(size: usize) -> (NonNull<u8>, u16) {
     assert!(size <= MAX_SLOT && size > 0 && size.is_multiple_of(ALIGN));
@@ -55,12 +56,45 @@ pub(super) fn allocate(size: usize) -> (NonNull<u8>, u16) {
         .unwrap_or_else(|_| Arena::new().carve(size))
 }
 
+/// Adds a share of the slot's chunk.
+///
+/// # Safety
+/// The pair came from `allocate`, and the caller has a share already.
+#[inline]
+pub(super) unsafe fn share(slot: NonNull<u8>, offset: u16) {
+    // SAFETY: `carve` added this offset to the chunk's address.
+    let chunk = unsafe { slot.sub(offset.into()) };
+    let from_own = ARENA.try_with(|arena| {
+        let is_own = arena.chunk.get() == Some(chunk) && arena.shares.get() < SHARES / 2;
+        arena.shares.set(arena.shares.get() + usize::from(is_own));
+        is_own
+    });
+    // SAFETY: the caller's share keeps the chunk alive.
+    if !from_own.unwrap_or(false)
+        && unsafe { chunk.cast::<Live>().as_ref() }.fetch_add(1, Ordering::Relaxed) > 2 * SHARES
+    {
+        std::process::abort();
+    }
+}
+
+/// Asks for the memory a little after `written`, which is about to be written too. A worker's core
+/// had it last, and the next atomic step would otherwise wait for it.
+#[inline(always)]
+pub(crate) fn prefetch_after<T>(written: *const T) {
+    #[cfg(all(target_arch = "x86_64", not(miri)))]
+    // SAFETY: a prefetch has no effect but on the cache, whatever the address.
+    unsafe {
+        std::arch::asm!("prefetchw [{} + 256]", in(reg) written.addr(), options(nostack, nomem, preserves_flags));
+    }
+    let _ = written;
+}
+
 impl Arena {
     const fn new() -> Self {
         Self {
             chunk: Cell::new(None),
             used: Cell::new(0),
-            slots: Cell::new(0),
+            shares: Cell::new(0),
         }
     }
 
@@ -71,7 +105,8 @@ impl Arena {
             _ => self.renew(),
         };
         let offset = self.used.replace(self.used.get() + size);
-        self.slots.set(self.slots.get() + 1);
+        self.shares.set(self.shares.get() + 1);
+        prefetch_after(chunk.as_ptr().wrapping_add(offset + size));
         // SAFETY: `offset + size` is within the chunk: checked above, or the chunk is new.
         (unsafe { chunk.add(offset) }, offset as u16)
     }
@@ -84,7 +119,7 @@ impl Arena {
             NonNull::new(unsafe { alloc(LAYOUT) }).unwrap_or_else(|| handle_alloc_error(LAYOUT))
         });
         // SAFETY: the chunk is ours alone, and aligned for `Live`.
-        unsafe { chunk.cast().write(Live::new(AtomicUsize::new(CHUNK))) };
+        unsafe { chunk.cast().write(Live::new(AtomicUsize::new(SHARES))) };
         self.chunk.set(Some(chunk));
         self.used.set(size_of::<Live>().next_multiple_of(ALIGN));
         chunk
@@ -92,8 +127,8 @@ impl Arena {
 
     fn retire(&self) {
         if let Some(chunk) = self.chunk.take() {
-            // SAFETY: this gives up the share of the count that no slot was handed out for.
-            unsafe { release(chunk, CHUNK - self.slots.take()) };
+            // SAFETY: this gives up the share of the count that was not handed out.
+            unsafe { release(chunk, SHARES - self.shares.take()) };
         }
     }
 }
@@ -110,7 +145,7 @@ pub(super) struct Freed(Option<(NonNull<u8>, usize)>);
 
 impl Freed {
     /// # Safety
-    /// The pair came from `allocate`, is freed only once, and the slot is not used again.
+    /// The pair came from `allocate`, and the caller gives up one share and its use of the slot.
     #[inline]
     pub(super) unsafe fn add(&mut self, slot: NonNull<u8>, offset: u16) {
         // SAFETY: `carve` added this offset to the chunk's address.
@@ -126,7 +161,7 @@ impl Drop for Freed {
     #[inline]
     fn drop(&mut self) {
         if let Some((chunk, slots)) = self.0 {
-            // SAFETY: each of these slots owned one share, and `add` took it over.
+            // SAFETY: `add` took over this many shares.
             unsafe { release(chunk, slots) };
         }
     }

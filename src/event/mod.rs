@@ -11,6 +11,7 @@ mod view;
 use std::any::{Any, type_name};
 use std::fmt;
 
+pub(crate) use arena::prefetch_after;
 pub use dead_event::DeadEvent;
 pub use key::Key;
 pub(crate) use kind::Kind;

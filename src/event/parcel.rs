@@ -52,6 +52,13 @@ impl Envelope {
         }
     }
 
+    /// Whether it holds nothing but the event.
+    #[inline]
+    pub(crate) fn is_bare(&self) -> bool {
+        self.cause == Cause::NONE && self.except.is_none() && self.span.is_none()
+    }
+
+    #[inline]
     pub(crate) fn event(&self) -> &Arc<dyn Event> {
         &self.event.0
     }
@@ -62,10 +69,18 @@ impl Envelope {
 }
 
 struct Header {
+    /// Counted only if the body has a destructor. Otherwise nobody writes to a slot that is shared.
     owners: AtomicU32,
     offset: u16,
     enveloped: bool,
     kind: &'static Kind,
+}
+
+impl Header {
+    #[inline(always)]
+    fn needs_drop(&self) -> bool {
+        self.enveloped || self.kind.needs_drop()
+    }
 }
 
 const BODY: usize = size_of::<Header>().next_multiple_of(arena::ALIGN);
@@ -79,7 +94,8 @@ const fn fits<T>() -> bool {
 }
 
 /// Invariant: it points to an arena slot that holds a `Header`, and at `BODY` an `Envelope` if the
-/// header says so, or else a value of the header's `kind`. It is one of the header's `owners`.
+/// header says so, or else a value of the header's `kind`. It has a share of the slot's chunk,
+/// and is one of the header's `owners`.
 pub(crate) struct Parcel(NonNull<Header>);
 
 // SAFETY: events and envelopes are `Send + Sync`, and the counts are atomic.
@@ -132,6 +148,7 @@ impl Parcel {
         self.0.as_ptr().wrapping_byte_add(BODY).cast()
     }
 
+    #[inline]
     pub(crate) fn kind(&self) -> &'static Kind {
         self.header().kind
     }
@@ -172,17 +189,16 @@ impl Parcel {
     /// `self` must not be used or dropped afterwards.
     #[inline(always)]
     unsafe fn release(&self, freed: &mut Freed) {
-        let Header {
+        let header @ Header {
             owners,
-            offset,
             enveloped,
             kind,
+            ..
         } = self.header();
         // A sole owner cannot be cloned meanwhile. Acquire pairs with the other owners' subtractions.
-        if owners.load(Ordering::Acquire) != 1 && owners.fetch_sub(1, Ordering::AcqRel) != 1 {
-            return;
-        }
-        if *enveloped || kind.needs_drop() {
+        if header.needs_drop()
+            && (owners.load(Ordering::Acquire) == 1 || owners.fetch_sub(1, Ordering::AcqRel) == 1)
+        {
             // SAFETY: this was the last owner, and the invariant gives the body's type.
             unwind::contain("an event's destructor", || unsafe {
                 match enveloped {
@@ -191,17 +207,20 @@ impl Parcel {
                 }
             });
         }
-        // SAFETY: the slot came from `allocate` with this offset, and has no owner left.
-        unsafe { freed.add(self.0.cast(), *offset) };
+        // SAFETY: the slot came from `allocate` with this offset, and the parcel has a share.
+        unsafe { freed.add(self.0.cast(), header.offset) };
     }
 }
 
 impl Clone for Parcel {
     #[inline]
     fn clone(&self) -> Self {
-        if self.header().owners.fetch_add(1, Ordering::Relaxed) > u32::MAX / 2 {
+        let header = self.header();
+        if header.needs_drop() && header.owners.fetch_add(1, Ordering::Relaxed) > u32::MAX / 2 {
             std::process::abort();
         }
+        // SAFETY: as in `release`.
+        unsafe { arena::share(self.0.cast(), header.offset) };
         Self(self.0)
     }
 }
@@ -230,6 +249,7 @@ impl Cells {
     /// Fills a cell. Whatever it held would be leaked.
     #[inline(always)]
     pub(crate) fn put(&self, position: u64, parcel: Parcel) {
+        arena::prefetch_after(cell(&self.0, position));
         // Release: pairs with the load in `take`.
         cell(&self.0, position).store(ManuallyDrop::new(parcel).0.as_ptr(), Ordering::Release);
     }

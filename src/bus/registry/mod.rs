@@ -11,6 +11,7 @@ use std::any::TypeId;
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
 
+use arc_swap::Guard;
 use dashmap::DashMap;
 
 pub(super) use group::{Group, Listing, Placement};
@@ -18,10 +19,11 @@ use group::{GroupKey, Rank};
 pub(super) use plan::{Path, Plan, Route};
 
 use super::index::TypeIndex;
-use crate::delivery::{Hub, Member};
+use crate::delivery::{Hub, Local, Member};
 use crate::dispatch::queue::Epochs;
 use crate::event::Kind;
-use crate::sync::Mutex;
+use crate::lease::{Leased, Threads};
+use crate::sync::{Mutex, MutexGuard};
 use crate::wait::{Hold, Latch};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -36,6 +38,7 @@ pub(super) struct Registry {
     routes: DashMap<TypeId, Arc<Route>>,
     index: TypeIndex<Arc<Route>>,
     roll: Mutex<Roll>,
+    threads: Arc<Threads<Local>>,
     /// These open in this order during a shutdown.
     pub(super) draining: Latch,
     pub(super) outside_publishes_done: Arc<Latch>,
@@ -75,7 +78,7 @@ struct Census {
 }
 
 impl Registry {
-    pub(super) fn new() -> Self {
+    pub(super) fn new(hub: &Hub) -> Self {
         let (open, outside_publishes_done) = Hold::new();
         let (unreleased, handlers_released) = Hold::new();
         let roll = Roll {
@@ -92,6 +95,7 @@ impl Registry {
             routes: DashMap::with_shard_amount(4),
             index: TypeIndex::new(),
             roll: Mutex::new(roll),
+            threads: hub.threads.clone(),
             draining: Latch::default(),
             outside_publishes_done,
             closed: Latch::default(),
@@ -108,7 +112,7 @@ impl Registry {
         let new = || {
             Arc::new(Route {
                 kind,
-                plan: Default::default(),
+                plan: Leased::empty(&self.threads),
                 logged_as_dead: false.into(),
             })
         };
@@ -116,22 +120,30 @@ impl Registry {
     }
 
     /// The route's plan, made afresh if it is stale.
-    #[cold]
-    pub(super) fn plan(&self, route: &Route) -> Arc<Plan> {
-        let mut roll = self.roll.lock();
-        route.plan.load_full().unwrap_or_else(|| {
-            let plan = Arc::new(roll.plan(route.kind));
-            route.plan.store(Some(plan.clone()));
-            plan
-        })
+    pub(super) fn plan(&self, route: &Route) -> Guard<Option<Arc<Plan>>> {
+        let mut plan = route.plan.load();
+        if plan.is_none() {
+            let mut roll = self.roll.lock();
+            if route.plan.load().is_none() {
+                route.plan.replace(Some(Arc::new(roll.plan(route.kind))));
+            }
+            plan = route.plan.load();
+        }
+        plan
     }
 
-    /// Call with the roll locked, and drop the result after.
-    fn make_stale(&self, routes: impl IntoIterator<Item = TypeId>) -> Vec<Arc<Plan>> {
+    /// Call with the roll locked, and then `unlock`.
+    fn make_stale(&self, routes: impl IntoIterator<Item = TypeId>) {
         let routes = routes
             .into_iter()
             .filter_map(|id| self.routes.get(&id).map(|route| route.clone()));
-        routes.filter_map(|route| route.plan.swap(None)).collect()
+        routes.for_each(|route| route.plan.replace(None));
+    }
+
+    /// Unlocks, and drops the stale plans that no publish is using.
+    fn unlock(&self, roll: MutexGuard<'_, Roll>) {
+        drop(roll);
+        self.threads.collect();
     }
 
     /// Adds a subscription, unless shutdown has begun. Also says whether its group is new.
@@ -180,7 +192,7 @@ impl Registry {
             .or_insert_with(place)
             .members
             .insert(rank, member.clone());
-        let _stale = self.make_stale(std::mem::take(&mut interest.routes));
+        self.make_stale(std::mem::take(&mut interest.routes));
 
         let subscriber = member.subscriber().clone();
         let listing = Arc::new(Listing {
@@ -193,14 +205,14 @@ impl Registry {
         });
         let hold = roll.unreleased.clone().filter(|_| dispatcher.is_some());
         roll.listings.insert(member.id, (listing.clone(), hold));
-        drop(roll);
+        self.unlock(roll);
         Some((listing, is_new))
     }
 
     /// Ends a subscription. Its plans go stale first, so a lane with no cursor is only ever found
     /// through a stale one.
     pub(super) fn cancel(&self, listing: &Listing) {
-        let (group, mut _stale, mut was_last) = (&listing.group, Vec::new(), false);
+        let (group, mut was_last) = (&listing.group, false);
         let mut roll = self.roll.lock();
         let interest = roll.interests.entry(listing.hears).or_default();
         let place = interest.places.get_mut(&group.id);
@@ -209,7 +221,7 @@ impl Registry {
             if interest.places[&group.id].members.is_empty() {
                 interest.places.remove(&group.id);
             }
-            _stale = self.make_stale(std::mem::take(&mut interest.routes));
+            self.make_stale(std::mem::take(&mut interest.routes));
             if let Some(census) = roll.groups.get_mut(&group.id) {
                 census.subscribed -= 1;
                 was_last = census.subscribed == 0;
@@ -218,7 +230,7 @@ impl Registry {
                 roll.joinable.remove(key);
             }
         }
-        drop(roll);
+        self.unlock(roll);
         // A second canceller leaves too, so that it cannot return before the first has.
         if was_last || listing.cursor.is_some() {
             listing
@@ -247,16 +259,10 @@ impl Registry {
         let mut roll = self.roll.lock();
         if roll.phase < phase {
             roll.phase = phase;
-            let routes: Vec<_> = self.routes.iter().map(|route| *route.key()).collect();
-            let _let_go = (
-                self.make_stale(routes),
-                roll.open.take(),
-                roll.unreleased.take(),
-            );
-            drop(roll);
-        } else {
-            drop(roll);
+            self.make_stale(self.kinds().iter().map(|kind| kind.id()));
         }
+        let _holds = (roll.open.take(), roll.unreleased.take());
+        self.unlock(roll);
         self.draining.open();
         if phase == Phase::Closed {
             self.closed.open();

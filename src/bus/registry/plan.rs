@@ -5,19 +5,18 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
-use arc_swap::ArcSwapOption;
-
 use super::{Phase, Roll};
-use crate::delivery::Member;
+use crate::delivery::{Local, Member};
 use crate::dispatch::queue::Target;
 use crate::event::{DeadEvent, Event, Kind};
+use crate::lease::Leased;
 use crate::wait::Hold;
 
 /// One concrete event type on one bus.
 pub(in crate::bus) struct Route {
     pub(in crate::bus) kind: &'static Kind,
     /// `None` when stale. The next publish makes it again, so many changes in a row cost one copy.
-    pub(in crate::bus) plan: ArcSwapOption<Plan>,
+    pub(in crate::bus) plan: Leased<Plan, Local>,
     pub(in crate::bus) logged_as_dead: AtomicBool,
 }
 

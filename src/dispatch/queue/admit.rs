@@ -9,7 +9,7 @@ use super::lane::{Drive, State, count_dropped, wake};
 use super::{Lane, Overflow, Roster};
 use crate::delivery::Member;
 use crate::event::Parcel;
-use crate::sync::MutexGuard;
+use crate::sync::BriefGuard;
 
 /// A lane, with the roster that one event type has there if it is a shard.
 pub(crate) struct Stop {
@@ -123,7 +123,7 @@ pub(crate) struct Reservation<'a> {
 struct Held<'a> {
     target: &'a Target,
     stop: &'a Stop,
-    state: MutexGuard<'a, State>,
+    state: BriefGuard<'a, State>,
     /// The policy that applies, if the lane is full.
     overflow: Option<Overflow>,
 }

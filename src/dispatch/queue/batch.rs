@@ -6,16 +6,21 @@ use crossbeam::utils::CachePadded;
 
 use super::Epoch;
 use crate::delivery::Member;
-use crate::event::{Cause, Parcel};
+use crate::event::{Cause, Parcel, prefetch_after};
 
 /// Who gets one event type on one shard, in calling order, as it was when the event was published.
 pub(crate) struct Roster {
     pub(crate) members: Arc<[Member]>,
-    /// The open batch that last listed it, and where. Written under the lane's lock, as `entered` is.
-    listed: AtomicU64,
-    entered: AtomicU64,
+    door: CachePadded<Door>,
     /// Written by the shard's worker alone.
     finished: CachePadded<AtomicU64>,
+}
+
+/// The part of a roster that publishers write, under the lane's lock.
+struct Door {
+    /// The open batch that last listed the roster, and where.
+    listed: AtomicU64,
+    entered: AtomicU64,
 }
 
 impl Roster {
@@ -23,8 +28,7 @@ impl Roster {
         let (listed, entered) = (AtomicU64::new(u64::MAX), AtomicU64::new(0));
         Arc::new(Self {
             members,
-            listed,
-            entered,
+            door: CachePadded::new(Door { listed, entered }),
             finished: CachePadded::default(),
         })
     }
@@ -32,12 +36,14 @@ impl Roster {
     /// Events that its members have yet to finish.
     pub(crate) fn queued(&self) -> u64 {
         let finished = self.finished.load(Relaxed);
-        self.entered.load(Relaxed).saturating_sub(finished)
+        self.door.entered.load(Relaxed).saturating_sub(finished)
     }
 
     /// Takes back an event that the worker will never see.
     pub(super) fn withdraw(&self) {
-        self.entered.store(self.entered.load(Relaxed) - 1, Relaxed);
+        self.door
+            .entered
+            .store(self.door.entered.load(Relaxed) - 1, Relaxed);
     }
 
     #[inline]
@@ -78,18 +84,20 @@ impl Batch {
     #[inline(always)]
     pub(super) fn push(&mut self, parcel: Parcel, roster: Option<&Arc<Roster>>, number: u64) {
         self.parcels.push_back(parcel);
+        self.parcels.back().inspect(|&last| prefetch_after(last));
         let Some(roster) = roster else { return };
         // A roster is counted once for each batch, not for each event.
-        let mut listed = roster.listed.load(Relaxed);
+        let mut listed = roster.door.listed.load(Relaxed);
         if listed >> 16 != number {
             listed = number << 16 | self.rosters.len() as u64;
-            roster.listed.store(listed, Relaxed);
+            roster.door.listed.store(listed, Relaxed);
             self.rosters.push(roster.clone());
         }
         self.roster_of.push_back(listed as u16);
         roster
+            .door
             .entered
-            .store(roster.entered.load(Relaxed) + 1, Relaxed);
+            .store(roster.door.entered.load(Relaxed) + 1, Relaxed);
     }
 
     #[inline(always)]

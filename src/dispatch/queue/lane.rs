@@ -14,7 +14,7 @@ use crate::delivery::{Count, Hub, Member, RedeliverError};
 use crate::dispatch::{Dispatcher, Seat};
 use crate::event::Parcel;
 use crate::sync::atomic::{AtomicU64, Ordering};
-use crate::sync::{Mutex, MutexGuard, next_id};
+use crate::sync::{BriefGuard, BriefLock, next_id};
 use crate::unwind;
 use crate::wait::Signal;
 use crate::wait::graph::Puller;
@@ -44,7 +44,7 @@ pub(crate) struct Lane {
     pub(super) ring: Option<Box<Ring>>,
     /// Moves when there is something for a worker that had caught up, so it can look without the lock.
     news: CachePadded<AtomicU64>,
-    pub(super) state: Mutex<State>,
+    pub(super) state: BriefLock<State>,
 }
 
 pub(super) struct State {
@@ -103,7 +103,7 @@ impl Lane {
             hub: hub.clone(),
             ring: ring.map(Box::new),
             news: CachePadded::default(),
-            state: Mutex::new(State {
+            state: BriefLock::new(State {
                 log: Log::default(),
                 outlet,
                 audience: Audience::Nobody,
@@ -113,7 +113,7 @@ impl Lane {
 
     /// Locks the lane with its ring frozen, so that the log is the whole truth and stays so.
     #[inline(always)]
-    pub(super) fn lock(&self) -> MutexGuard<'_, State> {
+    pub(super) fn lock(&self) -> BriefGuard<'_, State> {
         let mut state = self.state.lock();
         if self.ring.is_some() {
             self.collect(&mut state, true);
@@ -358,7 +358,7 @@ impl Lane {
     }
 
     /// Unlocks, and only then wakes workers and, if the lane has `moved`, publishers.
-    fn unlock(&self, mut state: MutexGuard<'_, State>, woken: Wakers, moved: bool) {
+    fn unlock(&self, mut state: BriefGuard<'_, State>, woken: Wakers, moved: bool) {
         let notify =
             moved && mem::replace(&mut state.audience, Audience::Nobody) != Audience::Nobody;
         drop(state);

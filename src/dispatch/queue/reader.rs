@@ -2,13 +2,13 @@
 
 use std::future::poll_fn;
 use std::sync::Arc;
-use std::task::Poll;
+use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
 use super::batch::Batch;
 use super::lane::{Hand, Taken};
 use super::{CursorId, Lane};
-use crate::delivery::{Attempt, Count, Member, Stamp};
+use crate::delivery::{Attempt, Count, Member};
 use crate::dispatch::Wait;
 use crate::event::Cause;
 use crate::sync::{patience, spin_loop, thread};
@@ -76,12 +76,12 @@ impl Reader {
         let mut streaming = false;
         while self.refill(streaming).await {
             let taken: usize = self.hand.batches.iter().map(|batch| batch.len()).sum();
-            streaming = taken < self.lane.batch_limit() / 2;
+            streaming = (2..self.lane.batch_limit() / 2).contains(&taken);
             while let Some(batch) = self.hand.batches.front() {
                 let local = self.lane.hub.local();
                 local.set_epoch(batch.epoch_id);
                 local.set_cause(batch.cause);
-                match self.deliver_plainly() {
+                match poll_fn(|cx| Poll::Ready(self.deliver_plainly(cx))).await {
                     Pause::BatchDone => self.release_batch(),
                     Pause::TurnOver => wait::yield_now().await,
                     // Boxed, so that an idle worker does not carry its space.
@@ -92,31 +92,33 @@ impl Reader {
     }
 
     /// The hot loop, for deliveries that end with their first call.
-    fn deliver_plainly(&mut self) -> Pause {
+    fn deliver_plainly(&mut self, cx: &mut Context<'_>) -> Pause {
         let (seat, local) = (&*self.cursor.seat, self.lane.hub.local());
         let batch = &*self.hand.batches[0];
         let shares_thread = !seat.has_own_thread();
         while let Some(parcel) = batch.parcels.get(self.at) {
             if !self.begun {
-                let now = Stamp::now();
+                let now = seat.activity.begin();
                 if shares_thread && seat.turn_is_over(now) {
                     seat.activity.rest();
                     return Pause::TurnOver;
                 }
                 seat.begin_event();
-                seat.activity.begin(now);
                 self.begun = true;
             }
             let view = parcel.view();
             for member in &recipients(batch, self.at, &self.hand.member)[self.nth..] {
                 seat.activity.call(member.id);
-                if parcel.envelope().is_some() {
+                if !member.takes_plainly(parcel) {
                     return Pause::Detour(None);
                 }
                 match member.call(&view) {
                     Attempt::Done => local.add(Count::Delivered, 1),
                     Attempt::Skipped => member.subscriber().count(Count::Skipped, 1),
-                    first => return Pause::Detour(Some(first)),
+                    first => match first.poll_once(cx) {
+                        Attempt::Done => local.add(Count::Delivered, 1),
+                        first => return Pause::Detour(Some(first)),
+                    },
                 }
                 self.nth += 1;
             }
@@ -152,11 +154,14 @@ impl Reader {
     async fn refill(&mut self, streaming: bool) -> bool {
         let own_thread = self.cursor.seat.has_own_thread();
         let sleeps = !own_thread || self.wait == Wait::Park;
+        if streaming && self.wait != Wait::Spin && !self.hand.behind {
+            self.linger();
+        }
         let mut look_first = own_thread;
         poll_fn(|cx| {
             loop {
                 if look_first && !self.hand.behind {
-                    self.look_for_news(streaming);
+                    self.look_for_news();
                 }
                 look_first = !sleeps;
                 match self
@@ -173,22 +178,31 @@ impl Reader {
         .await
     }
 
-    /// Returns when there is news or, under `Park`, when it is time to sleep.
-    fn look_for_news(&self, streaming: bool) {
-        let news = || self.lane.has_news(&self.hand);
-        // News that is there already shows a stream. A lone event never waits here.
-        if streaming && self.wait != Wait::Spin && patience(1) > 0 && news() {
+    /// News that is there already shows a stream, which is let grow. A lone event never waits here.
+    fn linger(&self) {
+        if patience(1) > 0 && self.lane.has_news(&self.hand) {
             let until = Instant::now() + LINGER;
             while Instant::now() < until {
                 thread::yield_now();
             }
         }
+    }
+
+    /// Returns when there is news or, under `Park`, when it is time to sleep.
+    fn look_for_news(&self) {
+        // A ring is for latency, so it looks closely for a while before it lets others run.
+        let closely = if self.lane.ring.is_some() {
+            patience(32)
+        } else {
+            0
+        };
         let mut looks = 0u32;
-        while !news() {
+        while !self.lane.has_news(&self.hand) {
             looks = looks.saturating_add(1);
             match self.wait {
                 Wait::Spin => spin_loop(),
-                Wait::Park if looks > patience(32) => return,
+                Wait::Park if looks <= closely => spin_loop(),
+                Wait::Park if looks > closely + patience(16) => return,
                 _ => thread::yield_now(),
             }
         }

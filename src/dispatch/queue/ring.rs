@@ -11,8 +11,8 @@ use crossbeam::utils::CachePadded;
 
 use super::Epoch;
 use crate::event::{Cells, Collector, Parcel};
+use crate::sync::Pause;
 use crate::sync::atomic::{AtomicU64, Ordering};
-use crate::sync::thread;
 
 const FROZEN: u64 = 1 << 63;
 
@@ -113,9 +113,10 @@ impl Ring {
         }
         let end = self.tail.fetch_or(FROZEN, Ordering::AcqRel);
         self.drain(outlet, &mut sink);
+        let mut pause = Pause::default();
         while outlet.head != end {
             // A publisher is between its claim and its write, where it runs no user code.
-            thread::yield_now();
+            pause.wait();
             self.drain(outlet, &mut sink);
         }
     }
