@@ -1,0 +1,185 @@
+//! What the bus costs the whole process: allocations, memory, threads and idle CPU.
+//!
+//! These are counted for the process, so they are one test, in a binary of its own.
+
+mod support;
+
+use std::alloc::System;
+use std::time::Duration;
+
+use stats_alloc::{INSTRUMENTED_SYSTEM, Region, StatsAlloc};
+use support::{LONG, Latch, eventually};
+use typebus::dispatch::{Dispatcher, Inline, Manual, PerHandler, Pool, Ring, Sharded};
+use typebus::{Event, EventBus, Key};
+
+#[global_allocator]
+static ALLOCATOR: &StatsAlloc<System> = &INSTRUMENTED_SYSTEM;
+
+struct Tick<const T: usize>(u64);
+
+impl<const T: usize> Event for Tick<T> {
+    fn key(&self) -> Option<Key<'_>> {
+        Some(self.0.into())
+    }
+}
+
+fn on(dispatcher: impl Dispatcher) -> EventBus {
+    EventBus::builder().dispatcher(dispatcher).build().unwrap()
+}
+
+fn queueing() -> [EventBus; 4] {
+    [
+        on(PerHandler),
+        on(Sharded::new(2)),
+        on(Pool::new(2)),
+        on(Ring::default()),
+    ]
+}
+
+/// The allocations of `rounds` of 1,000 events, in two types with a tap, once as many have warmed up.
+fn allocations(bus: &EventBus, rounds: u64, after_each: impl Fn()) -> usize {
+    let _all = [
+        bus.subscribe::<Tick<0>>(|_| {}),
+        bus.subscribe::<Tick<1>>(|_| {}),
+        bus.subscribe::<Tick<1>>(|_| {}),
+    ];
+    let _tap = bus
+        .on::<dyn Event>()
+        .filter(|_| false)
+        .subscribe(|_| {})
+        .unwrap();
+    let run = || {
+        let region = Region::new(ALLOCATOR);
+        for _ in 0..rounds {
+            (0..500).for_each(|n| {
+                assert!(bus.publish(Tick::<0>(n)).is_ok() && bus.publish(Tick::<1>(n)).is_ok())
+            });
+            after_each();
+        }
+        region.change().allocations + region.change().reallocations
+    };
+    run();
+    run()
+}
+
+fn publishing_allocates_nothing_in_the_steady_state() {
+    assert_eq!(allocations(&on(Inline), 10, || {}), 0);
+    let manual = Manual::new();
+    assert_eq!(
+        allocations(&on(manual.clone()), 10, || assert_eq!(
+            manual.pump(usize::MAX),
+            1000
+        )),
+        0
+    );
+    // With threads, batches come in every size, so now and then a buffer still has to grow.
+    for bus in queueing() {
+        let counted = allocations(&bus, 100, || {});
+        assert!(
+            counted < 1000,
+            "{counted} allocations for 100,000 events on {bus:?}"
+        );
+    }
+}
+
+/// Bytes held for each of `count` idle subscribers that have had traffic.
+fn bytes_each(count: usize) -> usize {
+    let (bus, region) = (on(Pool::new(2)), Region::new(ALLOCATOR));
+    (0..count).for_each(|_| bus.subscribe::<Tick<0>>(|_| {}).detach());
+    (0..20).for_each(|n| bus.publish(Tick::<0>(n)).unwrap());
+    bus.flush(LONG).unwrap();
+    (region.change().bytes_allocated - region.change().bytes_deallocated) / count
+}
+
+fn an_idle_pool_subscriber_holds_under_two_kilobytes() {
+    let (few, many) = (bytes_each(1000), bytes_each(10_000));
+    println!("bytes for each idle subscriber: {few} of 1,000, {many} of 10,000");
+    assert!(many < 2000 && many < few + few / 10);
+}
+
+/// For each thread, whether it sleeps and how often it has been scheduled.
+#[cfg(target_os = "linux")]
+fn threads() -> Vec<String> {
+    let telling = |line: &&str| {
+        ["Name", "State", "voluntary", "nonvoluntary"]
+            .iter()
+            .any(|key| line.starts_with(key))
+    };
+    let status = |task: std::fs::DirEntry| std::fs::read_to_string(task.path().join("status")).ok();
+    let all = std::fs::read_dir("/proc/self/task")
+        .unwrap()
+        .flatten()
+        .filter_map(status);
+    all.filter(|status| status.starts_with("Name:\ttypebus"))
+        .map(|status| status.lines().filter(telling).collect())
+        .collect()
+}
+
+#[cfg(target_os = "linux")]
+fn assert_nothing_wakes() {
+    let mut before = Vec::new();
+    eventually("every thread sleeps", || {
+        before = threads();
+        // Not a wait for anything: the window in which nothing may happen.
+        std::thread::sleep(Duration::from_millis(20));
+        before.iter().all(|thread| thread.contains("sleeping")) && before == threads()
+    });
+    std::thread::sleep(Duration::from_millis(300));
+    assert_eq!(before, threads());
+}
+
+#[cfg(target_os = "linux")]
+fn idle_subscribers_and_blocked_publishers_are_never_woken_and_threads_end() {
+    eventually("earlier threads have ended", || threads().is_empty());
+    let manual = Manual::new();
+    let threadless = [on(Inline), on(manual.clone())].map(|bus| {
+        let retrying = bus
+            .on::<Tick<0>>()
+            .attempts(2)
+            .backoff(Duration::from_millis(1));
+        retrying
+            .subscribe(|_| anyhow::bail!("always"))
+            .unwrap()
+            .detach();
+        bus.publish(Tick::<0>(0)).unwrap();
+        bus
+    });
+    eventually("the retry is pumped", || {
+        manual.pump(1) == 0 && threadless[1].stats().failed == 1
+    });
+    drop(threadless);
+    assert_eq!(threads(), [""; 0]);
+
+    let (buses, go) = (queueing(), Latch::new());
+    for bus in &buses {
+        (0..20).for_each(|_| bus.subscribe::<Tick<0>>(|_| {}).detach());
+        bus.publish(Tick::<0>(0)).unwrap();
+    }
+    assert_nothing_wakes();
+    let blocked = buses.clone().map(|bus| {
+        let go = go.clone();
+        bus.subscribe::<Tick<1>>(move |_| go.wait()).detach();
+        let publish = move || (0..5000).for_each(|_| bus.publish(Tick::<1>(0)).unwrap());
+        std::thread::Builder::new()
+            .name("typebus user".into())
+            .spawn(publish)
+            .unwrap()
+    });
+    assert_nothing_wakes();
+    go.open();
+    blocked
+        .into_iter()
+        .for_each(|thread| thread.join().unwrap());
+    buses.iter().for_each(|bus| bus.shutdown(LONG).unwrap());
+    eventually("the threads have ended", || threads().is_empty());
+}
+
+#[test]
+fn the_bus_is_light() {
+    support::within_deadline(|| {
+        publishing_allocates_nothing_in_the_steady_state();
+        an_idle_pool_subscriber_holds_under_two_kilobytes();
+        #[cfg(target_os = "linux")]
+        idle_subscribers_and_blocked_publishers_are_never_woken_and_threads_end();
+    });
+}
