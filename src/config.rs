@@ -172,8 +172,14 @@ mod table {
             let text = self.text().to_lowercase().replace('\u{a0}', " ");
             // humantime takes a bare 0, and reads `M` as months where lower case would make minutes.
             let ambiguous = !text.contains(char::is_alphabetic) || self.text().ends_with('M');
-            let parsed = crate::unwind::catch(|| humantime::parse_duration(&text));
-            let parsed = parsed.ok().and_then(Result::ok).filter(|_| !ambiguous);
+            // Within these bounds no sum comes near `u64::MAX` seconds, where humantime panics.
+            let modest = text.len() <= 64
+                && text
+                    .split(|c: char| !c.is_ascii_digit() && c != ' ')
+                    .all(|digits| digits.replace(' ', "").len() <= 10);
+            let parsed = (modest && !ambiguous)
+                .then(|| humantime::parse_duration(&text).ok())
+                .flatten();
             parsed.ok_or_else(|| {
                 self.refuse("a duration with its unit, such as \"500ms\", \"2s\" or \"5min\"")
             })

@@ -20,7 +20,7 @@ fn ping_pong(a_bus: &EventBus, b_bus: &EventBus) {
     let _b = b_bus.subscribe::<B>(move |b| to_a.publish(A(b.0)).unwrap());
     a_bus.publish(A(3)).unwrap();
     last.wait_for(125);
-    assert_eq!(settle(a_bus).failed + settle(b_bus).failed, 0);
+    assert_eq!(settle(b_bus).failed + settle(a_bus).failed, 0);
 }
 
 suite! {
