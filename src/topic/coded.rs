@@ -179,14 +179,7 @@ impl<E> Decoder<E> {
 }
 
 impl<E: 'static> Sink for Decoder<E> {
-    fn record(&mut self, record: RawRecord<'_>) {
-        let event = match guarded(|| match record.value {
-            Some(bytes) => self.codec.decode(bytes),
-            None => self.codec.decode_null(),
-        }) {
-            Ok(event) => event,
-            Err(error) => return self.refuse(record, &error),
-        };
+    fn record(&mut self, mut record: RawRecord<'_>) {
         if self.partition != record.position.partition || self.records.len() == MAX_CHUNK {
             self.seal();
             self.partition = record.position.partition;
@@ -195,19 +188,30 @@ impl<E: 'static> Sink for Decoder<E> {
             self.records.reserve(self.expected.0);
             self.encoded.reserve(self.expected.1);
         }
+        // Stored from inside the guard, since passing an event out of it copies it several times.
+        let stored = guarded(|| {
+            let event = match record.value {
+                Some(bytes) => self.codec.decode(bytes),
+                None => self.codec.decode_null(),
+            }?;
+            self.records.push(Stored {
+                offset: record.position.offset,
+                time: record.time,
+                key: record.key.map(owned_key),
+                headers: mem::take(&mut record.headers),
+                value: Value::Own(event),
+            });
+            Ok(())
+        });
+        if let Err(error) = stored {
+            return self.refuse(record, &error);
+        }
         if self.keeps_encoded {
             let from = self.encoded.len();
             self.encoded.extend(record.value.unwrap_or_default());
             let span = record.value.map(|_| from..self.encoded.len());
             self.spans.push(span);
         }
-        self.records.push(Stored {
-            offset: record.position.offset,
-            time: record.time,
-            key: record.key.map(owned_key),
-            headers: record.headers,
-            value: Value::Own(event),
-        });
     }
 }
 
