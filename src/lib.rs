@@ -7,6 +7,8 @@ mod delivery;
 pub mod dispatch;
 mod event;
 mod lease;
+#[cfg(all(test, shuttle))]
+mod models;
 #[cfg_attr(not(feature = "disk"), allow(dead_code, unused_imports))]
 mod store;
 mod sync;

@@ -4,22 +4,16 @@
 
 use std::sync::{PoisonError, TryLockError};
 use std::time::Instant;
-use std::{sync as imp, thread as imp_thread};
 
-pub(crate) use ::thread_local::ThreadLocal;
-pub(crate) use imp::{MutexGuard, atomic};
-pub(crate) use std::thread_local;
+#[cfg_attr(not(shuttle), path = "sync/native.rs")]
+#[cfg_attr(shuttle, path = "sync/modelled.rs")]
+mod backend;
 
-pub(crate) mod thread {
-    pub(crate) use super::imp_thread::*;
-}
-
-pub(crate) use std::hint::spin_loop;
-
-/// How many `rounds` to look before sleeping.
-pub(crate) const fn patience(rounds: u32) -> u32 {
-    rounds
-}
+use backend::imp;
+pub(crate) use backend::imp::{MutexGuard, atomic};
+pub(crate) use backend::{
+    BriefGuard, BriefLock, Pause, ThreadLocal, patience, spin_loop, thread, thread_local,
+};
 
 /// A number that no other call returns, and never 0.
 pub(crate) fn next_id() -> u64 {
@@ -49,55 +43,11 @@ impl<T> Mutex<T> {
     }
 }
 
-/// A lock for sections of a few nanoseconds. It takes one atomic step where `Mutex` takes two, and
-/// under contention its holders take turns in bursts.
-pub(crate) struct BriefLock<T>(spin::mutex::SpinMutex<T>);
-
-pub(crate) type BriefGuard<'a, T> = spin::mutex::SpinMutexGuard<'a, T>;
-
-impl<T> BriefLock<T> {
-    pub(crate) fn new(value: T) -> Self {
-        Self(spin::mutex::SpinMutex::new(value))
-    }
-
-    #[inline(always)]
-    pub(crate) fn lock(&self) -> BriefGuard<'_, T> {
-        self.0.try_lock().unwrap_or_else(|| self.lock_contended())
-    }
-
-    #[cold]
-    fn lock_contended(&self) -> BriefGuard<'_, T> {
-        let mut pause = Pause::default();
-        loop {
-            pause.wait();
-            if !self.0.is_locked()
-                && let Some(guard) = self.0.try_lock()
-            {
-                return guard;
-            }
-        }
-    }
-}
-
-/// Waits for a thread that is a few instructions from done, unless it has been preempted.
-#[derive(Default)]
-pub(crate) struct Pause(u32);
-
-impl Pause {
-    pub(crate) fn wait(&mut self) {
-        self.0 = self.0.saturating_add(1);
-        match self.0 {
-            ..=4 => (0..4 << self.0).for_each(|_| spin_loop()),
-            ..=100 => thread::yield_now(),
-            // Yielding never lets a thread of lower priority run.
-            _ => thread::sleep(std::time::Duration::from_micros(50)),
-        }
-    }
-}
-
 #[derive(Debug, Default)]
+#[cfg_attr(not(all(feature = "disk", feature = "kafka")), allow(dead_code))]
 pub(crate) struct Condvar(imp::Condvar);
 
+#[cfg_attr(not(all(feature = "disk", feature = "kafka")), allow(dead_code))]
 impl Condvar {
     /// Waits for a notification, or until `deadline` if there is one. May wake for no reason.
     pub(crate) fn wait<'a, T>(

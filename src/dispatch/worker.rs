@@ -279,7 +279,7 @@ impl Crew {
         let mut state = self.state.lock();
         // An ended thread keeps its stack until its handle goes.
         if state.threads.len() >= 2 * state.on_shift + 16 {
-            state.threads.retain(|thread| !thread.is_finished());
+            state.threads.retain(|handle| !thread::is_finished(handle));
         }
         state.threads.extend(threads);
     }

@@ -36,6 +36,14 @@ unsafe impl Send for Spare {}
 
 static SPARES: Lazy<ArrayQueue<Spare>> = Lazy::new(|| ArrayQueue::new(MAX_SPARE_CHUNKS));
 
+/// Frees the spare chunks, and says how many they were.
+#[cfg(all(test, shuttle))]
+pub(crate) fn free_spares() -> usize {
+    // SAFETY: nothing else points to a spare chunk, and it was allocated with this layout.
+    let free = |spare: Spare| unsafe { dealloc(spare.0.as_ptr(), LAYOUT) };
+    std::iter::from_fn(|| SPARES.pop()).map(free).count()
+}
+
 struct Arena {
     chunk: Cell<Option<NonNull<u8>>>,
     used: Cell<usize>,

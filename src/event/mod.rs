@@ -11,6 +11,8 @@ mod view;
 use std::any::{Any, type_name};
 use std::fmt;
 
+#[cfg(all(test, shuttle))]
+pub(crate) use arena::free_spares;
 pub(crate) use arena::prefetch_after;
 pub use dead_event::DeadEvent;
 pub use key::Key;

@@ -120,6 +120,9 @@ mod tests {
 
     #[test]
     fn a_reader_sees_whole_values_and_each_is_dropped_once() {
+        #[cfg(shuttle)]
+        crate::models::check(1_000, fill_while_reading);
+        #[cfg(not(shuttle))]
         (0..200).for_each(|_| fill_while_reading());
     }
 }

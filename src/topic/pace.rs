@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use crate::delivery::Stamp;
 use crate::dispatch::Seat;
-use crate::sync::thread;
+use crate::sync::{patience, thread};
 use crate::wait;
 
 /// A batch below this size says that the subscriber is right behind the publisher.
@@ -61,7 +61,7 @@ impl Pace {
 
     /// Reading each record as it is written, and being woken for it, would slow the publisher.
     pub(super) fn gather(&mut self) {
-        if std::mem::take(&mut self.small_batch) {
+        if std::mem::take(&mut self.small_batch) && patience(1) > 0 {
             let start = Instant::now();
             while start.elapsed() < GATHER {
                 thread::yield_now();

@@ -1,0 +1,51 @@
+//! Shuttle's locks, atomics and threads, whose every step its scheduler may interrupt.
+
+use std::sync::OnceLock;
+
+pub(crate) use shuttle::hint::spin_loop;
+pub(crate) use shuttle::{sync as imp, thread_local};
+
+pub(crate) mod thread {
+    pub(crate) use shuttle::thread::*;
+
+    /// Shuttle cannot tell, so the handle is kept until it is joined.
+    pub(crate) fn is_finished(_: &JoinHandle<()>) -> bool {
+        false
+    }
+}
+
+/// Looking again only makes schedules longer, and hides the way to sleep.
+pub(crate) const fn patience(_: u32) -> u32 {
+    0
+}
+
+pub(crate) type BriefLock<T> = super::Mutex<T>;
+pub(crate) type BriefGuard<'a, T> = imp::MutexGuard<'a, T>;
+
+#[derive(Default)]
+pub(crate) struct Pause(());
+
+impl Pause {
+    pub(crate) fn wait(&mut self) {
+        thread::yield_now();
+    }
+}
+
+/// A value for each of a model's threads, which all run on one real thread.
+pub(crate) struct ThreadLocal<T>([OnceLock<Box<T>>; MAX_THREADS]);
+
+const MAX_THREADS: usize = 16;
+
+impl<T: Default> ThreadLocal<T> {
+    pub(crate) fn new() -> Self {
+        Self([const { OnceLock::new() }; _])
+    }
+
+    pub(crate) fn get_or_default(&self) -> &T {
+        self.0[usize::from(thread::current().id())].get_or_init(Box::default)
+    }
+
+    pub(crate) fn iter(&self) -> impl Iterator<Item = &T> {
+        self.0.iter().filter_map(|slot| Some(&**slot.get()?))
+    }
+}
