@@ -5,6 +5,7 @@
 //! `docs/performance.md`.
 
 mod cliffs;
+mod disk;
 mod inline;
 mod java;
 mod latency;
@@ -25,6 +26,7 @@ fn sections() -> Vec<Section> {
         latency::trickle_section(),
         cliffs::section(),
         cliffs::scaling_section(),
+        disk::section(),
         topics::section(),
     ]
 }
