@@ -106,18 +106,22 @@ pub(super) fn claim(fs: &dyn Fs, root: &Path) -> Result<Lock> {
         fs.sync_dir(root).at("sync", root)?;
         return Ok(lock);
     }
-    // Whoever made the directory need not have synced its name. A parent that cannot be synced at
-    // all, such as a container's read-only root, did not gain the name lately.
-    if let Err(error) = fs.sync_parent(root) {
-        let never = [
-            ErrorKind::PermissionDenied,
-            ErrorKind::ReadOnlyFilesystem,
-            ErrorKind::InvalidInput,
-        ];
-        if !never.into_iter().any(|kind| is(&error, kind)) {
-            return Err(error);
-        }
-    }
+    sync_ancestors(fs, root)?;
     write_marker(fs, root).map_err(|error| read_only(root, error))?;
     Ok(lock)
+}
+
+/// Whoever made `root` and the directories above it need not have synced their names.
+fn sync_ancestors(fs: &dyn Fs, root: &Path) -> Result<()> {
+    use ErrorKind::{InvalidInput, PermissionDenied, ReadOnlyFilesystem, Unsupported};
+
+    for dir in root.ancestors().skip(1) {
+        if let Err(error) = fs.sync_dir(dir)
+            // Some cannot be synced at all, such as a container's read-only root.
+            && ![InvalidInput, PermissionDenied, ReadOnlyFilesystem, Unsupported].contains(&error.kind())
+        {
+            return Err(error).at("sync", dir);
+        }
+    }
+    Ok(())
 }

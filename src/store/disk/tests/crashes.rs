@@ -26,13 +26,13 @@ fn restart(model: &mut Model, power_cut: Option<Keep>) {
 
 /// After the first fault and restart comes a second life, which dies at random, perhaps while it
 /// recovers. Power is then cut, to expose whatever either life wrongly took to be synced.
-fn at_every_step(fsync: Fsync, fault: Fault, power_cut: Option<Keep>) {
+fn at_every_step(round: u64, fsync: Fsync, fault: Fault, power_cut: Option<Keep>) {
     let mut whole = Model::new(0, fsync);
     whole.work(false);
     let steps = whole.sim.machine().steps;
     assert!(steps > 200, "the workload took only {steps} steps");
-    for seed in 0..seeds() * (steps + 1) {
-        let step = seed % (steps + 1);
+    for step in 0..=steps {
+        let seed = round * (steps + 1) + step;
         let run = || {
             let mut model = Model::new(seed, fsync);
             model.sim.plan(move |now, _| (now == step).then_some(fault));
@@ -57,10 +57,12 @@ macro_rules! under_each_setting {
     ($($name:ident: $fault:expr, $power_cut:expr;)*) => {$(
         #[test]
         fn $name() {
-            within_deadline(|| {
-                at_every_step(Fsync::Always, $fault, $power_cut);
-                at_every_step(Fsync::Never, $fault, $power_cut);
-            });
+            for round in 0..seeds() {
+                within_deadline(move || {
+                    at_every_step(round, Fsync::Always, $fault, $power_cut);
+                    at_every_step(round, Fsync::Never, $fault, $power_cut);
+                });
+            }
         }
     )*};
 }

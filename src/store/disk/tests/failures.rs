@@ -285,3 +285,15 @@ fn a_power_cut_after_retention_leaves_no_hole() {
         assert!(verify::store(&files, Path::new(ROOT)).unwrap().is_empty());
     }
 }
+
+#[test]
+fn a_new_store_is_durable_even_if_nobody_synced_the_directories_above_it() {
+    let sim = Sim::new(0);
+    for dir in ["/var", ROOT] {
+        sim.fs().create_dir(Path::new(dir)).unwrap();
+    }
+    let (store, log) = open_topic(&sim, Fsync::Always);
+    append(&log, "a").unwrap();
+    die(&sim, (store, log), Some(Keep::Nothing));
+    assert_eq!(values(&open_topic(&sim, Fsync::Always).1), [b"a"]);
+}
