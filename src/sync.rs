@@ -10,9 +10,9 @@ use std::time::Instant;
 mod backend;
 
 use backend::imp;
-pub(crate) use backend::imp::{MutexGuard, atomic};
+pub(crate) use backend::imp::MutexGuard;
 pub(crate) use backend::{
-    BriefGuard, BriefLock, Pause, ThreadLocal, patience, spin_loop, thread, thread_local,
+    BriefGuard, BriefLock, Pause, ThreadLocal, atomic, patience, spin_loop, thread, thread_local,
 };
 
 /// A number that no other call returns, and never 0.

@@ -95,16 +95,25 @@ fn a_cancelled_subscriber_gets_earlier_events_and_no_later_one() {
     check_queued(2, model);
 }
 
+/// Subscribes a handler and has it stuck in event 0, until the latch is opened.
+fn stick(bus: &EventBus) -> (Notes, Arc<Latch>) {
+    let (seen, [entered, gate]) = (Notes::default(), <[Arc<Latch>; 2]>::default());
+    let (note, inside, shut) = (seen.handler(), entered.clone(), gate.clone());
+    let handler = move |number: &Number| {
+        inside.open();
+        block_on(shut.opened());
+        note(number);
+    };
+    bus.subscribe(handler).detach();
+    bus.publish(Number(0)).unwrap();
+    block_on(entered.opened());
+    (seen, gate)
+}
+
 #[test]
 fn shutdown_wakes_a_publisher_that_a_stuck_handler_blocks() {
     check_queued(1, |bus| {
-        let (seen, gate) = (Notes::default(), Arc::<Latch>::default());
-        let (note, shut) = (seen.handler(), gate.clone());
-        let _stuck = bus.subscribe(move |number: &Number| {
-            block_on(shut.opened());
-            note(number);
-        });
-        bus.publish(Number(0)).unwrap();
+        let (seen, gate) = stick(bus);
         bus.publish(Number(1)).unwrap();
         let outside = bus.clone();
         let publisher = thread::spawn(move || {
@@ -203,4 +212,41 @@ fn a_ring_keeps_one_order_while_it_freezes_and_opens() {
     for capacity in [2, 4, 8] {
         check_on(Ring::default(), capacity, model);
     }
+}
+
+#[test]
+fn a_ring_admits_exactly_its_capacity() {
+    check_on(Ring::default(), 4, |bus| {
+        let (seen, gate) = stick(bus);
+        let publishers = [1..4, 4..7].map(|numbers| {
+            let bus = bus.clone();
+            thread::spawn(move || {
+                numbers
+                    .filter(|&n| bus.try_publish(Number(n)).is_ok())
+                    .count()
+            })
+        });
+        let admitted: usize = publishers.into_iter().map(|t| t.join().unwrap()).sum();
+        gate.open();
+        bus.flush(FOREVER).unwrap();
+        assert_eq!((admitted, seen.read().len()), (4, 5));
+    });
+}
+
+#[test]
+fn a_claim_that_a_new_subscriber_overtakes_counts_that_subscriber() {
+    check(5 * SCHEDULES, || {
+        let bus = EventBus::builder().dispatcher(Ring::default());
+        let bus = bus.capacity(8usize).build().unwrap();
+        let (_, gate) = stick(&bus);
+        bus.publish(Number(1)).unwrap();
+        let publisher = publish_aside(&bus, 2..3);
+        let _late = bus.subscribe(|_: &Number| {});
+        // The first makes a new plan, and the second opens the ring again.
+        (3..5).for_each(|n| bus.publish(Number(n)).unwrap());
+        publisher.join().unwrap();
+        gate.open();
+        bus.shutdown(FOREVER).unwrap();
+        assert_eq!(bus.stats().delivered, bus.stats().accepted);
+    });
 }

@@ -1,40 +1,71 @@
 //! A consumer group's partitions changing hands, in memory.
 
+use std::sync::Arc;
+use std::time::Duration;
+
+use shuttle::rand::{Rng, thread_rng};
+
 use super::{FOREVER, Notes, Number, check};
 use crate::sync::thread;
+use crate::wait::{Latch, block_on};
 use crate::{Broker, Record, Start, Subscription, Topic};
 
-/// Notes each record twice, so that two members at work on one partition would show.
-fn member(topic: &Topic<Number>, seen: &[Notes; 2]) -> Subscription {
-    let seen = seen.clone();
+const RECORDS: u32 = 2;
+
+/// What the members have done with one partition.
+#[derive(Default)]
+struct Progress {
+    /// A record is noted as it is begun and as it is finished, so two members at once would show.
+    seen: Notes,
+    done: Latch,
+}
+
+/// Takes some steps. Without that, threads that are scheduled at random keep much the same pace.
+fn dawdle(most: u32) {
+    (0..thread_rng().gen_range(0..=most)).for_each(|_| thread::sleep(Duration::ZERO));
+}
+
+fn member(topic: &Topic<Number>, partitions: &Arc<[Progress; 2]>) -> Subscription {
+    let partitions = partitions.clone();
     let handler = move |record: &Record<Number>| {
-        let seen = &seen[record.partition() as usize];
+        let Progress { seen, done } = &partitions[record.partition() as usize];
         seen.push(record.event().0);
-        thread::yield_now();
+        dawdle(60);
         seen.push(record.event().0);
+        if record.event().0 == RECORDS - 1 {
+            done.open();
+        }
     };
     let consumer = topic.consumer().group("group").start(Start::Earliest);
     consumer.subscribe(handler).unwrap()
 }
 
 fn check_hand_over(first_leaves: bool) {
-    check(300, move || {
-        let (broker, seen) = (Broker::in_memory(), <[Notes; 2]>::default());
+    check(1_000, move || {
+        let (broker, partitions) = (Broker::in_memory(), Arc::default());
         let topic = broker.topic("numbers").partitions(2).create().unwrap();
-        let publish = |topic: &Topic<Number>, n| {
-            (0..2).for_each(|partition| _ = topic.publish_to(partition, Number(n)).unwrap());
-        };
-        (0..2).for_each(|n| publish(&topic, n));
-        let (first, outside) = (member(&topic, &seen), topic.clone());
-        let publisher = thread::spawn(move || publish(&outside, 2));
-        let _second = member(&topic, &seen);
+        let (first, outside) = (member(&topic, &partitions), topic.clone());
+        let publisher = thread::spawn(move || {
+            for n in 0..RECORDS {
+                for partition in [1, 0] {
+                    dawdle(30);
+                    outside.publish_to(partition, Number(n)).unwrap();
+                }
+            }
+        });
+        dawdle(100);
+        let _second = member(&topic, &partitions);
         if first_leaves {
+            dawdle(100);
             first.cancel();
         }
+        // No flush, which could make up for a lost wake-up.
+        partitions.iter().for_each(|p| block_on(p.done.opened()));
         publisher.join().unwrap();
-        broker.flush(FOREVER).unwrap();
-        assert_eq!(seen.each_ref().map(Notes::read), [[0, 0, 1, 1, 2, 2]; 2]);
         broker.shutdown(FOREVER).unwrap();
+        for partition in &*partitions {
+            assert_eq!(partition.seen.read(), [0, 0, 1, 1]);
+        }
     });
 }
 

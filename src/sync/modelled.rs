@@ -5,6 +5,42 @@ use std::sync::OnceLock;
 pub(crate) use shuttle::hint::spin_loop;
 pub(crate) use shuttle::{sync as imp, thread_local};
 
+pub(crate) mod atomic {
+    use std::ops::{Deref, DerefMut};
+
+    pub(crate) use shuttle::sync::atomic::*;
+
+    /// Shuttle interrupts only before a step, so it would miss a flag that is raised before its data
+    /// is written. This one may be interrupted after a store too.
+    #[derive(Debug, Default)]
+    pub(crate) struct AtomicBool(shuttle::sync::atomic::AtomicBool);
+
+    impl AtomicBool {
+        pub(crate) const fn new(value: bool) -> Self {
+            Self(shuttle::sync::atomic::AtomicBool::new(value))
+        }
+
+        pub(crate) fn store(&self, value: bool, order: Ordering) {
+            self.0.store(value, order);
+            super::thread::sleep(std::time::Duration::ZERO);
+        }
+    }
+
+    impl Deref for AtomicBool {
+        type Target = shuttle::sync::atomic::AtomicBool;
+
+        fn deref(&self) -> &Self::Target {
+            &self.0
+        }
+    }
+
+    impl DerefMut for AtomicBool {
+        fn deref_mut(&mut self) -> &mut Self::Target {
+            &mut self.0
+        }
+    }
+}
+
 pub(crate) mod thread {
     pub(crate) use shuttle::thread::*;
 

@@ -1,6 +1,7 @@
 //! The locks, atomics and threads of a normal build.
 
 pub(crate) use std::hint::spin_loop;
+pub(crate) use std::sync::atomic;
 pub(crate) use std::{sync as imp, thread_local};
 
 pub(crate) use ::thread_local::ThreadLocal;
