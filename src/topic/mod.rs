@@ -46,3 +46,7 @@ pub use reader::Reader;
 #[cfg(doctest)]
 #[doc = include_str!("../../docs/topics.md")]
 struct Manual;
+
+#[cfg(doctest)]
+#[doc = include_str!("../../docs/kafka.md")]
+struct KafkaManual;
