@@ -5,8 +5,11 @@
 //! the topic that the record came from.
 
 use std::collections::BTreeMap;
+use std::future::poll_fn;
 use std::hash::{BuildHasher, RandomState};
+use std::pin::{Pin, pin};
 use std::sync::{Arc, LazyLock};
+use std::task::Poll;
 use std::time::Duration;
 
 use crate::bus::{EventBus, PublishErrorKind, SubscribeError, WeakBus};
@@ -29,7 +32,16 @@ static FORWARDERS: Mutex<BTreeMap<Pair, Vec<Forwarder>>> = Mutex::new(BTreeMap::
 struct Forwarder {
     serial: u64,
     topic: String,
-    subscriber: u64,
+    route: Route,
+}
+
+/// What a feed must do about the forwarder of its topic.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Route {
+    /// It is subscribing, so it may hear events already, and cannot be named yet.
+    Wait,
+    /// Publish to every subscriber but this one.
+    Except(Option<u64>),
 }
 
 /// Lives in a forwarder's handler, and strikes it off when that is dropped.
@@ -49,10 +61,11 @@ impl Drop for Listed {
     }
 }
 
-fn forwarder(pair: Pair, topic: &str) -> Option<u64> {
+fn route(pair: Pair, topic: &str) -> Route {
     let all = FORWARDERS.lock();
-    let newest = all.get(&pair)?.iter().rfind(|known| known.topic == topic)?;
-    Some(newest.subscriber)
+    let mut forwarders = all.get(&pair).into_iter().flatten();
+    let newest = forwarders.rfind(|known| known.topic == topic);
+    newest.map_or(Route::Except(None), |newest| newest.route)
 }
 
 /// No other bus has this mark, in another process or after a restart.
@@ -69,12 +82,20 @@ impl<E: Event + Clone> Topic<E> {
     /// It is a subscription of the bus, with the bus's dispatcher and retries, so an event that the
     /// topic refuses is a dead letter there. Each record gets a `bridge.bus` header.
     ///
+    /// For both directions, call this before `forward_to`, and do not use a topic that has
+    /// [`WhenFull::Wait`](crate::WhenFull::Wait): the two directions could wait for each other.
+    ///
     /// # Errors
     /// If the bus refuses the subscription.
     #[track_caller]
     pub fn forward_from(&self, bus: &EventBus) -> Result<Subscription, SubscribeError> {
         let (pair, serial) = ((bus.core().hub.id, self.broker.id()), next_id());
         let listed = Arc::new(Listed { pair, serial });
+        FORWARDERS.lock().entry(pair).or_default().push(Forwarder {
+            serial,
+            topic: self.name().to_owned(),
+            route: Route::Wait,
+        });
         let (topic, held) = (self.with_header(MARK, mark(bus)), listed.clone());
         let builder = bus.on::<E>().name(format!("bridge to {}", self.name()));
         let subscription = builder.subscribe(move |event| {
@@ -82,11 +103,12 @@ impl<E: Event + Clone> Topic<E> {
             topic.publish(event.clone()).map_err(TopicError::from)?;
             Ok(())
         })?;
-        FORWARDERS.lock().entry(pair).or_default().push(Forwarder {
-            serial,
-            topic: self.name().to_owned(),
-            subscriber: subscription.subscriber().id,
-        });
+        let mut all = FORWARDERS.lock();
+        let mut forwarders = all.get_mut(&pair).into_iter().flatten();
+        if let Some(own) = forwarders.find(|known| known.serial == serial) {
+            own.route = Route::Except(Some(subscription.subscriber().id));
+        }
+        drop(all);
         Ok(subscription)
     }
 }
@@ -109,10 +131,9 @@ impl<E: Event + Clone, S> Consumer<E, S> {
             if record.headers().get_str(MARK) == Some(&own) {
                 return Attempt::Skipped;
             }
-            let except = forwarder(pair, record.topic());
-            Attempt::start(|| relay(target.clone(), record.event().clone(), except))
+            Attempt::start(|| relay(target.clone(), pair, record.clone()))
         };
-        let settle = move || -> std::pin::Pin<Box<dyn Future<Output = bool> + Send>> {
+        let settle = move || -> Pin<Box<dyn Future<Output = bool> + Send>> {
             let bus = watched.clone();
             Box::pin(async move { bus.core().settled().await })
         };
@@ -120,14 +141,29 @@ impl<E: Event + Clone, S> Consumer<E, S> {
     }
 }
 
-async fn relay<E: Event>(bus: WeakBus, mut event: E, except: Option<u64>) -> anyhow::Result<()> {
-    while let Err(refused) = bus.core().relay(event, except).await {
-        if refused.kind() == PublishErrorKind::Closed {
-            return Err(Halt.into());
+async fn relay<E: Event + Clone>(
+    bus: WeakBus,
+    pair: Pair,
+    record: Record<E>,
+) -> anyhow::Result<()> {
+    loop {
+        let chosen = route(pair, record.topic());
+        if let Route::Except(except) = chosen {
+            let mut publish = pin!(bus.core().relay(record.event().clone(), except));
+            // A forwarder may subscribe while the event waits for room.
+            let published = poll_fn(|cx| match route(pair, record.topic()) == chosen {
+                true => publish.as_mut().poll(cx).map(Some),
+                false => Poll::Ready(None),
+            });
+            match published.await {
+                Some(Ok(())) => return Ok(()),
+                Some(Err(refused)) if refused.kind() == PublishErrorKind::Closed => {
+                    return Err(Halt.into());
+                }
+                _ => {}
+            }
         }
         // A queue that rejects has no way to say when it has room.
-        event = refused.into_event();
         wait::sleep_until(wait::deadline(Duration::from_millis(2))).await;
     }
-    Ok(())
 }

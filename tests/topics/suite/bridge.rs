@@ -129,3 +129,22 @@ fn both_directions_on_one_type_do_not_echo() {
         }
     });
 }
+
+#[test]
+fn a_record_that_waits_for_room_on_the_bus_does_not_echo_through_a_new_forwarder() {
+    run(|fx| {
+        let (bus, orders, stalled) = (queued_bus(), fx.orders(1), Latch::new());
+        let (narrow, wait) = (bus.on::<Order>().capacity(1), stalled.clone());
+        let _slow = narrow.subscribe(move |_| wait.wait());
+        // One is in the handler and one fills the queue.
+        (0..2).for_each(|id| bus.publish(order(id)).unwrap());
+        publish(&orders, 0..5);
+        let _in = fx.member(&orders, "g").forward_to(&bus).unwrap();
+        assert!(fx.broker.flush(fx.brief).is_err());
+        let _out = orders.forward_from(&bus).unwrap();
+        stalled.open();
+        fx.flush();
+        bus.flush(LONG).unwrap();
+        assert_eq!(orders.offsets().unwrap()[0], 0..5);
+    });
+}
