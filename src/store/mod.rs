@@ -100,6 +100,11 @@ pub(crate) trait Log: Send + Sync {
         Poll::Ready(())
     }
 
+    /// Whether retention can make room with no reader moving, which `poll_room` does not hear of.
+    fn makes_room_itself(&self) -> bool {
+        false
+    }
+
     /// What an append that was refused as `Full` should do.
     fn when_full(&self) -> WhenFull {
         WhenFull::Refuse

@@ -2,7 +2,7 @@
 
 use std::future::poll_fn;
 use std::sync::Arc;
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use crossbeam::utils::CachePadded;
 
@@ -14,6 +14,9 @@ use crate::store::{Batch, Join, Log, Outgoing, Position, Result, Session, Timest
 use crate::sync::atomic::AtomicU64;
 use crate::sync::next_id;
 use crate::wait::{self, Listener};
+
+/// How often a waiting publisher sees whether retention has made room.
+const LOOK_AGAIN: Duration = Duration::from_millis(100);
 
 /// Where a consumer starts. A group that has a commit resumes there instead.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
@@ -147,6 +150,8 @@ impl<E: Event> TypedLog<E> {
         let closing = Listener::new(&self.activity.changed);
         if self.activity.check_open().is_ok() {
             let room = poll_fn(|cx| self.entry.log.poll_room(partition, cx.waker()));
+            let look_again = self.entry.log.makes_room_itself().then_some(LOOK_AGAIN);
+            let room = wait::until(look_again.and_then(wait::deadline), room);
             wait::unless(closing, room).await;
         }
     }

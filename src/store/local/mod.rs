@@ -40,6 +40,8 @@ pub(crate) struct Local<S> {
     grew: Arc<Waiters>,
     groups: Mutex<BTreeMap<String, Arc<Group>>>,
     backlog: Option<Backlog>,
+    /// Whether retention also goes by count, size or age.
+    has_other_limit: bool,
     next_id: AtomicU64,
     retired: AtomicBool,
 }
@@ -52,11 +54,13 @@ impl<S: Storage> Local<S> {
         storage: S,
         groups: Vec<(String, Vec<u64>)>,
     ) -> Arc<Self> {
-        let until_read = settings.retention.and_then(|kept| kept.until_read);
+        let kept = settings.retention.unwrap_or_default();
+        let until_read = kept.until_read;
         let local = Self {
             name: name.to_owned(),
             partitions: settings.partitions,
             backlog: until_read.map(|limit| Backlog::new(limit, settings.partitions, &storage)),
+            has_other_limit: kept.records.or(kept.bytes).is_some() || kept.age.is_some(),
             storage,
             grew: Arc::default(),
             groups: Mutex::default(),
@@ -231,6 +235,10 @@ impl<S: Storage> Log for Local<S> {
             return Poll::Ready(());
         }
         Poll::Pending
+    }
+
+    fn makes_room_itself(&self) -> bool {
+        self.has_other_limit
     }
 
     fn when_full(&self) -> WhenFull {

@@ -152,6 +152,16 @@ fn a_publisher_that_waits_for_room_gives_up_at_its_timeout_or_at_shutdown() {
 }
 
 #[test]
+fn a_publisher_that_waits_for_room_goes_on_when_unread_records_expire() {
+    run(|fx| {
+        let orders = fx.builder("orders").retain_until_read(1, WhenFull::Wait);
+        let orders = orders.retain_for(5 * BRIEF).create().unwrap();
+        publish(&orders, [0]);
+        assert_eq!(orders.publish_timeout(order(1), LONG).unwrap(), at(0, 1));
+    });
+}
+
+#[test]
 fn a_partition_moves_after_the_current_record_and_nothing_repeats() {
     run(|fx| {
         let (orders, stalled) = (fx.orders(2), Latch::new());
