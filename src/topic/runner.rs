@@ -289,6 +289,7 @@ impl<E: Event, C: Call<E>> Runner<E, C> {
                 let verdict = self.failures.undecodable(bad, topic, letters).await;
                 next += u64::from(verdict == Verdict::Pass);
                 feed.batch.pop_front();
+                self.pace.count_record();
                 verdict
             }
             Fetched::Run(run) => loop {

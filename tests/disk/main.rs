@@ -20,6 +20,7 @@ mod suite;
 #[path = "../support/mod.rs"]
 mod support;
 mod tails;
+mod undecodable;
 
 fn fixture() -> suite::Fixture {
     let dir = tempfile::tempdir().unwrap();

@@ -183,8 +183,11 @@ impl<S: Storage> Session<S::Sink> for LocalSession<S> {
         };
         group.save(&self.log.storage, true)?;
         if self.pull {
-            next.iter()
-                .for_each(|at| group.put_down(self.id, at.partition));
+            // The reader may have read further than it has returned.
+            let whole = |at: &&Position| self.next[at.partition as usize] == Some(at.offset);
+            for at in next.iter().filter(whole) {
+                group.put_down(self.id, at.partition);
+            }
         }
         fenced.map_or(Ok(()), |partition| Err(TopicError::Fenced { partition }))
     }
