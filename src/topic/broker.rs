@@ -5,10 +5,11 @@ use std::time::Duration;
 use super::activity::Activity;
 use super::catalog::Catalog;
 use super::link::total_backlog;
-use super::{BrokerConfig, Pattern, TopicBuilder, stores};
+use super::{BrokerConfig, Pattern, StoreKind, TopicBuilder, stores, succession};
 use crate::delivery::{BusStats, DeadLetter, DeadLetterQueue, WaitError};
 use crate::event::Event;
 use crate::store::{ByteStore, Result};
+use crate::sync::atomic::Ordering::SeqCst;
 use crate::wait;
 
 /// A set of named topics in one store: memory, a directory or a Kafka cluster.
@@ -64,7 +65,7 @@ impl Broker {
     #[cfg(feature = "disk")]
     pub fn open(dir: impl AsRef<std::path::Path>) -> Result<Self> {
         Self::from_config(BrokerConfig {
-            store: super::StoreKind::Disk,
+            store: StoreKind::Disk,
             path: Some(dir.as_ref().to_owned()),
             ..BrokerConfig::default()
         })
@@ -84,7 +85,16 @@ impl Broker {
     /// An invalid setting, a store whose feature is not enabled, or one that cannot be opened.
     pub fn from_config(config: BrokerConfig) -> Result<Self> {
         config.validate()?;
-        Ok(Self::on(stores::open(&config)?, &config))
+        let on_disk = config.store == StoreKind::Disk;
+        let dir = config.path.as_deref().filter(|_| on_disk);
+        if let Some(dir) = dir {
+            succession::wait_for_owner(dir, config.shutdown_timeout);
+        }
+        let broker = Self::on(stores::open(&config)?, &config);
+        if let Some(dir) = dir {
+            succession::note_owner(dir, broker.catalog());
+        }
+        Ok(broker)
     }
 
     fn on(store: Option<Arc<dyn ByteStore>>, config: &BrokerConfig) -> Self {
@@ -234,6 +244,7 @@ impl Broker {
 impl Drop for Owner {
     fn drop(&mut self) {
         let catalog = &self.catalog;
+        catalog.leaving.store(true, SeqCst);
         if !catalog.activity.is_closed() {
             if catalog.would_deadlock() {
                 return catalog.shut_down_later(self.shutdown_timeout, Catalog::release);

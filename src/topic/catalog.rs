@@ -13,6 +13,7 @@ use crate::event::Event;
 use crate::store::memory::{AnyMemoryLog, MemoryLog};
 use crate::store::{ByteLog, ByteStore, Log, Result, Settings, TopicError};
 use crate::sync::Mutex;
+use crate::sync::atomic::AtomicBool;
 use crate::wait::Signal;
 
 pub(super) struct Catalog {
@@ -24,6 +25,8 @@ pub(super) struct Catalog {
     open: Mutex<BTreeMap<String, Open>>,
     /// Notified when a topic is added to `open`, for patterns to notice.
     pub(super) opened: Arc<Signal>,
+    /// The last handle is gone, and the store has yet to be released.
+    pub(super) leaving: AtomicBool,
 }
 
 #[derive(Clone)]
@@ -71,6 +74,7 @@ impl Catalog {
             max_record_bytes,
             open: Mutex::default(),
             opened: Arc::default(),
+            leaving: AtomicBool::new(false),
         }
     }
 

@@ -139,6 +139,7 @@ impl Catalog {
     /// keep the store from its next owner.
     pub(super) fn release(&self) {
         self.store.iter().for_each(|store| store.release());
+        self.leaving.store(false, SeqCst);
     }
 
     pub(super) fn shut_down_and_log(&self, timeout: Duration) {

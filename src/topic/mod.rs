@@ -29,6 +29,7 @@ mod publish;
 mod reader;
 mod runner;
 mod stores;
+mod succession;
 
 pub use broker::Broker;
 pub use builder::TopicBuilder;

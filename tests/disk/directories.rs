@@ -84,3 +84,14 @@ fn a_config_file_chooses_the_store_and_its_fsync() {
     let refused = Broker::from_config(pathless).unwrap_err();
     assert!(refused.to_string().contains("\"path\""), "{refused}");
 }
+
+#[test]
+fn opening_waits_for_a_cancelled_handler_that_holds_the_last_handle() {
+    let dir = tempfile::tempdir().unwrap();
+    for _ in 0..5 {
+        let notes = Broker::open(&dir).unwrap().topic::<String>("notes");
+        let notes = notes.raw().create().unwrap();
+        let captured = notes.clone();
+        let _sub = notes.subscribe(move |_| drop(captured.offsets())).unwrap();
+    }
+}
