@@ -43,14 +43,21 @@ impl<'a> Frame<'a> {
         view: &View<'_>,
         members: &[Member],
     ) -> Option<(usize, Attempt)> {
+        let (mut other, mut skipped) = (Attempt::Done, 0);
         for (index, member) in members.iter().enumerate() {
             self.0.activity.call(member.id);
-            match member.call(view) {
-                Attempt::Done => self.0.add(Count::Delivered, 1),
-                Attempt::Skipped => member.subscriber().count(Count::Skipped, 1),
-                first => return Some((index, first)),
+            if !member.call(view, &mut other) {
+                let Attempt::Skipped = other else {
+                    self.0.add(Count::Delivered, index as u64 - skipped);
+                    return Some((index, other));
+                };
+                member.subscriber().count(Count::Skipped, 1);
+                skipped += 1;
             }
         }
+        self.0.add(Count::Delivered, members.len() as u64 - skipped);
+        // It is `Done` or `Skipped`, and dropping it would be a call.
+        std::mem::forget(other);
         None
     }
 

@@ -6,6 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use smallvec::SmallVec;
+use tracing::level_filters::LevelFilter;
 use tracing::{Level, Span};
 
 use super::core::Core;
@@ -25,8 +26,13 @@ pub(super) trait Cargo: Sized {
     fn event(&self) -> &Self::Event;
     fn into_arc(self) -> Arc<dyn Event>;
 
-    fn pack(self, kind: &'static Kind) -> Parcel {
+    #[inline(never)]
+    fn enveloped(self, kind: &'static Kind) -> Parcel {
         Parcel::enveloped(Envelope::new(self.into_arc()), kind)
+    }
+
+    fn pack(self, kind: &'static Kind) -> Parcel {
+        self.enveloped(kind)
     }
 }
 
@@ -83,12 +89,14 @@ enum Declined {
     ByQueue(Refusal),
 }
 
-/// The span that the publisher is in, if a collector wants handler spans.
+/// Whether the publisher is in a span, and a collector wants handler spans.
 #[inline(always)]
-fn publishers_span() -> Option<Span> {
-    tracing::span_enabled!(target: "typebus", Level::INFO)
-        .then(Span::current)
-        .filter(|span| !span.is_disabled())
+fn is_in_a_span() -> bool {
+    #[inline(never)]
+    fn ask_the_collector() -> bool {
+        tracing::span_enabled!(target: "typebus", Level::INFO) && !Span::current().is_disabled()
+    }
+    Level::INFO <= LevelFilter::current() && ask_the_collector()
 }
 
 /// What chooses the event's shard, if `needed`. `key` is called regardless, so that its effects do
@@ -97,7 +105,7 @@ fn publishers_span() -> Option<Span> {
 fn shard_hash<E: Event + ?Sized>(event: &E, needed: bool) -> u32 {
     match event.key() {
         _ if !needed => 0,
-        Some(key) => key.murmur2(),
+        Some(key) => key.spread(),
         None => index::bits(event.__typebus_id()) as u32,
     }
 }
@@ -120,10 +128,9 @@ impl Core {
         cargo: C,
         patience: Patience,
     ) -> Result<(), PublishError<C>> {
-        match self.offer_plainly(route, cargo) {
-            Ok(()) => Ok(()),
-            Err(cargo) => self.publish_slowly(route, cargo, patience),
-        }
+        self.offer_plainly(route, cargo, |cargo| {
+            self.publish_slowly(route, cargo, patience)
+        })
     }
 
     #[inline(never)]
@@ -148,7 +155,7 @@ impl Core {
     ) -> Result<(), PublishError<E>> {
         let route = self.route::<E>();
         if except.is_none() {
-            event = match self.offer_plainly(route, event) {
+            event = match self.offer_plainly(route, event, Err) {
                 Ok(()) => return Ok(()),
                 Err(event) => event,
             };
@@ -163,43 +170,49 @@ impl Core {
         }
     }
 
-    /// The two usual cases: only inline handlers, or only one lane with room. Others get `Err`.
+    /// The two usual cases: only inline handlers, or only one lane with room.
     #[inline(always)]
-    fn offer_plainly<C: Cargo>(&self, route: &Route, cargo: C) -> Result<(), C> {
-        let Some(plan) = route.plan.lease().filter(|plan| plan.path != Path::General) else {
-            return Err(cargo);
-        };
-        let local = plan.local();
-        if publishers_span().is_some() {
-            return Err(cargo);
-        }
-        if plan.path == Path::OneTarget {
-            if local.cause() != Cause::NONE {
-                return Err(cargo);
+    fn offer_plainly<C: Cargo, E>(
+        &self,
+        route: &Route,
+        cargo: C,
+        otherwise: impl FnOnce(C) -> Result<(), E>,
+    ) -> Result<(), E> {
+        if let Some(plan) = route.plan.lease()
+            && plan.path != Path::General
+            && !is_in_a_span()
+        {
+            let local = plan.local();
+            if plan.path == Path::OneTarget && local.cause() == Cause::NONE {
+                let stop = plan.targets[0].stop(shard_hash(cargo.event(), plan.keyed));
+                let epoch = self.epochs.resolve(local.epoch());
+                if let Some(room) = stop.room(epoch) {
+                    let parcel = if plan.shares {
+                        cargo.enveloped(route.kind)
+                    } else {
+                        cargo.pack(route.kind)
+                    };
+                    local.add(Count::Accepted, room.fill(parcel, epoch));
+                    local.add(Count::Published, 1);
+                    return Ok(());
+                }
+            } else if plan.path == Path::OnlyInline && !local.inline.load(Relaxed) {
+                shard_hash(cargo.event(), false);
+                local.add(Count::Published, 1);
+                local.add(Count::Accepted, plan.inline.len() as u64);
+                let frame = Frame::enter(local);
+                // The event stays on the stack unless a dead letter may need it.
+                match frame.call_plainly(&View::new(cargo.event(), route.kind), &plan.inline) {
+                    None => unwind::discard(cargo),
+                    Some((index, first)) => {
+                        frame.deliver(&cargo.pack(route.kind), &plan.inline[index..], Some(first))
+                    }
+                }
+                frame.finish(self);
+                return Ok(());
             }
-            let stop = plan.targets[0].stop(shard_hash(cargo.event(), plan.keyed));
-            let epoch = self.epochs.resolve(local.epoch());
-            let deliveries = stop.offer(epoch, cargo, |cargo| cargo.pack(route.kind))?;
-            local.add(Count::Published, 1);
-            local.add(Count::Accepted, deliveries);
-            return Ok(());
         }
-        if local.inline.load(Relaxed) {
-            return Err(cargo);
-        }
-        shard_hash(cargo.event(), false);
-        local.add(Count::Published, 1);
-        local.add(Count::Accepted, plan.inline.len() as u64);
-        let frame = Frame::enter(local);
-        // The event stays on the stack unless a dead letter may need it.
-        match frame.call_plainly(&View::new(cargo.event(), route.kind), &plan.inline) {
-            None => unwind::discard(cargo),
-            Some((index, first)) => {
-                frame.deliver(&cargo.pack(route.kind), &plan.inline[index..], Some(first))
-            }
-        }
-        frame.finish(self);
-        Ok(())
+        otherwise(cargo)
     }
 
     /// Tries once, in any case. It holds nothing when it returns.
@@ -222,11 +235,14 @@ impl Core {
         if plan.may_run_inline && self.cascade_is_full(local) {
             return Err((cargo, Declined::Finally(PublishErrorKind::CascadeLimit)));
         }
-        let (hash, span) = (shard_hash(cargo.event(), plan.keyed), publishers_span());
-        let reservation = match Reservation::new(&plan.targets, hash, &terms.overdrawn) {
-            Ok(reservation) => reservation,
-            Err(refusal) => return Err((cargo, Declined::ByQueue(refusal))),
-        };
+        let (hash, span) = (
+            shard_hash(cargo.event(), plan.keyed),
+            is_in_a_span().then(Span::current),
+        );
+        let mut reservation = Reservation::default();
+        if let Err(refusal) = reservation.lock(&plan.targets, hash, &terms.overdrawn) {
+            return Err((cargo, Declined::ByQueue(refusal)));
+        }
         let parcel = if plan.shares
             || span.is_some()
             || local.cause() != Cause::NONE
@@ -239,7 +255,7 @@ impl Core {
         } else {
             cargo.pack(route.kind)
         };
-        self.hand_over(route, plan, local, reservation, parcel);
+        self.hand_over(route, plan, local, &mut reservation, parcel);
         Ok(())
     }
 
@@ -248,16 +264,21 @@ impl Core {
         route: &Route,
         plan: &'a Plan,
         local: &Local,
-        reservation: Reservation<'a>,
+        reservation: &mut Reservation<'a>,
         parcel: Parcel,
     ) {
         let epoch = self.epochs.resolve(local.epoch());
         local.add(Count::Published, 1);
-        let mut lists: SmallVec<[_; 2]> = SmallVec::new();
-        if plan.may_run_inline {
-            lists.extend(Some(&plan.inline).filter(|inline| !plan.heard || !inline.is_empty()));
-            lists.extend(reservation.callees());
+        if !plan.may_run_inline {
+            return local.add(Count::Accepted, reservation.commit(parcel, epoch));
         }
+        let mut lists: SmallVec<[_; 2]> = SmallVec::new();
+        if !plan.heard || !plan.inline.is_empty() {
+            lists.push(&plan.inline);
+        }
+        reservation
+            .callees()
+            .for_each(|callees| lists.push(callees));
         if lists.is_empty() {
             return local.add(Count::Accepted, reservation.commit(parcel, epoch));
         }

@@ -148,7 +148,7 @@ impl<E: Event + ?Sized> Receiver<E> {
                 Pulled::Nothing => return Err(TryRecvError::Empty),
                 Pulled::Ended => return Err(TryRecvError::Disconnected),
             };
-            let turned_down = match member.call(&parcel.view()) {
+            let turned_down = match member.first_attempt(&parcel) {
                 Attempt::Done => match delivery::share(&parcel.view()) {
                     Ok(event) => {
                         hub.local().add(Count::Delivered, 1);

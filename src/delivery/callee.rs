@@ -16,101 +16,99 @@ pub(crate) type Filter<E> = Box<dyn Fn(&E) -> bool + Send + Sync>;
 type Resend = Arc<dyn Fn(Parcel) -> Result<(), RedeliverError> + Send + Sync>;
 
 /// A subscriber with its handler. The handler is released when the last clone is dropped.
-pub(crate) type Member = Arc<Callee<dyn Calls>>;
+pub(crate) type Member = Arc<Callee>;
 
-pub(crate) struct Callee<C: ?Sized> {
+pub(crate) struct Callee {
     /// A copy of the subscriber's, to spare the hot loops a load.
     pub(crate) id: u64,
     /// Whether it takes its events as `Arc`s.
     pub(crate) shares: bool,
     hears_dead_events: bool,
+    subscriber: Arc<Subscriber>,
+    calls: Box<dyn Calls>,
     resend: Resend,
-    calls: C,
+    on_release: Box<dyn Fn() + Send + Sync>,
 }
 
-pub(crate) trait Calls: Send + Sync {
-    fn subscriber(&self) -> &Arc<Subscriber>;
-    fn call(&self, event: &View<'_>, first: bool) -> Attempt;
+trait Calls: Send + Sync {
+    /// Whether the attempt is `Done`. Any other is left in `other`, so the usual case returns a flag.
+    fn call(&self, event: &View<'_>, first: bool, other: &mut Attempt) -> bool;
+}
+
+/// Stands in for a handler while it is dropped.
+impl Calls for () {
+    fn call(&self, _: &View<'_>, _: bool, other: &mut Attempt) -> bool {
+        Attempt::Aborted.is_done_else(other)
+    }
 }
 
 struct Typed<E: ?Sized, F> {
-    subscriber: Arc<Subscriber>,
-    /// Taken only when dropped.
-    code: Option<(Option<Filter<E>>, F)>,
-    on_release: Option<Box<dyn FnOnce() + Send + Sync>>,
+    filter: Option<Filter<E>>,
+    handler: F,
 }
 
-impl<E, F> Calls for Typed<E, F>
-where
-    E: Event + ?Sized,
-    F: Fn(&E, &View<'_>) -> Attempt + Send + Sync,
-{
-    fn subscriber(&self) -> &Arc<Subscriber> {
-        &self.subscriber
-    }
-
-    fn call(&self, view: &View<'_>, first: bool) -> Attempt {
-        let Some((filter, handler)) = self
-            .code
-            .as_ref()
-            .filter(|_| !self.subscriber.aborted.is_open())
-        else {
-            return Attempt::Aborted;
-        };
-        let event = match unwind::catch(|| view.get::<E>()) {
-            Ok(Some(event)) => event,
-            Ok(None) => return Attempt::Skipped,
-            Err(error) => return Attempt::Refused(error),
-        };
-        if let Some(filter) = filter.as_ref().filter(|_| first) {
-            match unwind::catch(|| filter(event)) {
-                Ok(true) => {}
-                Ok(false) => return Attempt::Skipped,
-                Err(error) => return Attempt::Refused(error.context("the filter failed")),
-            }
+impl<E: Event + ?Sized, F: Fn(&E, &View<'_>) -> Attempt + Send + Sync> Calls for Typed<E, F> {
+    fn call(&self, view: &View<'_>, first: bool, other: &mut Attempt) -> bool {
+        match view.exactly::<E>() {
+            Some(event) if self.filter.is_none() => (self.handler)(event, view).is_done_else(other),
+            _ => self.cast_filter_and_call(view, first, other),
         }
-        handler(event, view)
+    }
+}
+
+impl<E: Event + ?Sized, F: Fn(&E, &View<'_>) -> Attempt> Typed<E, F> {
+    #[inline(never)]
+    fn cast_filter_and_call(&self, view: &View<'_>, first: bool, other: &mut Attempt) -> bool {
+        let keeps = |event| !first || self.filter.as_ref().is_none_or(|filter| filter(event));
+        let attempt = match unwind::catch(|| view.get::<E>().filter(|event| keeps(event))) {
+            Ok(Some(event)) => (self.handler)(event, view),
+            Ok(None) => Attempt::Skipped,
+            Err(error) => Attempt::Refused(error.context("a filter or a supertype's cast failed")),
+        };
+        attempt.is_done_else(other)
     }
 }
 
 impl<E: ?Sized, F> Drop for Typed<E, F> {
     fn drop(&mut self) {
-        if let Some((filter, handler)) = self.code.take() {
-            self.subscriber.hub.discard(filter);
-            self.subscriber.hub.discard([handler]);
-        }
-        self.subscriber.release();
-        if let Some(on_release) = self.on_release.take() {
-            on_release();
-        }
+        // Apart from the handler, since two destructors that panic together abort the process.
+        unwind::discard(self.filter.take());
     }
 }
 
-impl Callee<dyn Calls> {
+impl Drop for Callee {
+    fn drop(&mut self) {
+        self.subscriber
+            .hub
+            .discard([std::mem::replace(&mut self.calls, Box::new(()))]);
+        self.subscriber.release();
+        (self.on_release)();
+    }
+}
+
+impl Callee {
     pub(crate) fn member<E: Event + ?Sized>(
         subscriber: Arc<Subscriber>,
         shares: bool,
         filter: Option<Filter<E>>,
         handler: impl Fn(&E, &View<'_>) -> Attempt + Send + Sync + 'static,
         resend: impl Fn(Parcel) -> Result<(), RedeliverError> + Send + Sync + 'static,
-        on_release: impl FnOnce() + Send + Sync + 'static,
+        on_release: impl Fn() + Send + Sync + 'static,
     ) -> Member {
-        Arc::new(Callee {
+        Arc::new(Self {
             id: subscriber.id,
             shares,
             hears_dead_events: TypeId::of::<E>() == TypeId::of::<DeadEvent>(),
+            subscriber,
+            calls: Box::new(Typed { filter, handler }),
             resend: Arc::new(resend),
-            calls: Typed {
-                subscriber,
-                code: Some((filter, handler)),
-                on_release: Some(Box::new(on_release)),
-            },
+            on_release: Box::new(on_release),
         })
     }
 
     #[inline]
     pub(crate) fn subscriber(&self) -> &Arc<Subscriber> {
-        self.calls.subscriber()
+        &self.subscriber
     }
 
     /// Whether the parcel needs no more than `call` does.
@@ -121,15 +119,29 @@ impl Callee<dyn Calls> {
             .is_none_or(|envelope| envelope.is_bare() && !self.hears_dead_events)
     }
 
-    /// The first attempt at an event that it takes plainly. Count it, or `deliver` it.
+    /// The first attempt at an event that it takes plainly: true if that is `Done`, or else it is left
+    /// in `other`. Count it, or `deliver` it.
     #[inline(always)]
-    pub(crate) fn call(&self, event: &View<'_>) -> Attempt {
-        self.calls.call(event, true)
+    pub(crate) fn call(&self, event: &View<'_>, other: &mut Attempt) -> bool {
+        if self.subscriber.aborted.is_open() {
+            return Attempt::Aborted.is_done_else(other);
+        }
+        self.calls.call(event, true, other)
+    }
+
+    pub(crate) fn first_attempt(&self, parcel: &Parcel) -> Attempt {
+        let mut attempt = Attempt::Done;
+        self.call(&parcel.view(), &mut attempt);
+        attempt
     }
 
     async fn conclude(&self, parcel: &Parcel, first: Option<Attempt>) {
-        let first = first.unwrap_or_else(|| self.call(&parcel.view()));
-        let again = || self.calls.call(&parcel.view(), false);
+        let first = first.unwrap_or_else(|| self.first_attempt(parcel));
+        let again = || {
+            let mut attempt = Attempt::Done;
+            self.calls.call(&parcel.view(), false, &mut attempt);
+            attempt
+        };
         if let Settled::Failed { error, attempts } = self.subscriber().settle(first, again).await {
             self.fail(parcel, error, attempts);
         }

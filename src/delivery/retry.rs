@@ -87,6 +87,25 @@ impl Attempt {
         }
     }
 
+    /// Whether it is `Done`. If not, it replaces `other`, which must own nothing.
+    #[inline(always)]
+    pub(super) fn is_done_else(self, other: &mut Self) -> bool {
+        let is_done = matches!(self, Self::Done);
+        // What is forgotten owns nothing either way, and dropping it would be a call.
+        std::mem::forget(if is_done {
+            self
+        } else {
+            std::mem::replace(other, self)
+        });
+        is_done
+    }
+
+    /// Takes the attempt, and leaves `Done`.
+    #[inline(always)]
+    pub(crate) fn take(&mut self) -> Self {
+        std::mem::replace(self, Self::Done)
+    }
+
     /// Polls a running attempt once, which is all that many need.
     #[inline]
     pub(crate) fn poll_once(self, cx: &mut Context<'_>) -> Self {

@@ -48,12 +48,16 @@ impl Key<'_> {
     /// Which of `slots` this key belongs to, by the rule of Kafka's Java client.
     #[inline]
     pub(crate) fn slot(&self, slots: u32) -> u32 {
-        (self.murmur2() & 0x7fff_ffff) % slots
+        (murmur2::murmur2(self.as_bytes(), murmur2::KAFKA_SEED) & 0x7fff_ffff) % slots
     }
 
+    /// A hash whose high bits choose a shard. Nothing stores it, so it is free to be quick.
     #[inline]
-    pub(crate) fn murmur2(&self) -> u32 {
-        murmur2::murmur2(self.as_bytes(), murmur2::KAFKA_SEED)
+    pub(crate) fn spread(&self) -> u32 {
+        match self.as_bytes().try_into() {
+            Ok(word) => (u64::from_be_bytes(word).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 32) as u32,
+            Err(_) => self.slot(1 << 31) << 1,
+        }
     }
 }
 

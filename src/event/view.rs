@@ -42,6 +42,7 @@ impl<'a> View<'a> {
         }
     }
 
+    #[inline]
     pub(super) fn enveloped(envelope: &'a Envelope, kind: &'static Kind) -> Self {
         Self {
             envelope: Some(envelope),
@@ -67,12 +68,19 @@ impl<'a> View<'a> {
         unsafe { &*self.kind.widen(self.event.cast_mut()) }
     }
 
+    /// The event, if `T` is its own type.
+    #[inline(always)]
+    pub(crate) fn exactly<T: Event + ?Sized>(&self) -> Option<&'a T> {
+        let is_own = size_of::<&T>() == size_of::<&()>() && self.kind.id() == TypeId::of::<T>();
+        // SAFETY: `T` is `kind`'s type, so by the invariant this thin pointer is a valid `&T`.
+        is_own.then(|| unsafe { mem::transmute_copy::<*const (), &T>(&self.event) })
+    }
+
     /// The event as its own type, as a supertype or as a dead event, whichever `T` is.
     #[inline(always)]
     pub(crate) fn get<T: Event + ?Sized>(&self) -> Option<&'a T> {
-        if size_of::<&T>() == size_of::<&()>() && self.kind.id() == TypeId::of::<T>() {
-            // SAFETY: `T` is `kind`'s type, so by the invariant this thin pointer is a valid `&T`.
-            return Some(unsafe { mem::transmute_copy::<*const (), &T>(&self.event) });
+        if let Some(event) = self.exactly() {
+            return Some(event);
         }
         if TypeId::of::<T>() == TypeId::of::<DeadEvent>() {
             return same(self.envelope?.as_dead_event());

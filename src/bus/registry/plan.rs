@@ -87,7 +87,7 @@ impl Roll {
             }
         }
         let path = match (inline.len(), targets.len()) {
-            _ if shares || self.phase != Phase::Open => Path::General,
+            _ if !heard || self.phase != Phase::Open => Path::General,
             (_, 0) => Path::OnlyInline,
             (0, 1) => Path::OneTarget,
             _ => Path::General,

@@ -6,6 +6,7 @@ use std::task::Waker;
 use smallvec::SmallVec;
 
 use super::lane::{Drive, State, count_dropped, wake};
+use super::ring::Claim;
 use super::{Lane, Overflow, Roster};
 use crate::delivery::Member;
 use crate::event::Parcel;
@@ -42,35 +43,57 @@ impl Target {
     }
 }
 
-impl Stop {
-    /// The usual publish: this is the event's only lane, and it has room. Returns the deliveries made.
+/// A place for one event in its only lane. It must be filled at once: others may be waiting for it.
+pub(crate) struct Room<'a> {
+    stop: &'a Stop,
+    place: Place<'a>,
+}
+
+enum Place<'a> {
+    Ring(Claim<'a>),
+    Log(BriefGuard<'a, State>),
+}
+
+impl Room<'_> {
+    /// Returns the deliveries made.
     #[inline(always)]
-    pub(crate) fn offer<C>(
-        &self,
-        epoch_id: u64,
-        mut cargo: C,
-        pack: impl Fn(C) -> Parcel,
-    ) -> Result<u64, C> {
+    pub(crate) fn fill(self, parcel: Parcel, epoch_id: u64) -> u64 {
+        match self.place {
+            Place::Ring(claim) => claim.fill(parcel),
+            Place::Log(state) => self.stop.fill(state, parcel, epoch_id),
+        }
+    }
+}
+
+impl Stop {
+    /// The usual publish: this is the event's only lane, and it has room.
+    #[inline(always)]
+    pub(crate) fn room(&self, epoch_id: u64) -> Option<Room<'_>> {
         let lane = &*self.lane;
-        if let Some(ring) = &lane.ring {
-            cargo = match ring.offer(epoch_id, cargo, &pack) {
-                Ok(readers) => return Ok(readers),
-                Err(cargo) => cargo,
-            };
+        if let Some(claim) = lane.ring.as_ref().and_then(|ring| ring.claim(epoch_id)) {
+            return Some(Room {
+                stop: self,
+                place: Place::Ring(claim),
+            });
         }
-        let mut state = lane.lock();
-        if state.log.waiting >= lane.settings.capacity || state.log.live == 0 {
-            return Err(cargo);
-        }
-        let (deliveries, waker) = self.push(&mut state, pack(cargo), epoch_id);
-        if lane.ring.is_some() {
+        let state = lane.lock();
+        let has_room = state.log.waiting < lane.settings.capacity && state.log.live > 0;
+        has_room.then(|| Room {
+            stop: self,
+            place: Place::Log(state),
+        })
+    }
+
+    fn fill(&self, mut state: BriefGuard<'_, State>, parcel: Parcel, epoch_id: u64) -> u64 {
+        let (deliveries, waker) = self.push(&mut state, parcel, epoch_id);
+        if self.lane.ring.is_some() {
             self.open_ring(&mut state, epoch_id);
         }
         drop(state);
         if let Some(waker) = waker {
             wake(waker);
         }
-        Ok(deliveries)
+        deliveries
     }
 
     #[inline(always)]
@@ -88,6 +111,7 @@ impl Stop {
         (deliveries, state.log.begin_relay())
     }
 
+    #[cold]
     fn open_ring(&self, state: &mut State, epoch_id: u64) {
         let lane = &*self.lane;
         let (Some(ring), Some(outlet), Drive::Workers(_, epochs)) =
@@ -115,7 +139,8 @@ impl Stop {
     }
 }
 
-/// Every lane of one publish, locked, and none of them refusing.
+/// Every lane of one publish, locked. It is large, so it is filled and emptied in place.
+#[derive(Default)]
 pub(crate) struct Reservation<'a> {
     held: SmallVec<[Held<'a>; 4]>,
 }
@@ -132,12 +157,13 @@ impl<'a> Reservation<'a> {
     /// `targets` come in the order of their lanes' ids, which is the lock order. The lanes named in
     /// `overdrawn` may use their headroom.
     #[inline]
-    pub(crate) fn new(
+    pub(crate) fn lock(
+        &mut self,
         targets: &'a [Target],
         hash: u32,
         overdrawn: &[u64],
-    ) -> Result<Self, Refusal> {
-        let (mut held, mut blocking) = (SmallVec::new(), None);
+    ) -> Result<(), Refusal> {
+        let mut blocking = None;
         for target in targets {
             let stop = target.stop(hash);
             let (lane, state) = (&stop.lane, stop.lane.lock());
@@ -157,7 +183,7 @@ impl<'a> Reservation<'a> {
                 Some(Overflow::Block) => blocking = blocking.or(Some(lane)),
                 _ => {}
             }
-            held.push(Held {
+            self.held.push(Held {
                 target,
                 stop,
                 state,
@@ -166,7 +192,7 @@ impl<'a> Reservation<'a> {
         }
         match blocking {
             Some(lane) => Err(Refusal::Full(lane.clone())),
-            None => Ok(Self { held }),
+            None => Ok(()),
         }
     }
 
@@ -178,13 +204,13 @@ impl<'a> Reservation<'a> {
 
     /// Queues the event everywhere, and returns the deliveries made, dropped ones included.
     #[inline]
-    pub(crate) fn commit(mut self, parcel: Parcel, epoch_id: u64) -> u64 {
+    pub(crate) fn commit(&mut self, parcel: Parcel, epoch_id: u64) -> u64 {
         let Some(hub) = self.held.first().map(|held| &held.stop.lane.hub) else {
             return 0;
         };
         let (mut deliveries, last) = (0, self.held.len() - 1);
         let mut woken = SmallVec::<[Waker; 4]>::new();
-        let mut evicted = SmallVec::<[_; 2]>::new();
+        let mut evicted = SmallVec::<[_; 1]>::new();
         let mut parcel = Some(parcel);
         for (
             index,
@@ -222,11 +248,15 @@ impl<'a> Reservation<'a> {
             } {
                 let (made, waker) = stop.push(state, copy, epoch_id);
                 deliveries += made;
-                woken.extend(waker);
+                if let Some(waker) = waker {
+                    woken.push(waker);
+                }
             }
         }
-        drop(self);
-        woken.into_iter().for_each(wake);
+        while self.held.pop().is_some() {}
+        while let Some(waker) = woken.pop() {
+            wake(waker);
+        }
         if parcel.is_some() || !evicted.is_empty() {
             hub.discard([(parcel, evicted)]);
         }

@@ -122,6 +122,7 @@ impl Lane {
     }
 
     /// Moves events from the ring, if there is one, to the log.
+    #[inline(never)]
     fn collect(&self, state: &mut State, freeze: bool) {
         let (Some(ring), Some(outlet)) = (&self.ring, &mut state.outlet) else {
             return;
@@ -275,7 +276,9 @@ impl Lane {
         hand.spent
             .drain(..)
             .for_each(|spent| state.log.recycle(spent));
-        self.collect(&mut state, false);
+        if self.ring.is_some() {
+            self.collect(&mut state, false);
+        }
         let capacity = self.settings.capacity;
         let mut before = state.log.waiting;
         hand.behind = state.log.take(id, &mut hand.batches, capacity);

@@ -109,6 +109,7 @@ impl Log {
         begins
     }
 
+    #[inline(never)]
     fn seal(&mut self) {
         if self.open.len() == 0 {
             return;

@@ -25,8 +25,6 @@ pub(crate) struct Reader {
     /// The next delivery: which event of the first batch, and which of its recipients.
     at: usize,
     nth: usize,
-    /// Whether that event has been begun.
-    begun: bool,
     /// Called if the reader is dropped before its cursor has left.
     on_abandon: Option<Box<dyn FnOnce() + Send>>,
 }
@@ -60,7 +58,6 @@ impl Reader {
             hand: Hand::default(),
             at: 0,
             nth: 0,
-            begun: false,
             on_abandon,
         }
     }
@@ -96,38 +93,45 @@ impl Reader {
         let (seat, local) = (&*self.cursor.seat, self.lane.hub.local());
         let batch = &*self.hand.batches[0];
         let shares_thread = !seat.has_own_thread();
-        while let Some(parcel) = batch.parcels.get(self.at) {
-            if !self.begun {
+        let (mut at, mut nth, mut other) = (self.at, self.nth, Attempt::Done);
+        let pause = 'batch: loop {
+            let Some(parcel) = batch.parcels.get(at) else {
+                break Pause::BatchDone;
+            };
+            if nth == 0 {
                 let now = seat.activity.begin();
                 if shares_thread && seat.turn_is_over(now) {
-                    seat.activity.rest();
-                    return Pause::TurnOver;
+                    break Pause::TurnOver;
                 }
                 seat.begin_event();
-                self.begun = true;
             }
-            let view = parcel.view();
-            for member in &recipients(batch, self.at, &self.hand.member)[self.nth..] {
+            let (view, roster) = (parcel.view(), batch.roster(at));
+            let members = roster.map_or(self.hand.member.as_slice(), |roster| &roster.members);
+            while let Some(member) = members.get(nth) {
                 seat.activity.call(member.id);
                 if !member.takes_plainly(parcel) {
-                    return Pause::Detour(None);
+                    break 'batch Pause::Detour(None);
                 }
-                match member.call(&view) {
-                    Attempt::Done => local.add(Count::Delivered, 1),
-                    Attempt::Skipped => member.subscriber().count(Count::Skipped, 1),
-                    first => match first.poll_once(cx) {
+                if member.call(&view, &mut other) {
+                    local.add(Count::Delivered, 1);
+                } else {
+                    match other.take().poll_once(cx) {
                         Attempt::Done => local.add(Count::Delivered, 1),
-                        first => return Pause::Detour(Some(first)),
-                    },
+                        Attempt::Skipped => member.subscriber().count(Count::Skipped, 1),
+                        first => break 'batch Pause::Detour(Some(first)),
+                    }
                 }
-                self.nth += 1;
+                nth += 1;
             }
-            batch.roster(self.at).inspect(|roster| roster.finish());
+            roster.inspect(|roster| roster.finish());
             seat.finish_event();
-            (self.at, self.nth, self.begun) = (self.at + 1, 0, false);
+            (at, nth) = (at + 1, 0);
+        };
+        if !matches!(pause, Pause::Detour(_)) {
+            seat.activity.rest();
         }
-        seat.activity.rest();
-        Pause::BatchDone
+        (self.at, self.nth) = (at, nth);
+        pause
     }
 
     async fn detour(&mut self, first: Option<Attempt>) {

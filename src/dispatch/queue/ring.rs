@@ -36,6 +36,21 @@ pub(super) struct Outlet {
     pub(super) epoch: Option<Arc<Epoch>>,
 }
 
+pub(super) struct Claim<'a> {
+    ring: &'a Ring,
+    position: u64,
+    readers: u64,
+}
+
+impl Claim<'_> {
+    /// Returns how many will read the event.
+    #[inline(always)]
+    pub(super) fn fill(self, parcel: Parcel) -> u64 {
+        self.ring.cells.put(self.position, parcel);
+        self.readers
+    }
+}
+
 impl Ring {
     pub(super) fn new(capacity: usize) -> (Self, Outlet) {
         let (cells, collector) = Cells::new(capacity);
@@ -58,14 +73,9 @@ impl Ring {
         )
     }
 
-    /// Adds the parcel that `pack` makes of `cargo`, and returns how many will read it.
+    /// Claims the next cell, if the ring is open for this epoch and has room.
     #[inline(always)]
-    pub(super) fn offer<C>(
-        &self,
-        epoch_id: u64,
-        cargo: C,
-        pack: impl FnOnce(C) -> Parcel,
-    ) -> Result<u64, C> {
+    pub(super) fn claim(&self, epoch_id: u64) -> Option<Claim<'_>> {
         // Acquire: pairs with the store in `open`.
         let mut position = self.tail.load(Ordering::Acquire);
         loop {
@@ -73,7 +83,7 @@ impl Ring {
             if position >= self.limit.load(Ordering::Acquire)
                 || epoch_id != self.epoch_id.load(Ordering::Relaxed)
             {
-                return Err(cargo);
+                return None;
             }
             let readers = self.readers.load(Ordering::Relaxed);
             // `open` skips a position, so success shows that the ring was not frozen since the load.
@@ -84,8 +94,11 @@ impl Ring {
                 Ordering::Acquire,
             ) {
                 Ok(_) => {
-                    self.cells.put(position, pack(cargo));
-                    return Ok(readers);
+                    return Some(Claim {
+                        ring: self,
+                        position,
+                        readers,
+                    });
                 }
                 Err(now) => position = now,
             }
