@@ -153,7 +153,7 @@ macro_rules! publish_and_subscribe {
         /// # Errors
         /// If a queue refuses it, the bus is shut down or a cascade is too long. No subscriber then gets
         /// the event, and the error holds it.
-        #[inline]
+        #[inline(always)]
         pub fn publish<E: Event>(&self, event: E) -> Result<(), PublishError<E>> {
             self.core
                 .publish(self.core.route::<E>(), event, Patience::Forever)
@@ -163,7 +163,7 @@ macro_rules! publish_and_subscribe {
         ///
         /// # Errors
         /// Also `Full`, where `publish` would wait.
-        #[inline]
+        #[inline(always)]
         pub fn try_publish<E: Event>(&self, event: E) -> Result<(), PublishError<E>> {
             self.core
                 .publish(self.core.route::<E>(), event, Patience::None)
@@ -173,7 +173,7 @@ macro_rules! publish_and_subscribe {
         ///
         /// # Errors
         /// Also `Timeout`.
-        #[inline]
+        #[inline(always)]
         pub fn publish_timeout<E: Event>(
             &self,
             event: E,

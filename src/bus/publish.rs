@@ -171,7 +171,9 @@ impl Core {
     }
 
     /// The two usual cases: only inline handlers, or only one lane with room.
-    #[inline(always)]
+    ///
+    /// Its callers are inlined and it is not, so that the event is built in place and copied once.
+    #[inline(never)]
     fn offer_plainly<C: Cargo, E>(
         &self,
         route: &Route,

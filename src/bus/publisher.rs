@@ -32,7 +32,7 @@ impl<E: Event> Publisher<E> {
     ///
     /// # Errors
     /// As [`EventBus::publish`](crate::EventBus::publish).
-    #[inline]
+    #[inline(always)]
     pub fn publish(&self, event: E) -> Result<(), PublishError<E>> {
         self.core.publish(&self.route, event, Patience::Forever)
     }
@@ -41,7 +41,7 @@ impl<E: Event> Publisher<E> {
     ///
     /// # Errors
     /// As [`EventBus::try_publish`](crate::EventBus::try_publish).
-    #[inline]
+    #[inline(always)]
     pub fn try_publish(&self, event: E) -> Result<(), PublishError<E>> {
         self.core.publish(&self.route, event, Patience::None)
     }
@@ -50,7 +50,7 @@ impl<E: Event> Publisher<E> {
     ///
     /// # Errors
     /// As [`EventBus::publish_timeout`](crate::EventBus::publish_timeout).
-    #[inline]
+    #[inline(always)]
     pub fn publish_timeout(&self, event: E, timeout: Duration) -> Result<(), PublishError<E>> {
         self.core
             .publish(&self.route, event, Patience::For(timeout))

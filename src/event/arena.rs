@@ -97,6 +97,17 @@ pub(crate) fn prefetch_after<T>(written: *const T) {
     let _ = written;
 }
 
+/// Asks for memory that is about to be read.
+#[inline(always)]
+pub(super) fn prefetch<T>(wanted: *const T) {
+    #[cfg(all(target_arch = "x86_64", not(miri)))]
+    // SAFETY: as in `prefetch_after`.
+    unsafe {
+        std::arch::asm!("prefetcht0 [{}]", in(reg) wanted.addr(), options(nostack, nomem, preserves_flags));
+    }
+    let _ = wanted;
+}
+
 impl Arena {
     const fn new() -> Self {
         Self {

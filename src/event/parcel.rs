@@ -170,6 +170,12 @@ impl Parcel {
         }
     }
 
+    /// Starts fetching the event from its publisher's core, to have it by the time it is handled.
+    #[inline]
+    pub(crate) fn prefetch(&self) {
+        arena::prefetch(self.0.as_ptr());
+    }
+
     /// The event alone, for keeping: the publisher's span must be free to end.
     pub(crate) fn keepsake(&self) -> Self {
         match self.envelope() {
@@ -233,42 +239,74 @@ impl Drop for Parcel {
 }
 
 /// Preallocated cells that any thread fills without a lock, and that one `Collector` empties.
+///
+/// A cell's lowest bit says whether it was filled on an even or an odd lap. So the collector need not
+/// clear it, which would take the cache line from the publishers.
 pub(crate) struct Cells(Arc<[AtomicPtr<Header>]>);
 
-/// The one handle that takes parcels out of its `Cells`.
-pub(crate) struct Collector(Arc<[AtomicPtr<Header>]>);
+/// Goes round its `Cells` in order. Invariant: each cell behind it is null or has that lap's bit.
+pub(crate) struct Collector {
+    cells: Arc<[AtomicPtr<Header>]>,
+    position: u64,
+}
 
 impl Cells {
     /// At least `count` cells. Positions wrap round them.
     pub(crate) fn new(count: usize) -> (Self, Collector) {
         let cells = (0..count.next_power_of_two()).map(|_| AtomicPtr::new(ptr::null_mut()));
         let cells: Arc<[_]> = cells.collect();
-        (Self(cells.clone()), Collector(cells))
+        (Self(cells.clone()), Collector { cells, position: 0 })
     }
 
-    /// Fills a cell. Whatever it held would be leaked.
+    /// Fills a cell. A parcel there that the collector has not taken would be leaked.
     #[inline(always)]
     pub(crate) fn put(&self, position: u64, parcel: Parcel) {
+        let marked = ManuallyDrop::new(parcel)
+            .0
+            .as_ptr()
+            .map_addr(|address| address | lap(&self.0, position));
         arena::prefetch_after(cell(&self.0, position));
-        // Release: pairs with the load in `take`.
-        cell(&self.0, position).store(ManuallyDrop::new(parcel).0.as_ptr(), Ordering::Release);
+        // Release: pairs with the load in `filling`.
+        cell(&self.0, position).store(marked, Ordering::Release);
     }
 
     #[inline]
     pub(crate) fn is_filled(&self, position: u64) -> bool {
-        !cell(&self.0, position).load(Ordering::Relaxed).is_null()
+        filling(&self.0, position).is_some()
     }
 }
 
 impl Collector {
-    #[inline]
-    pub(crate) fn take(&mut self, position: u64) -> Option<Parcel> {
-        let cell = cell(&self.0, position);
-        let parcel = NonNull::new(cell.load(Ordering::Acquire))?;
-        // There is no second collector, so the cell's ownership of the parcel is passed on only once.
-        cell.store(ptr::null_mut(), Ordering::Relaxed);
-        Some(Parcel(parcel))
+    pub(crate) fn position(&self) -> u64 {
+        self.position
     }
+
+    /// By the invariant a cell with this lap's bit was filled since the last visit, so no parcel is
+    /// taken twice.
+    #[inline]
+    pub(crate) fn take(&mut self) -> Option<Parcel> {
+        let parcel = Parcel(filling(&self.cells, self.position)?);
+        self.position += 1;
+        Some(parcel)
+    }
+
+    /// Passes over a cell that nobody will fill on this lap.
+    pub(crate) fn skip(&mut self) {
+        cell(&self.cells, self.position).store(ptr::null_mut(), Ordering::Relaxed);
+        self.position += 1;
+    }
+}
+
+#[inline(always)]
+fn lap<T>(cells: &[T], position: u64) -> usize {
+    usize::from(position & cells.len() as u64 != 0)
+}
+
+#[inline(always)]
+fn filling(cells: &[AtomicPtr<Header>], position: u64) -> Option<NonNull<Header>> {
+    let marked = cell(cells, position).load(Ordering::Acquire);
+    NonNull::new(marked.map_addr(|address| address & !1))
+        .filter(|_| marked.addr() & 1 == lap(cells, position))
 }
 
 #[inline(always)]

@@ -127,7 +127,8 @@ impl Lane {
         let (Some(ring), Some(outlet)) = (&self.ring, &mut state.outlet) else {
             return;
         };
-        let sink = |parcel, epoch: &Arc<Epoch>| {
+        let sink = |parcel: Parcel, epoch: &Arc<Epoch>| {
+            parcel.prefetch();
             if state
                 .log
                 .push(parcel, None, self.batch_limit(), epoch.id, || {
@@ -295,7 +296,7 @@ impl Lane {
                 capacity.saturating_sub(state.log.waiting),
                 capacity / 8,
             );
-            hand.ring_head = outlet.head;
+            hand.ring_head = outlet.head();
         }
         let mut woken = Wakers::new();
         state.log.end_relay(&mut woken);

@@ -30,10 +30,16 @@ pub(super) struct Ring {
 /// The readers' end, kept under the lane's lock.
 pub(super) struct Outlet {
     collector: Collector,
-    pub(super) head: u64,
     pub(super) is_open: bool,
     /// The epoch of the events in the ring. It is let go at each flush.
     pub(super) epoch: Option<Arc<Epoch>>,
+}
+
+impl Outlet {
+    /// The position of the next event.
+    pub(super) fn head(&self) -> u64 {
+        self.collector.position()
+    }
 }
 
 pub(super) struct Claim<'a> {
@@ -66,7 +72,6 @@ impl Ring {
             ring,
             Outlet {
                 collector,
-                head: 0,
                 is_open: false,
                 epoch: None,
             },
@@ -113,8 +118,7 @@ impl Ring {
     /// Hands `sink` every event that is complete.
     pub(super) fn drain(&self, outlet: &mut Outlet, mut sink: impl FnMut(Parcel, &Arc<Epoch>)) {
         let Some(epoch) = &outlet.epoch else { return };
-        while let Some(parcel) = outlet.collector.take(outlet.head) {
-            outlet.head += 1;
+        while let Some(parcel) = outlet.collector.take() {
             sink(parcel, epoch);
         }
     }
@@ -127,7 +131,7 @@ impl Ring {
         let end = self.tail.fetch_or(FROZEN, Ordering::AcqRel);
         self.drain(outlet, &mut sink);
         let mut pause = Pause::default();
-        while outlet.head != end {
+        while outlet.head() != end {
             // A publisher is between its claim and its write, where it runs no user code.
             pause.wait();
             self.drain(outlet, &mut sink);
@@ -137,18 +141,18 @@ impl Ring {
     /// Opens a frozen ring for `room` events of the outlet's epoch.
     pub(super) fn open(&self, outlet: &mut Outlet, room: usize, readers: u32) {
         let Some(epoch) = &outlet.epoch else { return };
-        outlet.head += 1;
+        outlet.collector.skip();
         outlet.is_open = true;
         self.epoch_id.store(epoch.id, Ordering::Relaxed);
         self.readers.store(readers.into(), Ordering::Relaxed);
         self.limit
-            .store(outlet.head + room as u64, Ordering::Release);
-        self.tail.store(outlet.head, Ordering::Release);
+            .store(outlet.head() + room as u64, Ordering::Release);
+        self.tail.store(outlet.head(), Ordering::Release);
     }
 
     /// Tells publishers of `room`, if that is `step` more than they know: each write costs them a miss.
     pub(super) fn grant(&self, outlet: &Outlet, room: usize, step: usize) {
-        let limit = outlet.head + room as u64;
+        let limit = outlet.head() + room as u64;
         if outlet.is_open && limit > self.limit.load(Ordering::Relaxed) + step as u64 {
             self.limit.store(limit, Ordering::Release);
         }
