@@ -14,8 +14,9 @@ use crate::event::Cause;
 use crate::sync::{patience, spin_loop, thread};
 use crate::wait;
 
-/// How long a worker lets a stream of events pile up, since each take disturbs the publisher.
-const LINGER: Duration = Duration::from_micros(4);
+/// How long a worker lets a stream pile up, for each event that a batch can hold, since each take
+/// disturbs the publisher. It comes to 10 µs at most.
+const LINGER: Duration = Duration::from_nanos(10);
 
 pub(crate) struct Reader {
     lane: Arc<Lane>,
@@ -185,7 +186,7 @@ impl Reader {
     /// News that is there already shows a stream, which is let grow. A lone event never waits here.
     fn linger(&self) {
         if patience(1) > 0 && self.lane.has_news(&self.hand) {
-            let until = Instant::now() + LINGER;
+            let until = Instant::now() + LINGER * self.lane.batch_limit() as u32;
             while Instant::now() < until {
                 thread::yield_now();
             }
@@ -204,9 +205,10 @@ impl Reader {
         while !self.lane.has_news(&self.hand) {
             looks = looks.saturating_add(1);
             match self.wait {
-                Wait::Spin => spin_loop(),
+                // Not even a pause instruction, which would add its length to the latency.
+                Wait::Spin => {}
                 Wait::Park if looks <= closely => spin_loop(),
-                Wait::Park if looks > closely + patience(16) => return,
+                Wait::Park if looks > closely + patience(32) => return,
                 _ => thread::yield_now(),
             }
         }

@@ -62,6 +62,12 @@ impl Lane {
                 }
             }
         }
+        // A few workers usually make room sooner than this thread could sleep and be woken.
+        let looks = if blocks && state.log.live <= 8 {
+            patience(32)
+        } else {
+            0
+        };
         drop(state);
 
         let edge = match waiter.is_empty() {
@@ -71,12 +77,9 @@ impl Lane {
                 edge => edge,
             },
         };
-        if blocks {
-            // A worker usually makes room sooner than this thread could sleep and be woken.
-            (0..patience(32))
-                .take_while(|_| !room.is_ready())
-                .for_each(|_| thread::yield_now());
-        }
+        (0..looks)
+            .take_while(|_| !room.is_ready())
+            .for_each(|_| thread::yield_now());
         Stall::Wait(room, edge)
     }
 }
