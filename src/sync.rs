@@ -8,6 +8,8 @@ use std::time::Instant;
 #[cfg_attr(not(shuttle), path = "sync/native.rs")]
 #[cfg_attr(shuttle, path = "sync/modelled.rs")]
 mod backend;
+#[cfg(not(shuttle))]
+mod per_thread;
 
 use backend::imp;
 pub(crate) use backend::imp::MutexGuard;

@@ -1,13 +1,12 @@
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use super::inline::Cascades;
 use super::registry::Registry;
 use super::{BusConfig, DeadEventQueue};
-use crate::delivery::{ErrorHook, Hub};
+use crate::delivery::{ErrorHook, Hub, WaitError};
 use crate::dispatch::queue::Epochs;
 use crate::dispatch::{Crew, Dispatcher};
 use crate::sync::Mutex;
-use crate::wait::Latch;
 
 /// What every handle of one bus points to. Each file of this module adds the methods of its job.
 pub(crate) struct Core {
@@ -19,8 +18,8 @@ pub(crate) struct Core {
     pub(super) cascades: Cascades,
     pub(super) dead_events: DeadEventQueue,
     pub(super) crew: Arc<Crew>,
-    /// Opens when a shutdown misses its deadline, before the backlog is dropped.
-    pub(super) halted: Latch,
+    /// Set when a shutdown misses its deadline, before the backlog is dropped.
+    pub(super) halted: OnceLock<WaitError>,
     /// The deadline that a background shutdown is keeping, if one has begun.
     pub(super) kept_deadline: Mutex<Option<Option<std::time::Instant>>>,
 }
@@ -43,7 +42,7 @@ impl Core {
             dispatcher,
             cascades: Cascades::new(),
             crew: Arc::default(),
-            halted: Latch::default(),
+            halted: OnceLock::new(),
             kept_deadline: Mutex::new(None),
         })
     }

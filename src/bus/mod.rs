@@ -4,6 +4,7 @@ mod builder;
 mod config;
 mod core;
 mod dead_events;
+mod enrol;
 mod error;
 mod handles;
 mod index;

@@ -330,14 +330,26 @@ impl Core {
                 Declined::Finally(kind) => break kind,
                 Declined::ByQueue(Refusal::Stale) => {}
                 Declined::ByQueue(Refusal::Full(lane)) => {
-                    let waits = lane.settings.overflow == Overflow::Block
-                        && !terms.overdrawn.contains(&lane.id);
+                    // Shutdown does not wait for a receiver, so its handlers put off waiting for one.
+                    let lenient = lane.is_pulled() && self.registry.draining.is_open();
+                    let overdrawn = terms.overdrawn.contains(&lane.id);
+                    let waits =
+                        lane.settings.overflow == Overflow::Block && (lenient || !overdrawn);
                     let Some(manner) = manner.filter(|_| waits) else {
                         break PublishErrorKind::Full;
                     };
                     match lane.stall(manner) {
                         Stall::Over => {}
+                        Stall::Overdraw if overdrawn => break PublishErrorKind::Full,
                         Stall::Overdraw => terms.overdrawn.push(lane.id),
+                        // Asked again, as shutdown may have begun since the wait was set up.
+                        Stall::Wait(..)
+                            if !overdrawn
+                                && lane.is_pulled()
+                                && self.registry.draining.is_open() =>
+                        {
+                            terms.overdrawn.push(lane.id);
+                        }
                         // Shutdown notifies every lane after it opens this latch.
                         Stall::Wait(..)
                             if self.registry.draining.is_open()

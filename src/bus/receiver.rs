@@ -27,7 +27,7 @@ use crate::wait::{self, Listener, Signal};
 /// ```
 ///
 /// It has a bounded queue of its own, so under `block` one that nobody reads holds up publishers.
-/// `flush` and `shutdown` do not wait for it: it ends once the bus has shut down and it has been read
+/// `flush` and `shutdown` do not wait for it to be read: it ends once the bus has shut down and it has been read
 /// to the end. Losses under a drop policy show in [`stats`](Self::stats), and never end it. Dropping it
 /// cancels the subscription, and counts what was unread as dropped.
 #[must_use = "dropping a Receiver cancels it"]
@@ -121,7 +121,12 @@ impl<E: Event + ?Sized> Receiver<E> {
 
     /// How many events are waiting, and how many were lost.
     pub fn stats(&self) -> SubscriptionStats {
-        self.subscription.stats()
+        // Not through the subscription, which needs the bus: the events outlast it.
+        let queued = self
+            .place
+            .as_ref()
+            .map_or(0, |(_, listing)| listing.queued());
+        self.subscription.subscriber().stats(queued)
     }
 
     fn poll_with(

@@ -9,7 +9,7 @@ use super::core::Core;
 use super::registry::Phase;
 use crate::delivery::WaitError;
 use crate::sync::thread;
-use crate::wait;
+use crate::wait::{self, graph};
 
 impl Core {
     /// Refuses a wait that needs the caller to go on: its handler, or if it `blocks`, its thread.
@@ -34,13 +34,43 @@ impl Core {
             group.lanes.iter().for_each(|lane| lane.release_epoch());
         }
         self.epochs.past(epoch).await;
-        !self.halted.is_open()
+        self.halted.get().is_none()
+    }
+
+    /// Waits for `work`, which the workers do. A handler that waits for the caller is told to go ahead.
+    async fn wait_for(
+        &self,
+        work: impl Future,
+        deadline: Option<Instant>,
+        blocks: bool,
+    ) -> Option<Result<(), WaitError>> {
+        let _waiting = graph::wait_for_work(blocks, || {
+            let (groups, listings) = (self.registry.groups(), self.registry.listings());
+            let shards = groups.iter().flat_map(|group| &group.shards);
+            let cursors = shards.chain(
+                listings
+                    .iter()
+                    .filter_map(|listing| listing.cursor.as_ref()),
+            );
+            cursors.map(|cursor| cursor.seat.actor).collect()
+        });
+        let halted_before = self.halted.get().is_some();
+        wait::until(deadline, work).await?;
+        // If another caller's deadline has dropped the work meanwhile, it was not done.
+        Some(
+            self.halted
+                .get()
+                .filter(|_| !halted_before)
+                .map_or(Ok(()), |&missed| Err(missed)),
+        )
     }
 
     pub(super) async fn flush(&self, timeout: Duration, blocks: bool) -> Result<(), WaitError> {
         self.may_wait(blocks)?;
-        let settled = wait::until(wait::deadline(timeout), self.settled()).await;
-        settled.map(drop).ok_or_else(|| self.timed_out())
+        let settled = self
+            .wait_for(self.settled(), wait::deadline(timeout), blocks)
+            .await;
+        settled.unwrap_or_else(|| Err(self.timed_out()))
     }
 
     fn timed_out(&self) -> WaitError {
@@ -72,7 +102,7 @@ impl Core {
             }
             return Err(refused);
         }
-        self.wind_down(deadline).await?;
+        self.wind_down(deadline, blocks).await?;
         if blocks {
             self.crew.join();
         }
@@ -81,7 +111,7 @@ impl Core {
 
     /// What dropping the last handle does.
     pub(super) fn abandon(self: &Arc<Self>) {
-        // The dead queues and the hook may hold handles of this bus, and nobody can read them now.
+        // The dead queues and the hook may hold handles of this bus, which would keep it for ever.
         let clear = |core: &Self| {
             core.hub.discard(core.dead_events.drain());
             core.hub.clear();
@@ -96,16 +126,17 @@ impl Core {
     }
 
     fn begin_shutdown(&self) {
+        self.hub.dead_letters.keep_apart();
         self.registry.enter(Phase::Draining);
         for group in self.registry.groups() {
             group.lanes.iter().for_each(|lane| lane.room.notify());
         }
     }
 
-    async fn wind_down(&self, deadline: Option<Instant>) -> Result<(), WaitError> {
-        wait::until(deadline, self.drain())
+    async fn wind_down(&self, deadline: Option<Instant>, blocks: bool) -> Result<(), WaitError> {
+        self.wait_for(self.drain(), deadline, blocks)
             .await
-            .ok_or_else(|| self.halt())
+            .unwrap_or_else(|| Err(self.halt()))
     }
 
     /// Winds down for a caller that cannot wait: here if there is nothing to wait for, else on a thread.
@@ -120,7 +151,7 @@ impl Core {
         let keeper = thread::Builder::new()
             .name("typebus shutdown".into())
             .spawn(move || {
-                let _logged = wait::block_on(core.wind_down(deadline));
+                let _logged = wait::block_on(core.wind_down(deadline, true));
                 then(&core);
             });
         if keeper.is_err() {
@@ -135,6 +166,7 @@ impl Core {
         self.settled().await;
         self.close();
         self.registry.handlers_released.opened().await;
+        self.crew.dismiss();
         self.crew.finished().await;
     }
 
@@ -149,7 +181,7 @@ impl Core {
     /// Gives up on the backlog. A receiver keeps its own.
     fn halt(&self) -> WaitError {
         let error = self.timed_out();
-        self.halted.open();
+        self.halted.get_or_init(|| error);
         let mut handlers = self.registry.listings();
         handlers.retain(|listing| listing.dispatcher.is_some());
         handlers
@@ -157,6 +189,7 @@ impl Core {
             .for_each(|listing| listing.subscriber.aborted.open());
         self.close();
         handlers.iter().for_each(|listing| listing.discard());
+        self.crew.dismiss();
         tracing::warn!(target: "typebus", %error, "shutdown missed its deadline, and dropped the backlog");
         error
     }

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use super::config::check_queue;
 use super::core::Core;
+use super::enrol::Own;
 use super::registry::{Listing, Placement};
 use super::{Receiver, SubscribeError};
 use crate::config::ConfigError;
@@ -15,8 +16,8 @@ use crate::delivery::{
     self, Attempt, Callee, Control, Filter, Handler, HandlerMut, HandlerOnce, Identity, Member,
     Outcome, RedeliverError, Retry, Subscriber, Subscription,
 };
-use crate::dispatch::queue::{Overflow, Reader, Settings};
-use crate::dispatch::{Dispatcher, Layout, Shape, Wait, Worker};
+use crate::dispatch::queue::{Overflow, Settings};
+use crate::dispatch::{Dispatcher, Layout, Shape};
 use crate::event::{Event, View};
 use crate::sync::Mutex;
 
@@ -60,7 +61,6 @@ pub struct SubscriptionBuilder<E: ?Sized> {
 enum Form {
     Fn,
     FnMut,
-    #[cfg_attr(not(feature = "tokio"), expect(dead_code))]
     Async,
     Receiver,
 }
@@ -418,116 +418,5 @@ impl<E: ?Sized> fmt::Debug for SubscriptionBuilder<E> {
         f.debug_struct("SubscriptionBuilder")
             .field("hears", &self.identity.hears)
             .finish_non_exhaustive()
-    }
-}
-
-impl Core {
-    /// Lists a member, and then starts the workers that it needs.
-    fn enrol(
-        &self,
-        member: &Member,
-        placement: &Placement,
-        own: &Own,
-    ) -> Result<Arc<Listing>, SubscribeError> {
-        let added = self
-            .registry
-            .add(member, placement, &self.hub, &self.epochs);
-        let (listing, is_new_group) = added.ok_or(SubscribeError::Closed)?;
-        let Some(dispatcher) = placement
-            .dispatcher
-            .as_ref()
-            .filter(|_| is_new_group || listing.cursor.is_some())
-        else {
-            return Ok(listing);
-        };
-        let wait = if let Shape::Ring(wait) = placement.layout.shape {
-            wait
-        } else {
-            Wait::Park
-        };
-        // All are made before any starts, so that a failure drops the rest, which clears up after them.
-        let workers: Vec<_> = (listing.cursors().enumerate())
-            .map(|(shard, (lane, cursor))| {
-                let (own, lane_id, is_shard) = (own.clone(), lane.id, listing.cursor.is_none());
-                let on_abandon = move || own.abandon(is_shard.then_some(lane_id));
-                let job = Reader::new(lane.clone(), cursor.clone(), wait, on_abandon).run();
-                let name = if is_shard {
-                    format!("shard {shard}")
-                } else {
-                    listing.subscriber.name.to_string()
-                };
-                Worker::new(&name, cursor.seat.clone(), &self.crew, job)
-            })
-            .collect();
-        let started = workers
-            .into_iter()
-            .try_for_each(|worker| dispatcher.start(worker));
-        started
-            .inspect_err(|_| own.cancel())
-            .map_err(SubscribeError::Start)?;
-        Ok(listing)
-    }
-}
-
-/// A subscription's way back to its bus.
-#[derive(Clone)]
-struct Own {
-    core: Weak<Core>,
-    id: u64,
-}
-
-impl Own {
-    fn with<R: Default>(&self, action: impl FnOnce(&Core, &Listing) -> R) -> R {
-        let found = self
-            .core
-            .upgrade()
-            .and_then(|core| Some((core.registry.listing(self.id)?, core)));
-        found
-            .map(|(listing, core)| action(&core, &listing))
-            .unwrap_or_default()
-    }
-
-    /// Ends the subscriptions of a worker that was dropped: this one, or all on the lane `shard`.
-    fn abandon(&self, shard: Option<u64>) {
-        let Some(core) = self.core.upgrade() else {
-            return;
-        };
-        let mut served = match shard {
-            Some(lane_id) => {
-                let on_shard = |listing: &Arc<Listing>| {
-                    listing.group.lanes.iter().any(|lane| lane.id == lane_id)
-                };
-                core.registry
-                    .listings()
-                    .into_iter()
-                    .filter(on_shard)
-                    .collect()
-            }
-            None => Vec::from_iter(core.registry.listing(self.id)),
-        };
-        served.retain(|listing| core.registry.member(listing).is_some());
-        for listing in served {
-            core.registry.cancel(&listing);
-            let subscriber = &listing.subscriber.name;
-            tracing::warn!(target: "typebus", ?subscriber, "the dispatcher dropped its worker, so the subscription has ended");
-        }
-    }
-}
-
-impl Control for Own {
-    fn cancel(&self) {
-        self.with(|core, listing| core.registry.cancel(listing));
-    }
-
-    fn discard(&self) {
-        self.with(|_, listing| listing.discard());
-    }
-
-    fn queued(&self) -> u64 {
-        self.with(|_, listing| listing.queued())
-    }
-
-    fn needs_current_thread(&self) -> bool {
-        self.with(|_, listing| listing.group.needs_current_thread())
     }
 }

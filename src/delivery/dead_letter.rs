@@ -109,7 +109,7 @@ pub enum RedeliverError {
     NotAnEvent,
 }
 
-/// The newest dead letters of each subscriber. Ended subscriptions share one allowance.
+/// The newest dead letters of each subscriber. Those that end before shutdown share one allowance.
 pub struct DeadLetterQueue {
     limit: usize,
     state: Mutex<Letters>,
@@ -119,6 +119,7 @@ pub struct DeadLetterQueue {
 struct Letters {
     by_subscriber: HashMap<u64, VecDeque<DeadLetter>>,
     evicted: u64,
+    kept_apart: bool,
 }
 
 /// The key of ended subscriptions, which is no subscriber's id.
@@ -180,9 +181,18 @@ impl DeadLetterQueue {
             .keep(letter.0.subscriber_id, [letter], self.limit)
     }
 
+    /// From now on an ended subscriber keeps its own allowance. That is bounded once nobody can
+    /// subscribe, and a shutdown must not evict what its caller is about to read.
+    pub(crate) fn keep_apart(&self) {
+        self.state.lock().kept_apart = true;
+    }
+
     /// Moves an ended subscriber's letters to the shared allowance. Returns what was evicted.
     pub(super) fn retire(&self, subscriber: u64) -> Vec<DeadLetter> {
         let mut state = self.state.lock();
+        if state.kept_apart {
+            return Vec::new();
+        }
         let own = state.by_subscriber.remove(&subscriber);
         own.map_or_else(Vec::new, |own| state.keep(ENDED, own, self.limit))
     }

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use super::{DeadLetter, Subscriber, SubscriptionStats};
 use crate::wait;
+use crate::wait::graph::{self, Actors};
 
 /// What a [`Subscription`] does to the bus or topic that it came from.
 pub(crate) trait Control: Send + Sync + 'static {
@@ -14,6 +15,10 @@ pub(crate) trait Control: Send + Sync + 'static {
     fn queued(&self) -> u64;
     /// Whether the handler cannot run while this thread blocks.
     fn needs_current_thread(&self) -> bool;
+    /// The workers that call the handler, if they may wait for a queue of a bus.
+    fn workers(&self) -> Actors {
+        Actors::new()
+    }
 }
 
 /// A handler's place on a bus or a topic. Dropping it cancels the subscription.
@@ -63,6 +68,7 @@ impl Subscription {
         if self.subscriber.hub.local().is_inside() || self.control.needs_current_thread() {
             return Err(WaitError::WouldDeadlock);
         }
+        let _waiting = graph::wait_for_work(true, || self.control.workers());
         let released = wait::until(wait::deadline(timeout), self.subscriber.released.opened());
         wait::block_on(released).ok_or_else(|| WaitError::Timeout {
             left: self.control.queued(),
@@ -79,7 +85,8 @@ impl Subscription {
         &self.subscriber.name
     }
 
-    /// A copy of this subscriber's dead letters, oldest first.
+    /// A copy of this subscriber's dead letters, oldest first. They outlast `shutdown`, but go with
+    /// the last handle of the bus or broker.
     pub fn dead_letters(&self) -> Vec<DeadLetter> {
         self.subscriber.hub.dead_letters.of(self.subscriber.id)
     }

@@ -4,7 +4,8 @@ use std::task::Waker;
 use std::time::{Duration, Instant};
 use std::{fmt, io};
 
-use super::{Dispatcher, Layout, Sharing, Turn, Worker};
+use super::crew::Depot;
+use super::{Crew, Dispatcher, Layout, Sharing, Turn, Worker};
 use crate::sync::{Mutex, thread};
 use crate::{unwind, wait};
 
@@ -32,7 +33,7 @@ struct Shared {
 }
 
 struct State {
-    ready: VecDeque<Turn>,
+    ready: VecDeque<(Turn, Arc<Crew>)>,
     /// Workers in a backoff, and when it ends.
     sleeping: Vec<(Instant, Waker)>,
     thread: thread::ThreadId,
@@ -65,7 +66,7 @@ impl Manual {
 
     /// Handles up to `max` events on this thread, follow-ups included, and returns how many it did.
     pub fn pump(&self, max: usize) -> usize {
-        self.pump_while(|done| max - done)
+        self.pump_while(|done| max.saturating_sub(done))
     }
 
     /// Handles events until there are none or `budget` is spent, and returns how many it did.
@@ -114,7 +115,7 @@ impl Manual {
 
 impl Shared {
     fn next_turn(&self) -> Option<Turn> {
-        self.state.lock().ready.pop_front()
+        self.state.lock().ready.pop_front().map(|(turn, _)| turn)
     }
 
     /// Changes the state, and asks for a pump if one is needed now.
@@ -129,6 +130,18 @@ impl Shared {
     }
 }
 
+impl Depot for Shared {
+    fn drop_turns_of(&self, crew: &Arc<Crew>) {
+        let mut state = self.state.lock();
+        let (_dropped_unlocked, kept): (VecDeque<_>, _) = state
+            .ready
+            .drain(..)
+            .partition(|(_, of)| Arc::ptr_eq(of, crew));
+        state.ready = kept;
+        drop(state);
+    }
+}
+
 impl Dispatcher for Manual {
     fn layout(&self) -> Layout {
         Layout::sharded(1).or_shared(Sharing::of(&self.0))
@@ -136,10 +149,14 @@ impl Dispatcher for Manual {
 
     fn start(&self, worker: Worker) -> io::Result<()> {
         // Weak, as the turns are stored in what it points to.
-        let shared = Arc::downgrade(&self.0);
+        let (shared, crew) = (Arc::downgrade(&self.0), worker.crew.clone());
+        crew.uses(shared.clone());
         worker.on_ready(move |turn| {
             if let Some(shared) = shared.upgrade() {
-                shared.update(|state| state.ready.push_back(turn));
+                shared.update(|state| state.ready.push_back((turn, crew.clone())));
+                if crew.is_dismissed() {
+                    shared.drop_turns_of(&crew);
+                }
             }
         });
         Ok(())

@@ -13,6 +13,7 @@
 //! | [`Manual`] | whichever thread pumps it | publish order |
 //! | `Tokio` (feature `tokio`) | tasks | total for an event type, or per key |
 
+mod crew;
 mod layout;
 mod manual;
 mod pool;
@@ -27,12 +28,13 @@ use std::sync::Arc;
 
 #[cfg(feature = "tokio")]
 pub use self::tokio::Tokio;
+pub(crate) use crew::Crew;
 pub use layout::{Layout, Wait};
 pub(crate) use layout::{Shape, Sharing};
 pub use manual::Manual;
 pub use pool::Pool;
 pub use threads::{Inline, PerHandler, Ring, Sharded};
-pub(crate) use worker::{Crew, Seat};
+pub(crate) use worker::Seat;
 pub use worker::{Turn, Worker};
 
 /// Finds threads for a bus's workers.

@@ -3,7 +3,7 @@ use std::sync::Arc;
 
 use crossbeam::channel::{Sender, unbounded};
 
-use super::worker::Shift;
+use super::crew::Shift;
 use super::{Dispatcher, Layout, Sharing, Turn, Worker};
 use crate::sync::{Mutex, thread};
 
@@ -75,6 +75,10 @@ impl Drop for Lease {
 
 impl Dispatcher for Pool {
     fn layout(&self) -> Layout {
+        if Layout::check_workers(self.0.size).is_err() {
+            // A layout that the bus refuses for the same reason, when it is built.
+            return Layout::sharded(self.0.size);
+        }
         Layout::per_subscription().or_shared(Sharing::of(&self.0))
     }
 
@@ -93,6 +97,10 @@ impl Dispatcher for Pool {
     }
 
     fn needs_current_thread(&self) -> bool {
+        // With more threads, the bus sees for itself whether a worker has one.
+        if self.0.size > 1 {
+            return false;
+        }
         let me = thread::current().id();
         let running = self.0.running.lock();
         running

@@ -3,16 +3,17 @@ use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Poll, Waker};
 use std::time::Instant;
-use std::{fmt, io, mem};
+use std::{fmt, io};
 
 use async_task::Runnable;
 
+use super::Crew;
 use crate::delivery::{Activity, Stamp};
 use crate::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering};
-use crate::sync::{Mutex, thread};
+use crate::sync::thread;
 use crate::unwind;
 use crate::wait::graph::Actor;
-use crate::wait::{self, Listener, Signal};
+use crate::wait::{self, Signal};
 
 /// A loop that takes events from a queue and calls handlers, in need of a thread.
 ///
@@ -238,72 +239,5 @@ impl Seat {
     #[inline(always)]
     pub(crate) fn finish_event(&self) {
         self.finished.store(self.begun(), Ordering::Relaxed);
-    }
-}
-
-/// The threads that were started for one bus or broker.
-#[derive(Debug, Default)]
-pub(crate) struct Crew {
-    state: Mutex<CrewState>,
-    shift_ended: Signal,
-}
-
-#[derive(Debug, Default)]
-struct CrewState {
-    on_shift: usize,
-    threads: Vec<thread::JoinHandle<()>>,
-}
-
-/// Work on one of the crew's threads that is not over.
-pub(super) struct Shift(pub(super) Arc<Crew>);
-
-impl Drop for Shift {
-    fn drop(&mut self) {
-        let mut state = self.0.state.lock();
-        state.on_shift -= 1;
-        if state.on_shift == 0 {
-            drop(state);
-            self.0.shift_ended.notify();
-        }
-    }
-}
-
-impl Crew {
-    pub(super) fn enlist(self: &Arc<Self>) -> Shift {
-        self.state.lock().on_shift += 1;
-        Shift(self.clone())
-    }
-
-    /// Takes threads that end as soon as their shifts do.
-    pub(super) fn adopt(&self, threads: impl IntoIterator<Item = thread::JoinHandle<()>>) {
-        let mut state = self.state.lock();
-        // An ended thread keeps its stack until its handle goes.
-        if state.threads.len() >= 2 * state.on_shift + 16 {
-            state.threads.retain(|handle| !thread::is_finished(handle));
-        }
-        state.threads.extend(threads);
-    }
-
-    /// Ready when no thread has work left.
-    pub(crate) async fn finished(&self) {
-        loop {
-            let shift_ended = Listener::new(&self.shift_ended);
-            if self.state.lock().on_shift == 0 {
-                return;
-            }
-            shift_ended.await;
-        }
-    }
-
-    /// Joins the threads. Call it after `finished`, or it may wait for a handler.
-    pub(crate) fn join(&self) {
-        let threads = mem::take(&mut self.state.lock().threads);
-        let me = thread::current().id();
-        for thread in threads
-            .into_iter()
-            .filter(|thread| thread.thread().id() != me)
-        {
-            let _ = thread.join();
-        }
     }
 }

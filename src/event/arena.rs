@@ -78,9 +78,8 @@ pub(super) unsafe fn share(slot: NonNull<u8>, offset: u16) {
         is_own
     });
     // SAFETY: the caller's share keeps the chunk alive.
-    if !from_own.unwrap_or(false)
-        && unsafe { chunk.cast::<Live>().as_ref() }.fetch_add(1, Ordering::Relaxed) > 2 * SHARES
-    {
+    let live = unsafe { chunk.cast::<Live>().as_ref() };
+    if !from_own.unwrap_or(false) && live.fetch_add(1, Ordering::Relaxed) > 2 * SHARES {
         std::process::abort();
     }
 }

@@ -111,7 +111,7 @@ fn a_collector_takes_each_parcel_once() {
             });
             for number in lap {
                 let taken = loop {
-                    match collector.take(number.into()) {
+                    match collector.take() {
                         Some(taken) => break taken,
                         None => thread::yield_now(),
                     }

@@ -4,7 +4,7 @@ pub(crate) use std::hint::spin_loop;
 pub(crate) use std::sync::atomic;
 pub(crate) use std::{sync as imp, thread_local};
 
-pub(crate) use ::thread_local::ThreadLocal;
+pub(crate) use super::per_thread::ThreadLocal;
 
 pub(crate) mod thread {
     pub(crate) use std::thread::*;

@@ -106,11 +106,24 @@ pub(crate) fn wait_for_room(
     add(waiter, workers, Some(room.twin()), still_waits)
 }
 
-/// Records that this thread waits for `lock`, unless locks alone would close a circle.
+/// Records that this thread waits for `lock`, unless waits that cannot give way would close a circle.
 pub(crate) fn wait_for_lock(lock: Actor) -> Option<Waiting> {
-    let waiting = add(playing(), Actors::from_elem(lock, 1), None, |edge| {
-        edge.room.is_none()
-    })?;
+    insist(playing(), Actors::from_elem(lock, 1))
+}
+
+/// Records that this thread waits for `workers` to finish, if anybody could be waiting for it.
+pub(crate) fn wait_for_work(blocks: bool, workers: impl FnOnce() -> Actors) -> Option<Waiting> {
+    let mut waiter = playing();
+    waiter.extend(pulling().filter(|_| blocks));
+    if waiter.is_empty() {
+        None
+    } else {
+        insist(waiter, workers())
+    }
+}
+
+fn insist(waiter: Actors, awaited: Actors) -> Option<Waiting> {
+    let waiting = add(waiter, awaited, None, |edge| edge.room.is_none())?;
     // This wait cannot give way, so those that can must look again.
     let graph = GRAPH.lock();
     let rooms = graph.iter().filter_map(|edge| edge.room.as_ref());

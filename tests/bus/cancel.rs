@@ -156,3 +156,17 @@ fn a_hundred_thousand_subscriptions_come_and_go_within_the_deadline() {
         });
     }
 }
+
+#[test]
+fn a_thread_local_may_hold_a_bus_and_use_it_as_the_thread_ends() {
+    thread_local!(static HELD: std::cell::OnceCell<(OnDrop, typebus::Subscription, EventBus)> = const { std::cell::OnceCell::new() });
+    let seen = Seen::new();
+    let ending = cloned!(seen => move || HELD.with(|held| {
+        let bus = EventBus::new();
+        let subscription = bus.subscribe::<A>(move |a| seen.push(a.0));
+        publish_all(&bus, [1]);
+        held.get_or_init(|| (OnDrop::new(cloned!(bus => move || publish_all(&bus, [2]))), subscription, bus));
+    }));
+    thread::spawn(ending).join().unwrap();
+    assert_eq!(seen.get(), [1, 2]);
+}

@@ -144,3 +144,53 @@ fn mut_handlers_that_call_each_other_across_buses_fail_rather_than_hang() {
         assert_eq!(buses.iter().map(|bus| bus.stats().failed).sum::<u64>(), 1);
     });
 }
+
+suite! {
+    queued fn a_handler_may_flush_another_bus_that_fills_its_queue(on) {
+        let (bus, other) = (on.builder().capacity(1).build().unwrap(), On::PerHandler.bus());
+        let (back, flushed) = (bus.publisher(), Seen::new());
+        let _flood = other.subscribe::<B>(move |_| (1..10).for_each(|n| back.publish(A(n)).unwrap()));
+        let _flusher = bus.subscribe::<A>(cloned!(other, flushed => move |a| if a.0 == 0 {
+            other.publish(B(0)).unwrap();
+            flushed.push(other.flush(LONG / 2));
+        }));
+        publish_all(&bus, [0]);
+        assert_eq!((flushed.wait_for(1), settle(&bus).delivered), (vec![Ok(())], 10));
+    }
+
+    queued fn a_full_receiver_holds_up_neither_its_readers_flush_nor_a_shutdown(on) {
+        let bus = on.builder().capacity(2).build().unwrap();
+        let (read, unread, weak) = (bus.receiver::<B>(), bus.receiver::<C>(), bus.downgrade());
+        let _flood = bus.subscribe::<A>(move |a| (0..10).for_each(|n| match a.0 {
+            0 => weak.publish(B(n)).unwrap(),
+            _ => weak.publish(C(n)).unwrap(),
+        }));
+        assert!(read.try_recv().is_err());
+        publish_all(&bus, [0]);
+        bus.flush(LONG / 2).unwrap();
+        publish_all(&bus, [1]);
+        bus.shutdown(LONG / 2).unwrap();
+        drop(bus);
+        assert_eq!((read.stats().queued, read.count(), unread.count()), (10, 10, 10));
+    }
+}
+
+#[test]
+fn a_handler_on_a_pool_waits_for_one_that_is_running() {
+    crate::support::within_deadline(|| {
+        let (bus, stall) = (
+            On::Pool.builder().capacity(1).headroom(0).build().unwrap(),
+            Stall::new(),
+        );
+        let (_slow, to_slow) = (bus.subscribe::<A>(stall.handler()), bus.publisher());
+        let refused = Seen::new();
+        let _forward = bus.subscribe::<B>(cloned!(refused => move |_| {
+            to_slow.publish(A(1)).unwrap();
+            refused.push(to_slow.publish_timeout(A(2), LONG / 3000).unwrap_err().kind());
+        }));
+        stall.begin(&bus);
+        bus.publish(B(0)).unwrap();
+        assert_eq!(refused.wait_for(1), [PublishErrorKind::Timeout]);
+        stall.go.open();
+    });
+}

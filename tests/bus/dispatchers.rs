@@ -208,3 +208,77 @@ fn handles_have_the_auto_traits_that_users_rely_on() {
     sendable(bus.flush_async(LONG));
     sendable(bus.shutdown_async(LONG));
 }
+
+#[test]
+fn a_pump_that_has_stopped_leaks_nothing_and_its_backlog_is_counted() {
+    for pumped in [5, 2] {
+        let (hook_freed, handler_freed) = (Latch::new(), Latch::new());
+        let (in_hook, in_handler) = (
+            OnDrop::opening(&hook_freed),
+            OnDrop::opening(&handler_freed),
+        );
+        let manual = Manual::with_wake(move || _ = &in_hook);
+        let bus = on(manual.clone());
+        let weak = bus.downgrade();
+        bus.subscribe::<A>(move |_| _ = (&in_handler, &weak))
+            .detach();
+        publish_all(&bus, 0..5);
+        manual.pump(pumped);
+        assert_eq!(
+            bus.shutdown(Duration::from_millis(5)),
+            Err(WaitError::WouldDeadlock)
+        );
+        handler_freed.wait();
+        assert_eq!(bus.stats().dropped, 5 - pumped as u64);
+        drop((bus, manual));
+        hook_freed.wait();
+    }
+}
+
+#[test]
+fn a_subscription_made_while_its_shards_are_being_abandoned_gets_new_ones() {
+    struct Hoarding(Arc<std::sync::Mutex<Vec<Worker>>>);
+    impl Dispatcher for Hoarding {
+        fn layout(&self) -> Layout {
+            Layout::sharded(1)
+        }
+
+        fn start(&self, worker: Worker) -> io::Result<()> {
+            self.0.lock().unwrap().push(worker);
+            Ok(())
+        }
+    }
+    within_deadline(|| {
+        let workers = Arc::new(std::sync::Mutex::new(Vec::new()));
+        let bus = on(Hoarding(workers.clone()));
+        let weak = bus.downgrade();
+        let resubscribing = OnDrop::new(move || weak.subscribe::<A>(|_| {}).detach());
+        let _both = [
+            bus.subscribe::<B>(move |_| _ = &resubscribing),
+            bus.subscribe::<C>(|_| {}),
+        ];
+        let abandoned = workers.lock().unwrap().pop();
+        drop(abandoned);
+        workers
+            .lock()
+            .unwrap()
+            .pop()
+            .unwrap()
+            .spawn(thread::Builder::new())
+            .unwrap();
+        publish_all(&bus, [1]);
+        assert_eq!(settle(&bus).delivered, 1);
+    });
+}
+
+#[test]
+fn a_pool_of_no_threads_is_refused_when_the_bus_is_built() {
+    assert_eq!(
+        EventBus::builder()
+            .dispatcher(Pool::new(0))
+            .build()
+            .unwrap_err()
+            .key(),
+        "workers"
+    );
+}

@@ -162,3 +162,25 @@ suite! {
         }
     }
 }
+
+suite! {
+    all fn shutdown_evicts_no_dead_letter(on) {
+        let bus = on.builder().dead_letter_limit(2).build().unwrap();
+        let both = [(); 2].map(|()| bus.subscribe::<A>(|_| anyhow::bail!("always")));
+        publish_all(&bus, 0..2);
+        bus.shutdown(LONG).unwrap();
+        assert_eq!(both.map(|subscription| subscription.dead_letters().len()), [2, 2]);
+    }
+
+    queued fn a_flush_whose_work_is_dropped_by_a_shutdown_does_not_succeed(on) {
+        let (bus, stall) = (on.bus(), Stall::new());
+        let _subscription = bus.subscribe::<A>(stall.handler());
+        stall.begin(&bus);
+        publish_all(&bus, [1]);
+        let mut flush = Box::pin(bus.flush_async(LONG));
+        assert_eq!(futures_lite::future::block_on(futures_lite::future::poll_once(&mut flush)), None);
+        let missed = bus.shutdown(SHORT);
+        stall.go.open();
+        assert_eq!([missed, futures_lite::future::block_on(flush)], [Err(WaitError::Timeout { left: 2 }); 2]);
+    }
+}

@@ -57,7 +57,7 @@ impl Placement {
 
 /// No lane (inline), one lane with a cursor for each member, or shards.
 pub(in crate::bus) struct Group {
-    pub(super) id: u64,
+    pub(in crate::bus) id: u64,
     pub(super) key: Option<GroupKey>,
     pub(in crate::bus) lanes: Box<[Arc<Lane>]>,
     /// Each shard's cursor. Empty in other groups.

@@ -77,6 +77,20 @@ struct Census {
     unreleased: usize,
 }
 
+impl Roll {
+    fn stop_joining(&mut self, group: &Group) {
+        // The key may have passed to a newer group.
+        let is_its_own = |key: &&GroupKey| {
+            self.joinable
+                .get(key)
+                .is_some_and(|known| known.id == group.id)
+        };
+        if let Some(key) = group.key.as_ref().filter(is_its_own) {
+            self.joinable.remove(key);
+        }
+    }
+}
+
 impl Registry {
     pub(super) fn new(hub: &Hub) -> Self {
         let (open, outside_publishes_done) = Hold::new();
@@ -226,8 +240,8 @@ impl Registry {
                 census.subscribed -= 1;
                 was_last = census.subscribed == 0;
             }
-            if let Some(key) = group.key.as_ref().filter(|_| was_last) {
-                roll.joinable.remove(key);
+            if was_last {
+                roll.stop_joining(group);
             }
         }
         self.unlock(roll);
@@ -237,6 +251,20 @@ impl Registry {
                 .cursors()
                 .for_each(|(lane, cursor)| lane.leave(cursor));
         }
+    }
+
+    /// Lets nobody else join a group, and returns those who have.
+    pub(super) fn close_group(&self, id: u64) -> Vec<Arc<Listing>> {
+        let mut roll = self.roll.lock();
+        let listings = roll.listings.values().map(|(listing, _)| listing);
+        let members: Vec<_> = listings
+            .filter(|listing| listing.group.id == id)
+            .cloned()
+            .collect();
+        if let Some(member) = members.first() {
+            roll.stop_joining(&member.group);
+        }
+        members
     }
 
     /// Forgets a subscription whose handler has been dropped.

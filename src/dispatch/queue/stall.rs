@@ -26,6 +26,10 @@ pub(crate) enum Stall {
 }
 
 impl Lane {
+    pub(crate) fn is_pulled(&self) -> bool {
+        matches!(self.drive, Drive::Receiver(_))
+    }
+
     pub(crate) fn stall(&self, manner: Manner) -> Stall {
         let blocks = manner != Manner::Async;
         if blocks
