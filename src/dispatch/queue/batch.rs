@@ -116,6 +116,16 @@ impl Batch {
         self.parcels.pop_front()
     }
 
+    /// Fills this empty batch from `other`. Each keeps its buffers.
+    pub(super) fn take_from(&mut self, other: &mut Self) {
+        self.parcels.append(&mut other.parcels);
+        if !other.rosters.is_empty() {
+            self.roster_of.append(&mut other.roster_of);
+            self.rosters.append(&mut other.rosters);
+        }
+        self.join(other.epoch.take(), other.epoch_id);
+    }
+
     /// Empties the batch for another use. It runs destructors, so no lock may be held.
     pub(super) fn clear(&mut self) {
         Parcel::drop_all(self.parcels.drain(..));

@@ -276,7 +276,7 @@ impl Lane {
         let mut state = self.state.lock();
         hand.spent
             .drain(..)
-            .for_each(|spent| state.log.recycle(spent));
+            .for_each(|spent| state.log.spares.recycle(spent));
         if self.ring.is_some() {
             self.collect(&mut state, false);
         }
@@ -345,7 +345,7 @@ impl Lane {
             let (parcel, emptied) = state.log.pop_oldest(|_| ())?;
             emptied
                 .into_iter()
-                .for_each(|batch| state.log.recycle(batch));
+                .for_each(|batch| state.log.spares.recycle(batch));
             Some(parcel)
         });
         match parcel {

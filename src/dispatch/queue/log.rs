@@ -12,16 +12,13 @@ use smallvec::SmallVec;
 
 use super::Epoch;
 use super::batch::{Batch, Roster};
+use super::spares::Spares;
 use crate::delivery::Member;
 use crate::dispatch::Seat;
 use crate::event::Parcel;
 
 /// The most batches that a worker takes at once, which bounds its own memory.
 const MAX_TAKEN: usize = 16;
-/// The most buffer space, in events, that a lane keeps for later batches.
-const MAX_SPARE: usize = 8 * Batch::MAX_LEN;
-/// What a spare batch weighs apart from its buffer, in events.
-const SPARE_OVERHEAD: usize = 16;
 
 pub(super) type Batches = VecDeque<Arc<Batch>>;
 pub(super) type Wakers = SmallVec<[Waker; 8]>;
@@ -76,8 +73,7 @@ pub(super) struct Log {
     sealed: VecDeque<Sealed>,
     slots: Vec<Slot>,
     vacant: Vec<usize>,
-    spares: Vec<Arc<Batch>>,
-    spare_weight: usize,
+    pub(super) spares: Spares,
 }
 
 impl Cursor {
@@ -115,29 +111,13 @@ impl Log {
             return;
         }
         let start = self.pushed - self.open.len() as u64;
-        let mut batch = self
-            .spares
-            .pop()
-            .inspect(|spare| self.spare_weight -= weight(spare))
-            .unwrap_or_default();
-        mem::swap(
-            Arc::get_mut(&mut batch).expect("a spare has one owner"),
-            &mut self.open,
-        );
+        let batch = self.spares.seal(&mut self.open);
         self.sealed.push_back(Sealed {
             batch,
             start,
             untaken: self.live,
         });
         self.number += 1;
-    }
-
-    /// Keeps an empty batch that has no other owner, unless there are enough.
-    pub(super) fn recycle(&mut self, spare: Arc<Batch>) {
-        if self.spare_weight + weight(&spare) <= MAX_SPARE {
-            self.spare_weight += weight(&spare);
-            self.spares.push(spare);
-        }
     }
 
     /// Adds a cursor, which gets what is pushed from now on.
@@ -343,8 +323,4 @@ impl Log {
             }
         }
     }
-}
-
-fn weight(spare: &Batch) -> usize {
-    spare.parcels.capacity() + SPARE_OVERHEAD
 }

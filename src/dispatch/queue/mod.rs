@@ -14,6 +14,7 @@ mod lane;
 mod log;
 mod reader;
 mod ring;
+mod spares;
 mod stall;
 
 pub(crate) use admit::{Refusal, Reservation, Stop, Target};
