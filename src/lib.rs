@@ -1,4 +1,38 @@
-//! A typed event bus.
+//! A typed event bus, and named topics in memory, on disk or on Kafka.
+//!
+//! ```
+//! use typebus::{Event, EventBus};
+//!
+//! struct OrderPlaced { cents: u64 }
+//! impl Event for OrderPlaced {}
+//!
+//! let bus = EventBus::new();
+//! let sub = bus.subscribe::<OrderPlaced>(|order| println!("{} cents", order.cents));
+//! bus.publish(OrderPlaced { cents: 1250 })?;
+//! drop(sub); // cancels
+//! # Ok::<(), anyhow::Error>(())
+//! ```
+//!
+//! | | [`EventBus`] | [`Topic`], from a [`Broker`] |
+//! |---|---|---|
+//! | addressed by | Rust type | name |
+//! | keeps events | until handled | until retention removes them |
+//! | a slow subscriber | fills its bounded queue, then the [`Overflow`] policy acts | only lags |
+//! | swapped in config | the [dispatcher](dispatch) | the store: memory, disk, Kafka |
+//!
+//! # Before you start
+//!
+//! - A [`Subscription`] ends when it is dropped. Keep it, or `detach` it.
+//! - A handler's error or panic never reaches the publisher. After its retries it is logged, and
+//!   becomes a [`DeadLetter`]. An event that nobody hears becomes a [`DeadEvent`].
+//! - Queues are bounded, and by default a full one makes the publisher wait.
+//! - A handler that publishes captures a [`Publisher`] or a [`WeakBus`], not the bus. Call
+//!   [`EventBus::shutdown`] before such subscriptions drop, so that their follow-up events are heard.
+//!
+//! # Features
+//!
+//! `serde` (default) reads configs and has the codecs. `tokio` adds async handlers, `metrics` the
+//! `metrics` facade, and `disk` and `kafka` those stores.
 
 mod bridge;
 mod bus;
@@ -40,3 +74,23 @@ pub use topic::{
     AppendError, Broker, BrokerConfig, Codec, Commit, Consumer, Gap, Lag, Message, OnFailure,
     Origin, Pattern, Reader, Start, StoreKind, Topic, TopicBuilder,
 };
+
+/// Compiles and runs the manual's examples.
+#[cfg(doctest)]
+mod manual {
+    macro_rules! pages {
+        ($($name:ident: $path:literal),+) => {$(
+            #[doc = include_str!($path)]
+            mod $name {}
+        )+};
+    }
+
+    pages! {
+        readme: "../README.md",
+        async_calls: "../docs/async.md",
+        configuration: "../docs/configuration.md",
+        dispatchers: "../docs/dispatchers.md",
+        observability: "../docs/observability.md",
+        testing: "../docs/testing.md"
+    }
+}
