@@ -38,7 +38,7 @@ trait Calls: Send + Sync {
 /// Stands in for a handler while it is dropped.
 impl Calls for () {
     fn call(&self, _: &View<'_>, _: bool, other: &mut Attempt) -> bool {
-        Attempt::Aborted.is_done_else(other)
+        Attempt::Aborted.done_or_leave_in(other)
     }
 }
 
@@ -50,7 +50,9 @@ struct Typed<E: ?Sized, F> {
 impl<E: Event + ?Sized, F: Fn(&E, &View<'_>) -> Attempt + Send + Sync> Calls for Typed<E, F> {
     fn call(&self, view: &View<'_>, first: bool, other: &mut Attempt) -> bool {
         match view.exactly::<E>() {
-            Some(event) if self.filter.is_none() => (self.handler)(event, view).is_done_else(other),
+            Some(event) if self.filter.is_none() => {
+                (self.handler)(event, view).done_or_leave_in(other)
+            }
             _ => self.cast_filter_and_call(view, first, other),
         }
     }
@@ -65,7 +67,7 @@ impl<E: Event + ?Sized, F: Fn(&E, &View<'_>) -> Attempt> Typed<E, F> {
             Ok(None) => Attempt::Skipped,
             Err(error) => Attempt::Refused(error.context("a filter or a supertype's cast failed")),
         };
-        attempt.is_done_else(other)
+        attempt.done_or_leave_in(other)
     }
 }
 
@@ -124,7 +126,7 @@ impl Callee {
     #[inline(always)]
     pub(crate) fn call(&self, event: &View<'_>, other: &mut Attempt) -> bool {
         if self.subscriber.aborted.is_open() {
-            return Attempt::Aborted.is_done_else(other);
+            return Attempt::Aborted.done_or_leave_in(other);
         }
         self.calls.call(event, true, other)
     }

@@ -89,7 +89,7 @@ impl Attempt {
 
     /// Whether it is `Done`. If not, it replaces `other`, which must own nothing.
     #[inline(always)]
-    pub(super) fn is_done_else(self, other: &mut Self) -> bool {
+    pub(super) fn done_or_leave_in(self, other: &mut Self) -> bool {
         let is_done = matches!(self, Self::Done);
         // What is forgotten owns nothing either way, and dropping it would be a call.
         std::mem::forget(if is_done {

@@ -14,10 +14,7 @@ use crate::rig::*;
 use crate::routing::{Declared, Numbered};
 use crate::support::{LONG, Seen, within_deadline};
 
-fn on_both_runtimes<F: Future<Output = ()>>(test: fn() -> F)
-where
-    F: 'static,
-{
+fn on_both_runtimes<F: Future<Output = ()> + 'static>(test: fn() -> F) {
     for mut runtime in [Builder::new_current_thread(), Builder::new_multi_thread()] {
         within_deadline(move || runtime.build().unwrap().block_on(test()));
     }

@@ -58,7 +58,7 @@ fn subscribe<E: Event + ?Sized>(
 ) -> Subscription {
     let on = bus
         .on::<E>()
-        .filter(move |e| !only_even || number(e) % 2 == 0);
+        .filter(move |e| !only_even || number(e).is_multiple_of(2));
     let on = if let Some(capacity) = capacity {
         on.capacity(capacity)
     } else {
