@@ -1,71 +1,28 @@
 //! From a bus into a topic, and from a topic into a bus.
 //!
 //! Two rules keep both directions from echoing. A forwarded record carries its bus's mark, and a feed
-//! into that bus passes over it. And a feed publishes to all but the subscription that forwards to
-//! the topic that the record came from.
+//! into that bus passes over it. And a feed publishes to all but the subscriptions that carry
+//! the tag of the topic that the record came from.
 
-use std::collections::BTreeMap;
-use std::future::poll_fn;
 use std::hash::{BuildHasher, RandomState};
-use std::pin::{Pin, pin};
-use std::sync::{Arc, LazyLock};
-use std::task::Poll;
+use std::pin::Pin;
+use std::sync::LazyLock;
 use std::time::Duration;
 
 use crate::bus::{EventBus, PublishErrorKind, SubscribeError, WeakBus};
 use crate::delivery::{Attempt, Subscription};
 use crate::event::Event;
 use crate::store::{Record, TopicError};
-use crate::sync::{Mutex, next_id};
 use crate::topic::{Consumer, Halt, Topic};
 use crate::wait;
 
 /// The header that names the bus that a record was forwarded from.
 const MARK: &str = "bridge.bus";
 
-/// A bus and a broker, by their ids.
-type Pair = (u64, u64);
-
-/// The subscriptions that forward a bus's events, by their own serial numbers.
-static FORWARDERS: Mutex<BTreeMap<Pair, Vec<Forwarder>>> = Mutex::new(BTreeMap::new());
-
-struct Forwarder {
-    serial: u64,
-    topic: String,
-    route: Route,
-}
-
-/// What a feed must do about the forwarder of its topic.
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Route {
-    /// It is subscribing, so it may hear events already, and cannot be named yet.
-    Wait,
-    /// Publish to every subscriber but this one.
-    Except(Option<u64>),
-}
-
-/// Lives in a forwarder's handler, and strikes it off when that is dropped.
-struct Listed {
-    pair: Pair,
-    serial: u64,
-}
-
-impl Drop for Listed {
-    fn drop(&mut self) {
-        let mut all = FORWARDERS.lock();
-        let forwarders = all.entry(self.pair).or_default();
-        forwarders.retain(|forwarder| forwarder.serial != self.serial);
-        if forwarders.is_empty() {
-            all.remove(&self.pair);
-        }
-    }
-}
-
-fn route(pair: Pair, topic: &str) -> Route {
-    let all = FORWARDERS.lock();
-    let mut forwarders = all.get(&pair).into_iter().flatten();
-    let newest = forwarders.rfind(|known| known.topic == topic);
-    newest.map_or(Route::Except(None), |newest| newest.route)
+/// What the forwarders to a topic carry. A feed can work it out before any of them subscribes.
+fn tag(broker: u64, topic: &str) -> u64 {
+    static KEYS: LazyLock<RandomState> = LazyLock::new(RandomState::new);
+    KEYS.hash_one((broker, topic))
 }
 
 /// No other bus has this mark, in another process or after a restart.
@@ -82,34 +39,20 @@ impl<E: Event + Clone> Topic<E> {
     /// It is a subscription of the bus, with the bus's dispatcher and retries, so an event that the
     /// topic refuses is a dead letter there. Each record gets a `bridge.bus` header.
     ///
-    /// For both directions, call this before `forward_to`, and do not use a topic that has
-    /// [`WhenFull::Wait`](crate::WhenFull::Wait): the two directions could wait for each other.
+    /// Under [`WhenFull::Wait`](crate::WhenFull::Wait) it waits for room, except while this topic's
+    /// feed is waiting for `bus`. Then it may pass the cap by up to 1,000,000 records.
     ///
     /// # Errors
     /// If the bus refuses the subscription.
     #[track_caller]
     pub fn forward_from(&self, bus: &EventBus) -> Result<Subscription, SubscribeError> {
-        let (pair, serial) = ((bus.core().hub.id, self.broker.id()), next_id());
-        let listed = Arc::new(Listed { pair, serial });
-        FORWARDERS.lock().entry(pair).or_default().push(Forwarder {
-            serial,
-            topic: self.name().to_owned(),
-            route: Route::Wait,
-        });
-        let (topic, held) = (self.with_header(MARK, mark(bus)), listed.clone());
+        let (topic, id) = (self.with_header(MARK, mark(bus)), bus.core().hub.id);
         let builder = bus.on::<E>().name(format!("bridge to {}", self.name()));
-        let subscription = builder.subscribe(move |event| {
-            let _held = &held;
-            topic.publish(event.clone()).map_err(TopicError::from)?;
+        let builder = builder.tag(tag(self.broker.id(), self.name()));
+        builder.subscribe(move |event| {
+            topic.publish_from_bus(event.clone(), id)?;
             Ok(())
-        })?;
-        let mut all = FORWARDERS.lock();
-        let mut forwarders = all.get_mut(&pair).into_iter().flatten();
-        if let Some(own) = forwarders.find(|known| known.serial == serial) {
-            own.route = Route::Except(Some(subscription.subscriber().id));
-        }
-        drop(all);
-        Ok(subscription)
+        })
     }
 }
 
@@ -125,43 +68,33 @@ impl<E: Event + Clone, S> Consumer<E, S> {
     /// As for [`subscribe`](Self::subscribe).
     #[track_caller]
     pub fn forward_to(self, bus: &EventBus) -> Result<Subscription, TopicError> {
-        let (pair, own) = ((bus.core().hub.id, self.broker().id()), mark(bus));
+        let (broker, own) = (self.broker().id(), mark(bus));
         let (target, watched) = (bus.downgrade(), bus.downgrade());
         let call = move |record: &Record<E>| {
             if record.headers().get_str(MARK) == Some(&own) {
                 return Attempt::Skipped;
             }
-            Attempt::start(|| relay(target.clone(), pair, record.clone()))
+            let except = tag(broker, record.topic());
+            Attempt::start(|| relay(target.clone(), except, record.clone()))
         };
         let settle = move || -> Pin<Box<dyn Future<Output = bool> + Send>> {
             let bus = watched.clone();
             Box::pin(async move { bus.core().settled().await })
         };
-        self.subscribe_relay(call, Box::new(settle))
+        self.subscribe_relay(call, bus.core().hub.id, Box::new(settle))
     }
 }
 
 async fn relay<E: Event + Clone>(
     bus: WeakBus,
-    pair: Pair,
+    except: u64,
     record: Record<E>,
 ) -> anyhow::Result<()> {
     loop {
-        let chosen = route(pair, record.topic());
-        if let Route::Except(except) = chosen {
-            let mut publish = pin!(bus.core().relay(record.event().clone(), except));
-            // A forwarder may subscribe while the event waits for room.
-            let published = poll_fn(|cx| match route(pair, record.topic()) == chosen {
-                true => publish.as_mut().poll(cx).map(Some),
-                false => Poll::Ready(None),
-            });
-            match published.await {
-                Some(Ok(())) => return Ok(()),
-                Some(Err(refused)) if refused.kind() == PublishErrorKind::Closed => {
-                    return Err(Halt.into());
-                }
-                _ => {}
-            }
+        match bus.core().relay(record.event().clone(), Some(except)).await {
+            Ok(()) => return Ok(()),
+            Err(refused) if refused.kind() == PublishErrorKind::Closed => return Err(Halt.into()),
+            Err(_) => {}
         }
         // A queue that rejects has no way to say when it has room.
         wait::sleep_until(wait::deadline(Duration::from_millis(2))).await;

@@ -54,6 +54,7 @@ pub struct SubscriptionBuilder<E: ?Sized> {
     priority: i32,
     concurrency: Option<usize>,
     filter: Option<Filter<E>>,
+    tag: Option<u64>,
 }
 
 /// How a subscriber takes its events.
@@ -82,7 +83,14 @@ impl<E: Event + ?Sized> SubscriptionBuilder<E> {
             priority: 0,
             concurrency: None,
             filter: None,
+            tag: None,
         }
+    }
+
+    /// Skips the events that are relayed to all but this tag.
+    pub(crate) fn tag(mut self, tag: u64) -> Self {
+        self.tag = Some(tag);
+        self
     }
 
     /// Names the subscriber in logs, dead letters and metrics, in 1 to 4,096 bytes.
@@ -301,6 +309,7 @@ impl<E: Event + ?Sized> SubscriptionBuilder<E> {
             identity,
             retry,
             filter,
+            tag,
             ..
         } = self;
         let subscriber = Subscriber::new(&core.hub, identity, retry);
@@ -312,6 +321,7 @@ impl<E: Event + ?Sized> SubscriptionBuilder<E> {
         let member = Callee::member(
             subscriber.clone(),
             matches!(form, Form::Async | Form::Receiver),
+            tag,
             filter,
             handler(own.clone()),
             move |parcel| {

@@ -24,6 +24,8 @@ pub(crate) struct Callee {
     /// Whether it takes its events as `Arc`s.
     pub(crate) shares: bool,
     hears_dead_events: bool,
+    /// It skips an event whose envelope excepts this.
+    tag: Option<u64>,
     subscriber: Arc<Subscriber>,
     calls: Box<dyn Calls>,
     resend: Resend,
@@ -92,6 +94,7 @@ impl Callee {
     pub(crate) fn member<E: Event + ?Sized>(
         subscriber: Arc<Subscriber>,
         shares: bool,
+        tag: Option<u64>,
         filter: Option<Filter<E>>,
         handler: impl Fn(&E, &View<'_>) -> Attempt + Send + Sync + 'static,
         resend: impl Fn(Parcel) -> Result<(), RedeliverError> + Send + Sync + 'static,
@@ -100,6 +103,7 @@ impl Callee {
         Arc::new(Self {
             id: subscriber.id,
             shares,
+            tag,
             hears_dead_events: TypeId::of::<E>() == TypeId::of::<DeadEvent>(),
             subscriber,
             calls: Box::new(Typed { filter, handler }),
@@ -165,7 +169,7 @@ impl Callee {
             return self.conclude(parcel, first).await;
         };
         let echo = self.hears_dead_events && envelope.cause.has(Cause::DEAD_EVENT);
-        if echo || envelope.except == Some(self.id) {
+        if echo || (self.tag.is_some() && envelope.except == self.tag) {
             return self.subscriber().count(super::Count::Skipped, 1);
         }
         let hub = &self.subscriber().hub;

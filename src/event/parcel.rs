@@ -38,7 +38,7 @@ pub(crate) struct Envelope {
     /// The span that the publisher was in.
     pub(crate) span: Span,
     pub(crate) cause: Cause,
-    /// The subscriber that skips this event, because it came from there.
+    /// The tag of the subscribers that skip this event, because it came from there.
     pub(crate) except: Option<u64>,
 }
 

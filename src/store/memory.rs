@@ -134,6 +134,7 @@ impl<E: Send + Sync + 'static> MemoryLog<E> {
         &self,
         mut entries: &mut [Outgoing<E>],
         time: Timestamp,
+        headroom: u64,
         gate: impl Gate,
     ) -> Result<()> {
         while let Some(number) = entries.first().map(|entry| entry.partition) {
@@ -141,7 +142,7 @@ impl<E: Send + Sync + 'static> MemoryLog<E> {
             let run = alike.take_while(|entry| entry.partition == number).count();
             let mut each = entries.iter_mut();
             let fill = |offset, time| each.next().expect("within the run").store(offset, time);
-            let written = self.append_run(number, run, time, gate, fill)?;
+            let written = self.append_run(number, run, time, headroom, gate, fill)?;
             entries = &mut entries[(written.end - written.start) as usize..];
         }
         Ok(())
@@ -155,6 +156,7 @@ impl<E: Send + Sync + 'static> MemoryLog<E> {
         partition: u32,
         count: usize,
         time: Timestamp,
+        headroom: u64,
         gate: impl Gate,
         fill: impl FnMut(u64, Timestamp) -> Stored<E>,
     ) -> Result<Range<u64>> {
@@ -162,6 +164,7 @@ impl<E: Send + Sync + 'static> MemoryLog<E> {
         self.append_with(
             partition,
             count,
+            headroom,
             #[inline(always)]
             |count| log.append(count, time, gate, fill),
         )

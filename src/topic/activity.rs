@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::BrokerConfig;
+use super::drain::LostCommits;
 use super::link::Link;
 use super::log::Entry;
 use crate::delivery::{Control, Count, Hub};
@@ -26,6 +27,9 @@ pub(super) struct Activity {
     state: AtomicU8,
     /// Notified when `state` changes, and after that when an append ends.
     pub(super) changed: Signal,
+    /// Notified when a feed begins to wait for its bus.
+    pub(super) stalled: Arc<Signal>,
+    pub(super) lost_commits: LostCommits,
     links: Mutex<BTreeMap<usize, Arc<Link>>>,
     /// Records that handlers have begun to publish, and members that have begun to join or leave: work that
     /// a flush under way may have missed.
@@ -41,6 +45,8 @@ impl Activity {
             crew: Arc::default(),
             state: AtomicU8::new(OPEN),
             changed: Signal::default(),
+            stalled: Arc::default(),
+            lost_commits: LostCommits::default(),
             links: Mutex::default(),
             follow_ups_begun: AtomicU64::new(0),
             follow_ups_done: AtomicU64::new(0),

@@ -97,7 +97,7 @@ impl Broker {
         Ok(broker)
     }
 
-    fn on(store: Option<Arc<dyn ByteStore>>, config: &BrokerConfig) -> Self {
+    pub(super) fn on(store: Option<Arc<dyn ByteStore>>, config: &BrokerConfig) -> Self {
         let catalog = Catalog::new(store, Activity::new(config), config.max_record_bytes);
         Self(Arc::new(Owner {
             catalog: Arc::new(catalog),
@@ -154,7 +154,8 @@ impl Broker {
     ///
     /// # Errors
     /// [`TopicError::Wait`](crate::TopicError::Wait) on a timeout, and at once from a handler or a
-    /// thread that one needs. Or a failure of the store.
+    /// thread that one needs. Or a failure of the store, such as a subscription's commit that has
+    /// failed for good since the last flush.
     pub fn flush(&self, timeout: Duration) -> Result<()> {
         if self.catalog().would_deadlock() {
             return Err(WaitError::WouldDeadlock.into());

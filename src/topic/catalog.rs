@@ -23,6 +23,8 @@ pub(super) struct Catalog {
     max_record_bytes: usize,
     /// By lower-case name, since names that differ only by case would be one file on some systems.
     open: Mutex<BTreeMap<String, Open>>,
+    /// Held to add or remove a topic, so that `open` is never held while the store is asked.
+    changing: Mutex<()>,
     /// Notified when a topic is added to `open`, for patterns to notice.
     pub(super) opened: Arc<Signal>,
     /// The last handle is gone, and the store has yet to be released.
@@ -73,6 +75,7 @@ impl Catalog {
             activity: Arc::new(activity),
             max_record_bytes,
             open: Mutex::default(),
+            changing: Mutex::default(),
             opened: Arc::default(),
             leaving: AtomicBool::new(false),
         }
@@ -90,14 +93,7 @@ impl Catalog {
     pub(super) fn open<E: Event>(&self, name: &str, request: Request<E>) -> Result<TypedLog<E>> {
         names::check(name)?;
         self.check_codec(name, request.codec)?;
-        let mut open = self.open.lock();
-        let (found, added) = self.find::<E>(&mut open, name, request.create)?;
-        let typed = self.typed(found, &request);
-        drop(open);
-        if added {
-            self.opened.notify();
-        }
-        typed
+        self.find::<E, _>(name, request.create, |found| self.typed(found, &request))
     }
 
     pub(super) fn check_codec<C>(&self, topic: &str, codec: Option<C>) -> Result<()> {
@@ -110,36 +106,45 @@ impl Catalog {
 
     /// The topic whatever its type, if it exists.
     pub(super) fn entry(&self, name: &str) -> Result<Arc<Entry>> {
-        let mut open = self.open.lock();
-        let (found, added) = self.find::<()>(&mut open, name, None)?;
-        let entry = found.entry.clone();
-        drop(open);
-        if added {
-            self.opened.notify();
-        }
-        Ok(entry)
+        self.find::<(), _>(name, None, |found| Ok(found.entry.clone()))
     }
 
-    /// The topic, and whether it is new to this broker.
-    fn find<'a, E: Send + Sync + 'static>(
+    /// Calls `then` with the topic, which is loaded first if it is new to this broker.
+    fn find<E: Send + Sync + 'static, T>(
         &self,
-        open: &'a mut BTreeMap<String, Open>,
         name: &str,
         create: Option<&Settings>,
-    ) -> Result<(&'a mut Open, bool)> {
-        use std::collections::btree_map::Entry::{Occupied, Vacant};
+        then: impl Fn(&mut Open) -> Result<T>,
+    ) -> Result<T> {
+        let key = name.to_ascii_lowercase();
+        let known = || {
+            let mut open = self.open.lock();
+            open.get_mut(&key)
+                .map(|found| match &*found.entry.name == name {
+                    true => then(found),
+                    false => Err(twin(name, &found.entry.name, create)),
+                })
+        };
+        if let Some(found) = known() {
+            return found;
+        }
+        let changing = self.changing.lock();
+        if let Some(found) = known() {
+            return found;
+        }
+        let mut loaded = self.load::<E>(name, create)?;
+        let found = then(&mut loaded);
+        self.open.lock().insert(key, loaded);
+        drop(changing);
+        self.opened.notify();
+        found
+    }
 
-        let twin = |other: &str| match create {
-            Some(_) => names::refused(name, format!("it differs only by case from {other:?}")),
-            None => unknown(name),
-        };
-        let vacant = match open.entry(name.to_ascii_lowercase()) {
-            Occupied(found) if &*found.get().entry.name == name => {
-                return Ok((found.into_mut(), false));
-            }
-            Occupied(found) => return Err(twin(&found.get().entry.name)),
-            Vacant(vacant) => vacant,
-        };
+    fn load<E: Send + Sync + 'static>(
+        &self,
+        name: &str,
+        create: Option<&Settings>,
+    ) -> Result<Open> {
         let name: Arc<str> = name.into();
         let (log, held, event): (Arc<dyn Log>, _, _) = match (&self.store, create) {
             (None, None) => return Err(unknown(&name)),
@@ -153,14 +158,14 @@ impl Catalog {
                 let mut alike = stored.unwrap_or_default();
                 alike.retain(|other| other.eq_ignore_ascii_case(&name));
                 if !alike.is_empty() && !alike.iter().any(|other| *other == *name) {
-                    return Err(twin(&alike[0]));
+                    return Err(twin(&name, &alike[0], create));
                 }
                 let log = store.open(&name, create)?;
                 (log.clone(), Held::Bytes(log), None)
             }
         };
         let entry = Arc::new(Entry::new(name, log));
-        Ok((vacant.insert(Open { entry, held, event }), true))
+        Ok(Open { entry, held, event })
     }
 
     fn typed<E: Event>(&self, found: &mut Open, request: &Request<E>) -> Result<TypedLog<E>> {
@@ -226,20 +231,31 @@ impl Catalog {
 
     pub(super) fn delete(&self, name: &str) -> Result<()> {
         names::check(name)?;
-        let mut open = self.open.lock();
+        let changing = self.changing.lock();
         let key = name.to_ascii_lowercase();
-        let is_open = open.get(&key).is_some_and(|open| &*open.entry.name == name);
+        let is_open = self
+            .open
+            .lock()
+            .get(&key)
+            .is_some_and(|open| &*open.entry.name == name);
         match &self.store {
             Some(store) => store.delete(name)?,
             None if !is_open => return Err(unknown(name)),
             None => {}
         }
-        let removed = is_open.then(|| open.remove(&key)).flatten();
-        drop(open);
+        let removed = is_open.then(|| self.open.lock().remove(&key)).flatten();
+        drop(changing);
         if let Some(removed) = removed {
             removed.entry.log.retire();
         }
         Ok(())
+    }
+}
+
+fn twin(name: &str, other: &str, create: Option<&Settings>) -> TopicError {
+    match create {
+        Some(_) => names::refused(name, format!("it differs only by case from {other:?}")),
+        None => unknown(name),
     }
 }
 

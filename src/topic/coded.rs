@@ -39,7 +39,12 @@ impl<E> Clone for Coded<E> {
 
 impl<E: Send + Sync + 'static> Coded<E> {
     /// Appends the entries that have no offset yet, as far as the first that cannot be encoded.
-    pub(super) fn append(&self, entries: &mut [Outgoing<E>], time: Timestamp) -> Result<()> {
+    pub(super) fn append(
+        &self,
+        entries: &mut [Outgoing<E>],
+        time: Timestamp,
+        headroom: u64,
+    ) -> Result<()> {
         let (mut values, mut scratch) = (Scratch::take(), Scratch::take());
         let mut raw = SmallVec::<[RawEntry<'_>; 1]>::with_capacity(entries.len());
         // For each value that the codec had to write: its place in `raw`, and in `values`.
@@ -78,7 +83,7 @@ impl<E: Send + Sync + 'static> Coded<E> {
             order.sort_by_key(|&index| raw[index].partition);
             raw.sort_by_key(|entry| entry.partition);
         }
-        let appended = self.log.append(&mut raw, time);
+        let appended = self.log.append_over(&mut raw, time, headroom);
         let mut offsets: SmallVec<[_; 1]> = raw.iter().map(|entry| entry.offset).collect();
         for (&index, entry) in order.iter().zip(raw) {
             offsets[index] = entry.offset;

@@ -12,7 +12,7 @@ use super::feed::Feed;
 use super::link::Link;
 use super::pace::Pace;
 use super::pattern::Watch;
-use super::runner::{Call, Commits, Runner, Settle};
+use super::runner::{Call, Commits, Relay, Runner, Settle};
 use super::{Broker, Pattern, Reader, Start, Topic, names};
 use crate::delivery::{Attempt, DeadLetter, Handler, Identity, Retry, Subscriber, Subscription};
 use crate::dispatch::{Dispatcher, PerHandler, Seat, Worker};
@@ -212,14 +212,15 @@ impl<E: Event, S> Consumer<E, S> {
         self.launch(move |record: &Record<E>| Attempt::start(|| handler(Arc::new(record.clone()))))
     }
 
-    /// For a handler that only passes records on: nothing is committed until `settle` says so.
+    /// For a handler that only passes records on to `bus`: nothing is committed until `settle` says so.
     #[track_caller]
     pub(crate) fn subscribe_relay(
         mut self,
         call: impl Call<E>,
+        bus: u64,
         settle: Settle,
     ) -> Result<Subscription> {
-        self.commits.settle = Some(settle);
+        self.commits.relay = Some(Relay { bus, settle });
         self.launch(call)
     }
 
@@ -296,7 +297,7 @@ struct Job<E: Event, C: Call<E>>(Option<Runner<E, C>>, Arc<Activity>);
 impl<E: Event, C: Call<E>> Job<E, C> {
     async fn run(mut self) {
         if let Some(runner) = &mut self.0 {
-            self.1.hub.run(runner.run()).await;
+            self.1.hub.run(runner.run(&self.1)).await;
         }
     }
 }

@@ -17,6 +17,35 @@ use crate::wait::{self, Hold, Listener};
 /// After this long, silence is the store's fault rather than a short timeout's.
 const UNANSWERED: Duration = Duration::from_secs(1);
 
+/// Commits that have failed for good, which a flush must not pass over in silence.
+#[derive(Default)]
+pub(super) struct LostCommits(Mutex<Losses>);
+
+#[derive(Default)]
+struct Losses {
+    latest: Option<TopicError>,
+    count: u64,
+    reported: u64,
+}
+
+impl LostCommits {
+    pub(super) fn add(&self, error: TopicError) {
+        let mut losses = self.0.lock();
+        losses.latest = Some(error);
+        losses.count += 1;
+    }
+
+    /// Fails `work` if, once it is over, there is a loss that had not been reported when it began.
+    async fn report(&self, work: impl Future<Output = Result<()>>) -> Result<()> {
+        let known = self.0.lock().reported;
+        let outcome = work.await;
+        let mut losses = self.0.lock();
+        losses.reported = losses.count;
+        let unknown = losses.latest.clone().filter(|_| losses.count > known);
+        unknown.map_or(outcome, Err)
+    }
+}
+
 impl Catalog {
     /// Whether blocking this thread could keep a handler from finishing.
     pub(super) fn would_deadlock(&self) -> bool {
@@ -24,7 +53,8 @@ impl Catalog {
     }
 
     pub(super) async fn flush(&self, deadline: Option<Instant>) -> Result<()> {
-        self.flush_noting(deadline, &mut None).await
+        let lost = &self.activity.lost_commits;
+        lost.report(self.flush_noting(deadline, &mut None)).await
     }
 
     /// Leaves in `ends` the last that the store reported.
@@ -86,6 +116,11 @@ impl Catalog {
     }
 
     pub(super) async fn shutdown(&self, deadline: Option<Instant>) -> Result<()> {
+        let lost = &self.activity.lost_commits;
+        lost.report(self.drain_and_close(deadline)).await
+    }
+
+    async fn drain_and_close(&self, deadline: Option<Instant>) -> Result<()> {
         let activity = &self.activity;
         activity.begin_draining();
         let quiet = wait::until(deadline, self.appends_ended()).await;

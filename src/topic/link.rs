@@ -1,7 +1,10 @@
 //! How the rest of the program talks to a running subscription.
 
 use std::collections::HashMap;
+use std::future::poll_fn;
+use std::pin::pin;
 use std::sync::{Arc, Weak};
+use std::time::Duration;
 
 use super::catalog::Catalog;
 use super::log::Entry;
@@ -9,10 +12,13 @@ use super::names::Glob;
 use crate::delivery::{Control, Subscriber};
 use crate::dispatch::Dispatcher;
 use crate::store::Result;
-use crate::sync::Mutex;
 use crate::sync::atomic::AtomicU64;
-use crate::sync::atomic::Ordering::Relaxed;
-use crate::wait::{Hold, Signal};
+use crate::sync::atomic::Ordering::{Relaxed, SeqCst};
+use crate::sync::{Mutex, thread};
+use crate::wait::{self, Hold, Signal};
+
+/// How long a cancel waits for a remote store to say where the subscription ends.
+const CANCEL_PATIENCE: Duration = Duration::from_secs(1);
 
 /// Where some topics ended at one moment. A topic that is not here had no records.
 #[derive(Default)]
@@ -64,7 +70,12 @@ pub(super) struct Link {
     pub(super) pattern: Option<Glob>,
     /// Notified when the runner has something to look at other than records.
     pub(super) changed: Signal,
+    /// The bus that its runner is waiting for, or 0.
+    awaited_bus: AtomicU64,
+    stalled: Arc<Signal>,
+    this: Weak<Self>,
     catalog: Weak<Catalog>,
+    remote: bool,
     state: Mutex<State>,
 }
 
@@ -72,6 +83,8 @@ pub(super) struct Link {
 struct State {
     /// Once cancelled, the records that it is still owed.
     stop: Option<Arc<Ends>>,
+    /// Cancelled, though a remote store may have yet to say where to `stop`.
+    stopping: bool,
     probes: Vec<Probe>,
     gauges: Vec<Gauge>,
     /// `None` once the runner has ended.
@@ -86,17 +99,49 @@ impl Link {
         catalog: &Arc<Catalog>,
         dispatcher: Arc<dyn Dispatcher>,
     ) -> Arc<Self> {
-        Arc::new(Self {
+        Arc::new_cyclic(|this| Self {
             subscriber,
             group,
             pattern,
             changed: Signal::default(),
+            awaited_bus: AtomicU64::new(0),
+            stalled: catalog.activity.stalled.clone(),
+            this: this.clone(),
             catalog: Arc::downgrade(catalog),
+            remote: catalog.is_remote(),
             state: Mutex::new(State {
                 dispatcher: Some(dispatcher),
                 ..State::default()
             }),
         })
+    }
+
+    /// Awaits `work`. If that has to wait for `bus`, the bus's forwarders are told.
+    pub(super) async fn waiting_for<T>(
+        &self,
+        bus: Option<u64>,
+        work: impl Future<Output = T>,
+    ) -> T {
+        let mut work = pin!(work);
+        poll_fn(|cx| {
+            let polled = work.as_mut().poll(cx);
+            match bus {
+                None => {}
+                Some(_) if polled.is_ready() => self.awaited_bus.store(0, SeqCst),
+                Some(bus) => {
+                    self.awaited_bus.store(bus, SeqCst);
+                    self.stalled.notify();
+                }
+            }
+            polled
+        })
+        .await
+    }
+
+    /// Whether it reads `topic`, and can go no further until `bus` does.
+    pub(super) fn is_stalled(&self, topic: &Entry, bus: u64) -> bool {
+        let reads = |gauge: &Gauge| gauge.topic.id == topic.id;
+        self.awaited_bus.load(SeqCst) == bus && self.state.lock().gauges.iter().any(reads)
     }
 
     pub(super) fn probe(&self, probe: Probe) {
@@ -118,7 +163,7 @@ impl Link {
 
     pub(super) fn is_cancelled(&self) -> bool {
         let state = self.state.lock();
-        state.stop.is_some() || state.dispatcher.is_none()
+        state.stopping || state.stop.is_some() || state.dispatcher.is_none()
     }
 
     pub(super) fn stop_at(&self, ends: Arc<Ends>) {
@@ -146,6 +191,10 @@ impl Link {
     /// store nothing, and so can only estimate for a group.
     pub(super) fn backlog(&self, known: Option<&Ends>) -> Vec<(u64, u64)> {
         let state = self.state.lock();
+        if state.stopping && state.stop.is_none() && known.is_none() {
+            // The store has not answered the cancel, and would not answer this.
+            return Vec::new();
+        }
         let (gauges, stop) = (state.gauges.clone(), state.stop.clone());
         drop(state);
         let behind = |Gauge { topic, places }: &Gauge| {
@@ -162,6 +211,38 @@ impl Link {
             Some((topic.id, ends.into_iter().enumerate().map(behind).sum()))
         };
         gauges.iter().filter_map(behind).collect()
+    }
+
+    fn stop_after(&self, owed: Result<Ends>) {
+        self.stop_at(owed.map(Arc::new).unwrap_or_else(|error| {
+            let subscriber = &self.subscriber.name;
+            tracing::warn!(target: "typebus", ?subscriber, %error, "a subscription ends without its backlog");
+            Arc::default()
+        }));
+    }
+
+    /// Asks for the ends on a thread that goes on alone if the store is slow to answer.
+    fn stop_at_remote_ends(&self) {
+        if std::mem::replace(&mut self.state.lock().stopping, true) {
+            return;
+        }
+        let (link, topics) = (self.this.clone(), self.topics());
+        let (hold, answered) = Hold::new();
+        let ask = move || {
+            let (_hold, owed) = (hold, Ends::of(&topics));
+            drop(topics);
+            if let Some(link) = link.upgrade() {
+                link.stop_after(owed);
+            }
+        };
+        let thread = thread::Builder::new().name("typebus store".into());
+        if let Err(error) = thread.spawn(ask) {
+            return self.stop_after(Err(crate::store::TopicError::other(error)));
+        }
+        wait::block_on(wait::until(
+            wait::deadline(CANCEL_PATIENCE),
+            answered.opened(),
+        ));
     }
 
     fn topics(&self) -> Vec<Arc<Entry>> {
@@ -188,15 +269,11 @@ impl Control for Link {
         if self.is_cancelled() {
             return;
         }
-        let owed = match self.group {
-            Some(_) => Ok(Ends::default()),
-            None => Ends::of(&self.topics()),
-        };
-        self.stop_at(owed.map(Arc::new).unwrap_or_else(|error| {
-            let subscriber = &self.subscriber.name;
-            tracing::warn!(target: "typebus", ?subscriber, %error, "a subscription ends without its backlog");
-            Arc::default()
-        }));
+        match self.group {
+            Some(_) => self.stop_at(Arc::default()),
+            None if self.remote => self.stop_at_remote_ends(),
+            None => self.stop_after(Ends::of(&self.topics())),
+        }
     }
 
     fn discard(&self) {

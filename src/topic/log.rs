@@ -125,6 +125,11 @@ impl<E> Clone for TypedLog<E> {
 impl<E: Event> TypedLog<E> {
     /// Appends the entries that have no offset yet, without waiting for room.
     pub(super) fn append(&self, entries: &mut [Outgoing<E>]) -> Result<()> {
+        self.append_over(entries, 0)
+    }
+
+    /// As `append`, with the cap on unread records raised by `headroom`.
+    pub(super) fn append_over(&self, entries: &mut [Outgoing<E>], headroom: u64) -> Result<()> {
         // A full partition refuses before its gate is asked.
         self.activity.check_open()?;
         let unsent =
@@ -133,12 +138,12 @@ impl<E: Event> TypedLog<E> {
         self.activity.publishing(offered, || {
             let (time, stored) = (Timestamp::now(), entries.len() - offered);
             let appended = match &self.backend {
-                Backend::Memory(log) => {
-                    log.append(&mut entries[stored..], time, || self.activity.check_open())
-                }
+                Backend::Memory(log) => log.append(&mut entries[stored..], time, headroom, || {
+                    self.activity.check_open()
+                }),
                 Backend::Bytes(coded) => {
                     let admitted = self.activity.admit(&self.entry);
-                    admitted.and_then(|_under_way| coded.append(entries, time))
+                    admitted.and_then(|_under_way| coded.append(entries, time, headroom))
                 }
             };
             (offered - unsent(entries), appended)

@@ -30,6 +30,8 @@ mod reader;
 mod runner;
 mod stores;
 mod succession;
+#[cfg(all(test, feature = "serde", not(shuttle)))]
+mod tests;
 
 pub use broker::Broker;
 pub use builder::TopicBuilder;

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 use std::slice;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use super::dead_letters::original_headers;
 use super::log::Backend;
@@ -11,10 +11,13 @@ use crate::event::{Event, Key};
 use crate::store::{
     Headers, Outgoing, Position, Record, Result, Stored, Timestamp, TopicError, Value, WhenFull,
 };
-use crate::wait;
+use crate::wait::{self, Listener};
 
 /// How many records are offered again each time that a full partition has room.
 const RETRY_SLICE: usize = 256;
+
+/// How far a bus's forwarder may pass the cap of a partition whose feed is waiting for that bus.
+const HEADROOM: u64 = 1_000_000;
 
 type Published<E> = Result<Position, AppendError<E>>;
 
@@ -53,6 +56,7 @@ impl<E: Event> Topic<E> {
                     partition,
                     1,
                     Timestamp::now(),
+                    0,
                     || activity.check_open(),
                     fill,
                 );
@@ -158,6 +162,40 @@ impl<E: Event> Topic<E> {
         Ok(self.publish_message(message.headers(original_headers(record.headers())))?)
     }
 
+    /// As `publish`, for a handler of `bus`. A feed that is waiting for that bus can make no room, so
+    /// this does not wait for one: it passes the cap, and beyond the headroom it fails.
+    pub(crate) fn publish_from_bus(&self, event: E, bus: u64) -> Result<()> {
+        if !self.waits() {
+            return Ok(self.publish(event).map(drop)?);
+        }
+        let (mut entry, activity) = ([self.prepare(event.into())], &self.log.activity);
+        let deadline = wait::deadline(activity.limit_in_handler(Duration::MAX));
+        loop {
+            let (full, partition) = match self.log.append(&mut entry) {
+                Err(full @ TopicError::Full { partition }) => (full, partition),
+                sent => return sent,
+            };
+            let stalled = Listener::new(&*activity.stalled);
+            let links = activity.links();
+            if links
+                .iter()
+                .any(|link| link.is_stalled(&self.log.entry, bus))
+            {
+                return self.log.append_over(&mut entry, HEADROOM);
+            }
+            self.block_for(deadline, wait::unless(stalled, self.log.room(partition)))
+                .ok_or(full)?;
+        }
+    }
+
+    /// `None` at the deadline, and at once on a thread that a subscription needs.
+    fn block_for<T>(&self, deadline: Option<Instant>, room: impl Future<Output = T>) -> Option<T> {
+        if self.log.activity.needs_current_thread() {
+            return None;
+        }
+        wait::block_on(wait::until(deadline, room))
+    }
+
     fn publish_one(&self, message: Message<E>, patience: Duration) -> Published<E> {
         let mut entry = self.prepare(message);
         let sent = self.send(slice::from_mut(&mut entry), patience);
@@ -224,11 +262,7 @@ impl<E: Event> Topic<E> {
             loop {
                 match self.log.append(slice) {
                     Err(full @ TopicError::Full { partition }) => {
-                        let room = wait::until(deadline, self.log.room(partition));
-                        let may_wait = !self.log.activity.needs_current_thread();
-                        may_wait
-                            .then(|| wait::block_on(room))
-                            .flatten()
+                        self.block_for(deadline, self.log.room(partition))
                             .ok_or(full)?;
                     }
                     sent => break sent?,

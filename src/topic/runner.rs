@@ -9,6 +9,7 @@ use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll};
 
+use super::activity::Activity;
 use super::failure::{Failures, Trouble, Verdict};
 use super::feed::Feed;
 use super::link::{Ends, Link, Probe};
@@ -18,7 +19,7 @@ use super::{Commit, Gap};
 use crate::delivery::{Attempt, Control, Count, Settled};
 use crate::event::Event;
 use crate::store::memory::MAX_CHUNK;
-use crate::store::{Fetched, Polled, Position, Record, Result, TopicError};
+use crate::store::{Fetched, Polled, Position, Record, Result, TopicError, WhenFull};
 use crate::sync::atomic::Ordering::Relaxed;
 use crate::wait::{self, Listener};
 
@@ -29,11 +30,17 @@ impl<E, F: Fn(&Record<E>) -> Attempt + Send + Sync + 'static> Call<E> for F {}
 /// Waits until the work that a handler has only passed on is finished. `false` if it never will be.
 pub(crate) type Settle = Box<dyn Fn() -> Pin<Box<dyn Future<Output = bool> + Send>> + Send + Sync>;
 
+/// Where a handler passes its records on to.
+pub(super) struct Relay {
+    pub(super) bus: u64,
+    pub(super) settle: Settle,
+}
+
 /// When records may be committed.
 #[derive(Default)]
 pub(super) struct Commits {
     pub(super) when: Commit,
-    pub(super) settle: Option<Settle>,
+    pub(super) relay: Option<Relay>,
 }
 
 pub(super) struct Runner<E, C> {
@@ -80,7 +87,7 @@ impl<E: Event, C: Call<E>> Runner<E, C> {
         }
     }
 
-    pub(super) async fn run(&mut self) {
+    pub(super) async fn run(&mut self, activity: &Activity) {
         let mut trouble = Trouble::default();
         loop {
             match self.step().await {
@@ -108,7 +115,11 @@ impl<E: Event, C: Call<E>> Runner<E, C> {
         for feed in &mut self.feeds {
             match feed.commit() {
                 Ok(()) | Err(TopicError::UnknownTopic { .. } | TopicError::Fenced { .. }) => {}
-                Err(error) => self.failures.store_failed(error),
+                Err(error @ TopicError::Unavailable { .. }) => self.failures.store_failed(error),
+                Err(error) => {
+                    activity.lost_commits.add(error.clone());
+                    self.failures.store_failed(error);
+                }
             }
         }
     }
@@ -283,6 +294,9 @@ impl<E: Event, C: Call<E>> Runner<E, C> {
     async fn handle(&mut self, at: Position, barrier: u64) -> Verdict {
         let (link, feed) = (&*self.link, &mut self.feeds[self.current]);
         let (mut next, mut delivered) = (at.offset, 0);
+        let bus = self.commits.relay.as_ref().map(|relay| relay.bus);
+        // Each wait for the bus lets its forwarder pass the cap, so that one's own records cause none.
+        let mut must_settle = feed.topic().log.when_full() != WhenFull::Wait;
         let verdict = match feed.batch.front_mut().expect("`at` is its position") {
             Fetched::Undecodable(bad) => {
                 let (topic, letters) = (&feed.gauge.topic.name, feed.letters.as_ref());
@@ -298,7 +312,9 @@ impl<E: Event, C: Call<E>> Runner<E, C> {
                     Attempt::Done => delivered += 1,
                     first => {
                         let letters = feed.letters.as_ref();
-                        let settled = link.subscriber.settle(first, || (self.call)(record)).await;
+                        must_settle |= !matches!(first, Attempt::Skipped);
+                        let settled = link.subscriber.settle(first, || (self.call)(record));
+                        let settled = link.waiting_for(bus, settled).await;
                         let verdict = match settled {
                             Settled::Done | Settled::Skipped => Verdict::Pass,
                             Settled::Failed { error, attempts } => {
@@ -315,7 +331,7 @@ impl<E: Event, C: Call<E>> Runner<E, C> {
                 }
                 next = record.offset() + 1;
                 place.store(next, Relaxed);
-                if self.commits.settle.is_none() {
+                if bus.is_none() {
                     feed.session.advance(Position { offset: next, ..at });
                 }
                 if !run.advance() {
@@ -333,10 +349,11 @@ impl<E: Event, C: Call<E>> Runner<E, C> {
             },
         };
         link.subscriber.count(Count::Delivered, delivered);
-        if let Some(settle) = &self.commits.settle
-            && wait::unless(link.subscriber.aborted.opened(), settle()).await != Some(true)
-        {
-            return Verdict::End;
+        if let Some(relay) = self.commits.relay.as_ref().filter(|_| must_settle) {
+            let settled = link.waiting_for(bus, (relay.settle)());
+            if wait::unless(link.subscriber.aborted.opened(), settled).await != Some(true) {
+                return Verdict::End;
+            }
         }
         if next > at.offset {
             feed.passed(at.partition, next);
@@ -370,7 +387,7 @@ impl<E: Event, C: Call<E>> Runner<E, C> {
     }
 
     /// Lets go of everything, and only then tells those who wait for it.
-    pub(super) fn finish(self, activity: &super::activity::Activity) {
+    pub(super) fn finish(self, activity: &Activity) {
         let Self {
             link,
             call,

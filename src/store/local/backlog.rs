@@ -44,6 +44,7 @@ impl Backlog {
         storage: &impl Storage,
         partition: u32,
         count: usize,
+        headroom: u64,
         write: impl FnOnce(usize) -> Result<T>,
     ) -> Result<T> {
         let unread = &self.partitions[partition as usize];
@@ -53,7 +54,7 @@ impl Backlog {
         }
         let mut taken = 0;
         let take = |admitted| {
-            taken = self.room_at(unread, admitted).min(count as u64);
+            taken = self.room_at(unread, admitted, headroom).min(count as u64);
             (taken > 0).then_some(admitted + taken)
         };
         if unread.admitted.fetch_update(SeqCst, SeqCst, take).is_err() {
@@ -73,12 +74,12 @@ impl Backlog {
 
     pub(super) fn has_room(&self, partition: u32) -> bool {
         let unread = &self.partitions[partition as usize];
-        self.room_at(unread, unread.admitted.load(SeqCst)) > 0
+        self.room_at(unread, unread.admitted.load(SeqCst), 0) > 0
     }
 
-    fn room_at(&self, unread: &Unread, admitted: u64) -> u64 {
+    fn room_at(&self, unread: &Unread, admitted: u64, headroom: u64) -> u64 {
         let limit = unread.floor.load(SeqCst).saturating_add(self.limit.cap);
-        limit.saturating_sub(admitted)
+        limit.saturating_add(headroom).saturating_sub(admitted)
     }
 
     /// Trims nothing, since more readers may be about to follow.

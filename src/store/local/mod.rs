@@ -88,17 +88,19 @@ impl<S: Storage> Local<S> {
     }
 
     /// Admits up to `count` records, and has `write` append as many as were admitted, at least one.
+    /// `headroom` raises the cap on unread records for this call.
     #[inline(always)]
     pub(crate) fn append_with<T>(
         &self,
         partition: u32,
         count: usize,
+        headroom: u64,
         write: impl FnOnce(usize) -> Result<T>,
     ) -> Result<T> {
         self.check_live()?;
         let written = match &self.backlog {
             None => write(count),
-            Some(backlog) => backlog.admit(&self.storage, partition, count, write),
+            Some(backlog) => backlog.admit(&self.storage, partition, count, headroom, write),
         };
         self.grew.notify();
         written
@@ -249,9 +251,18 @@ impl<S: Storage> Log for Local<S> {
 
 impl<S: ByteStorage> ByteLog for Local<S> {
     fn append(&self, entries: &mut [RawEntry<'_>], time: Timestamp) -> Result<()> {
+        self.append_over(entries, time, 0)
+    }
+
+    fn append_over(
+        &self,
+        entries: &mut [RawEntry<'_>],
+        time: Timestamp,
+        headroom: u64,
+    ) -> Result<()> {
         for mut run in entries.chunk_by_mut(|a, b| a.partition == b.partition) {
             while let Some(partition) = run.first().map(|entry| entry.partition) {
-                let count = self.append_with(partition, run.len(), |count| {
+                let count = self.append_with(partition, run.len(), headroom, |count| {
                     let appended = self.storage.append(partition, &mut run[..count], time);
                     if let (Err(_), Some(backlog)) = (&appended, &self.backlog) {
                         let kept = run.iter().take_while(|entry| entry.offset.is_some());

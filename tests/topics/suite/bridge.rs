@@ -148,3 +148,18 @@ fn a_record_that_waits_for_room_on_the_bus_does_not_echo_through_a_new_forwarder
         assert_eq!(orders.offsets().unwrap()[0], 0..5);
     });
 }
+
+#[test]
+fn a_record_echoes_through_none_of_its_topics_forwarders() {
+    run(|fx| {
+        let (bus, orders) = (EventBus::new(), fx.orders(1));
+        let _in = fx.member(&orders, "g").forward_to(&bus).unwrap();
+        let _out = [(); 2].map(|()| orders.forward_from(&bus).unwrap());
+        let other = fx.builder("other").create().unwrap();
+        let _onward = other.forward_from(&bus).unwrap();
+        publish(&orders, 0..3);
+        fx.flush();
+        assert_eq!(orders.offsets().unwrap()[0], 0..3);
+        assert_eq!(other.offsets().unwrap()[0], 0..3);
+    });
+}

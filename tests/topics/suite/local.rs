@@ -5,7 +5,8 @@ mod churn;
 
 use std::time::Duration;
 
-use typebus::{Start, TopicError, WhenFull};
+use typebus::dispatch::PerHandler;
+use typebus::{EventBus, Start, TopicError, WhenFull};
 
 use crate::suite::*;
 use crate::support::{LONG, Latch, Seen, eventually};
@@ -278,4 +279,38 @@ fn a_deleted_dead_letter_topic_is_made_again_for_the_next_letter() {
             [1]
         );
     });
+}
+
+#[test]
+fn both_directions_of_a_bridge_get_through_a_topic_that_waits_when_full() {
+    // With the small queue the feed waits for room on the bus, and with the large for its handlers.
+    for capacity in [2, 64] {
+        run(move |fx| {
+            let orders = fx.builder("orders").retain_until_read(8, WhenFull::Wait);
+            let orders = orders.create().unwrap();
+            let bus = EventBus::builder()
+                .dispatcher(PerHandler)
+                .capacity(capacity);
+            let (bus, seen) = (bus.build().unwrap(), Seen::new());
+            let noted = seen.clone();
+            let _listener = bus.subscribe::<Order>(move |order| noted.push(order.id));
+            let out = orders.forward_from(&bus).unwrap();
+            publish(&orders, 0..8);
+            (8..10).for_each(|id| bus.publish(order(id)).unwrap());
+            // With no feed to wait for it, the forwarder keeps to the cap.
+            assert!(bus.flush(BRIEF).is_err());
+            assert_eq!(orders.offsets().unwrap()[0].end, 8);
+
+            let _in = fx.member(&orders, "g").forward_to(&bus).unwrap();
+            fx.flush();
+            (10..100).for_each(|id| bus.publish(order(id)).unwrap());
+            bus.flush(LONG).unwrap();
+            fx.flush();
+            assert_eq!(sorted(seen.get()), list(0..100));
+            assert_eq!(
+                (fx.commits(&orders, "g"), out.stats().failed),
+                (vec![100], 0)
+            );
+        });
+    }
 }
