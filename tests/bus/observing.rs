@@ -161,3 +161,22 @@ fn prometheus_shows_counters_and_queue_depths() {
         r#"typebus_subscriber_queued{bus="shop",subscriber="reader",event="bus::rig::A"} 0"#,
     ]);
 }
+
+#[test]
+fn metrics_can_be_recorded_by_a_thread_which_looks_once_more_at_shutdown() {
+    let prometheus = metrics_exporter_prometheus::PrometheusBuilder::new()
+        .install_recorder()
+        .unwrap();
+    let bus = EventBus::builder()
+        .name("timed")
+        .metrics_every(LONG)
+        .build()
+        .unwrap();
+    publish_all(&bus, 0..2);
+    bus.shutdown(LONG).unwrap();
+    assert!(
+        prometheus
+            .render()
+            .contains(r#"typebus_dead_events_total{bus="timed"} 2"#)
+    );
+}
