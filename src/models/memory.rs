@@ -103,7 +103,7 @@ fn a_collector_takes_each_parcel_once() {
     check(1_000, || {
         let (cells, mut collector) = Cells::new(2);
         let (cells, dropped) = (Arc::new(cells), Notes::default());
-        // The second lap finds the cells that the first one emptied.
+        // The second lap must not take what the first one left in the cells.
         for lap in [[0, 1], [2, 3]] {
             let fillers = lap.map(|number| {
                 let (cells, dropped) = (cells.clone(), dropped.clone());
@@ -116,7 +116,7 @@ fn a_collector_takes_each_parcel_once() {
                         None => thread::yield_now(),
                     }
                 };
-                assert!(!cells.is_filled(number.into()));
+                assert!(!cells.is_filled(u64::from(number) + 2), "on the next lap");
                 assert_eq!(taken.view().get::<Mortal>().unwrap().0, number);
             }
             join_all(fillers);
