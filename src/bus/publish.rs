@@ -170,7 +170,7 @@ impl Core {
         }
     }
 
-    /// The two usual cases: only inline handlers, or only one lane with room.
+    /// The usual cases: only inline handlers, or only one or two lanes that have room.
     ///
     /// Its callers are inlined and it is not, so that the event is built in place and copied once.
     #[inline(never)]
@@ -195,6 +195,17 @@ impl Core {
                         cargo.pack(route.kind)
                     };
                     local.add(Count::Accepted, room.fill(parcel, epoch));
+                    local.add(Count::Published, 1);
+                    return Ok(());
+                }
+            } else if plan.path == Path::TwoTargets && local.cause() == Cause::NONE {
+                let hash = shard_hash(cargo.event(), plan.keyed);
+                let epoch = self.epochs.resolve(local.epoch());
+                if let Some(room) = plan.targets[0]
+                    .stop(hash)
+                    .room_with(plan.targets[1].stop(hash))
+                {
+                    local.add(Count::Accepted, room.fill(cargo.pack(route.kind), epoch));
                     local.add(Count::Published, 1);
                     return Ok(());
                 }

@@ -42,6 +42,7 @@ pub(in crate::bus) struct Plan {
 pub(in crate::bus) enum Path {
     OnlyInline,
     OneTarget,
+    TwoTargets,
     General,
 }
 
@@ -90,6 +91,7 @@ impl Roll {
             _ if !heard || self.phase != Phase::Open => Path::General,
             (_, 0) => Path::OnlyInline,
             (0, 1) => Path::OneTarget,
+            (0, 2) if !shares => Path::TwoTargets,
             _ => Path::General,
         };
         Plan {

@@ -65,6 +65,21 @@ impl Room<'_> {
     }
 }
 
+pub(crate) struct RoomInTwo<'a>([(&'a Stop, BriefGuard<'a, State>); 2]);
+
+impl RoomInTwo<'_> {
+    /// Returns the deliveries made.
+    #[inline]
+    pub(crate) fn fill(self, parcel: Parcel, epoch_id: u64) -> u64 {
+        let [(first, mut one), (second, mut other)] = self.0;
+        let (some, waker) = first.push(&mut one, parcel.clone(), epoch_id);
+        let (more, next_waker) = second.push(&mut other, parcel, epoch_id);
+        drop((one, other));
+        waker.into_iter().chain(next_waker).for_each(wake);
+        some + more
+    }
+}
+
 impl Stop {
     /// The usual publish: this is the event's only lane, and it has room.
     #[inline(always)]
@@ -76,12 +91,23 @@ impl Stop {
                 place: Place::Ring(claim),
             });
         }
-        let state = lane.lock();
-        let has_room = state.log.waiting < lane.settings.capacity && state.log.live > 0;
-        has_room.then(|| Room {
-            stop: self,
-            place: Place::Log(state),
-        })
+        let place = Place::Log(self.lock_with_room()?);
+        Some(Room { stop: self, place })
+    }
+
+    /// The same for an event with two lanes, as beside a tap. `self` comes first in the lock order.
+    #[inline(always)]
+    pub(crate) fn room_with<'a>(&'a self, second: &'a Self) -> Option<RoomInTwo<'a>> {
+        Some(RoomInTwo([
+            (self, self.lock_with_room()?),
+            (second, second.lock_with_room()?),
+        ]))
+    }
+
+    #[inline(always)]
+    fn lock_with_room(&self) -> Option<BriefGuard<'_, State>> {
+        let state = self.lane.lock();
+        (state.log.waiting < self.lane.settings.capacity && state.log.live > 0).then_some(state)
     }
 
     fn fill(&self, mut state: BriefGuard<'_, State>, parcel: Parcel, epoch_id: u64) -> u64 {
