@@ -18,6 +18,47 @@ impl Stamp {
     }
 }
 
+/// A count with one writer at a time, so that adding is not an atomic step.
+#[derive(Debug, Default)]
+pub(crate) struct Tally(AtomicU64);
+
+impl Tally {
+    #[inline(always)]
+    pub(crate) fn add(&self, amount: u64) {
+        self.0.store(self.get() + amount, Relaxed);
+    }
+
+    #[inline(always)]
+    pub(crate) fn get(&self) -> u64 {
+        self.0.load(Relaxed)
+    }
+}
+
+/// The book-keeping for events that go to one handler in one call. It stays exact if one of them stalls.
+pub(crate) struct Run<'a> {
+    pub(crate) activity: &'a Activity,
+    pub(crate) finished: &'a Tally,
+    pub(crate) delivered: &'a Tally,
+}
+
+impl Run<'_> {
+    #[inline(always)]
+    pub(super) fn begin(&self) {
+        self.activity.since.store(UNKNOWN, Relaxed);
+    }
+
+    #[inline(always)]
+    pub(super) fn finish(&self) {
+        self.finished.add(1);
+        self.delivered.add(1);
+    }
+
+    pub(super) fn end(&self, events: usize) {
+        let burst = &self.activity.burst;
+        burst.store(burst.load(Relaxed).wrapping_add(events as u32), Relaxed);
+    }
+}
+
 /// What one thread or worker is doing. Others only look.
 #[derive(Debug, Default)]
 pub(crate) struct Activity {
@@ -39,6 +80,17 @@ impl Activity {
             return None;
         }
         Some(self.read_clock())
+    }
+
+    /// How many of the next events are due no reading of the clock, and so may go as a [`Run`].
+    #[inline]
+    pub(crate) fn unclocked(&self) -> usize {
+        let burst = self.burst.load(Relaxed);
+        if burst < BURST {
+            0
+        } else {
+            (BURST - 1 - burst % BURST) as usize
+        }
     }
 
     fn read_clock(&self) -> Stamp {

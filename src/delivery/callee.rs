@@ -6,10 +6,11 @@ use std::sync::Arc;
 use anyhow::anyhow;
 use tracing::{Instrument, Span};
 
-use super::{Attempt, RedeliverError, Settled, Subscriber, Undelivered};
+use super::{Attempt, RedeliverError, Run, Settled, Subscriber, Undelivered};
 use crate::event::{Cause, DeadEvent, Event, Parcel, View};
 use crate::sync::Mutex;
 use crate::unwind;
+use crate::wait::Latch;
 use crate::wait::graph::{self, Actor};
 
 pub(crate) type Filter<E> = Box<dyn Fn(&E) -> bool + Send + Sync>;
@@ -35,6 +36,11 @@ pub(crate) struct Callee {
 trait Calls: Send + Sync {
     /// Whether the attempt is `Done`. Any other is left in `other`, so the usual case returns a flag.
     fn call(&self, event: &View<'_>, first: bool, other: &mut Attempt) -> bool;
+
+    /// See `Callee::call_run`.
+    fn call_run(&self, _: &[Parcel], _aborted: &Latch, _: &Run<'_>, _other: &mut Attempt) -> usize {
+        0
+    }
 }
 
 /// Stands in for a handler while it is dropped.
@@ -57,6 +63,33 @@ impl<E: Event + ?Sized, F: Fn(&E, &View<'_>) -> Attempt + Send + Sync> Calls for
             }
             _ => self.cast_filter_and_call(view, first, other),
         }
+    }
+
+    fn call_run(
+        &self,
+        parcels: &[Parcel],
+        aborted: &Latch,
+        run: &Run<'_>,
+        other: &mut Attempt,
+    ) -> usize {
+        if self.filter.is_some() {
+            return 0;
+        }
+        for (done, parcel) in parcels.iter().enumerate() {
+            if parcel.envelope().is_some() || aborted.is_open() {
+                return done;
+            }
+            let view = parcel.view();
+            let Some(event) = view.exactly::<E>() else {
+                return done;
+            };
+            run.begin();
+            if !(self.handler)(event, &view).done_or_leave_in(other) {
+                return done;
+            }
+            run.finish();
+        }
+        parcels.len()
     }
 }
 
@@ -133,6 +166,17 @@ impl Callee {
             return Attempt::Aborted.done_or_leave_in(other);
         }
         self.calls.call(event, true, other)
+    }
+
+    /// Delivers and counts the leading events that need only a call, in a loop compiled for this
+    /// handler. Returns how many. If the next was tried too, its attempt is left in `other`.
+    pub(crate) fn call_run(&self, parcels: &[Parcel], run: &Run<'_>, other: &mut Attempt) -> usize {
+        run.activity.call(self.id);
+        let done = self
+            .calls
+            .call_run(parcels, &self.subscriber.aborted, run, other);
+        run.end(done);
+        done
     }
 
     pub(crate) fn first_attempt(&self, parcel: &Parcel) -> Attempt {

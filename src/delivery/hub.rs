@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use arc_swap::ArcSwapOption;
 
-use super::{Activity, BusStats, Count, DeadLetter, DeadLetterQueue};
+use super::{Activity, BusStats, Count, DeadLetter, DeadLetterQueue, Tally};
 use crate::event::Cause;
 use crate::lease::Threads;
 use crate::unwind;
@@ -85,10 +85,7 @@ impl Hub {
 
     pub(crate) fn stats(&self) -> BusStats {
         let sum = |count: Count| {
-            let each = self
-                .threads
-                .locals()
-                .map(|local| local.counts[count as usize].load(Relaxed));
+            let each = self.threads.locals().map(|local| local.tally(count).get());
             each.sum::<u64>()
         };
         let ends = [
@@ -125,7 +122,7 @@ impl Hub {
 /// One thread's counters and context. Only that thread writes, so no write is an atomic addition.
 #[derive(Default)]
 pub(crate) struct Local {
-    counts: [AtomicU64; Count::ALL],
+    counts: [Tally; Count::ALL],
     pub(crate) activity: Activity,
     /// Whether the thread is running the handlers of an inline publish.
     pub(crate) inline: AtomicBool,
@@ -167,8 +164,12 @@ impl Drop for Entered<'_> {
 impl Local {
     #[inline(always)]
     pub(crate) fn add(&self, count: Count, amount: u64) {
-        let counter = &self.counts[count as usize];
-        counter.store(counter.load(Relaxed) + amount, Relaxed);
+        self.tally(count).add(amount);
+    }
+
+    #[inline(always)]
+    pub(crate) fn tally(&self, count: Count) -> &Tally {
+        &self.counts[count as usize]
     }
 
     /// Whether the thread is in one of the hub's handlers, hooks or destructors.

@@ -12,7 +12,7 @@ mod stats;
 mod subscriber;
 mod subscription;
 
-pub(crate) use activity::{Activity, Stamp};
+pub(crate) use activity::{Activity, Run, Stamp, Tally};
 pub(crate) use callee::{Callee, Filter, Member, exclusive, share};
 pub(crate) use dead_letter::Undelivered;
 pub use dead_letter::{DeadLetter, DeadLetterQueue, RedeliverError};

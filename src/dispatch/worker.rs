@@ -8,7 +8,7 @@ use std::{fmt, io};
 use async_task::Runnable;
 
 use super::Crew;
-use crate::delivery::{Activity, Stamp};
+use crate::delivery::{Activity, Stamp, Tally};
 use crate::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering};
 use crate::sync::thread;
 use crate::unwind;
@@ -149,9 +149,9 @@ impl fmt::Debug for Turn {
 pub(crate) struct Seat {
     pub(crate) actor: Actor,
     pub(crate) activity: Activity,
-    /// Events that it has begun and finished with. Only the worker writes them.
-    begun: AtomicU64,
-    finished: AtomicU64,
+    /// Events that it has begun and finished with. On a shard, the rosters count the finished ones.
+    begun: Tally,
+    pub(crate) finished: Tally,
     own_thread: AtomicBool,
     running: AtomicBool,
     /// The most events that one turn may handle.
@@ -168,8 +168,8 @@ impl Seat {
         Arc::new(Self {
             actor: Actor::new(),
             activity: Activity::default(),
-            begun: AtomicU64::new(0),
-            finished: AtomicU64::new(0),
+            begun: Tally::default(),
+            finished: Tally::default(),
             own_thread: AtomicBool::new(false),
             running: AtomicBool::new(false),
             allowance: AtomicU32::new(4096),
@@ -224,20 +224,22 @@ impl Seat {
 
     #[inline(always)]
     pub(crate) fn begun(&self) -> u64 {
-        self.begun.load(Ordering::Relaxed)
+        self.begun.get()
     }
 
     #[inline(always)]
     pub(crate) fn begin_event(&self) {
-        self.begun.store(self.begun() + 1, Ordering::Relaxed);
-    }
-
-    pub(crate) fn finished(&self) -> u64 {
-        self.finished.load(Ordering::Relaxed)
+        self.begin_events(1);
     }
 
     #[inline(always)]
-    pub(crate) fn finish_event(&self) {
-        self.finished.store(self.begun(), Ordering::Relaxed);
+    pub(crate) fn begin_events(&self, events: usize) {
+        self.begun.add(events as u64);
+    }
+
+    /// How many more events this turn may begin.
+    pub(crate) fn allowance_left(&self) -> usize {
+        let events = self.begun() - self.turn_began.0.load(Ordering::Relaxed);
+        u64::from(self.allowance()).saturating_sub(events) as usize
     }
 }

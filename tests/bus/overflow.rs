@@ -122,3 +122,30 @@ suite! {
         assert!((9..=16).contains(&accepted), "{accepted}");
     }
 }
+
+suite! {
+    /// A burst goes to the handler many events at a time.
+    queued fn counts_stay_exact_when_a_burst_fails_stalls_and_is_aborted(on) {
+        let (bus, stall, stuck) = (on.bus(), Stall::new(), crate::support::Latch::new());
+        let (first, go) = (stall.handler(), crate::support::Latch::new());
+        let subscription = bus.subscribe::<A>(cloned!(stuck, go => move |a| {
+            match a.0 {
+                0 => first(a),
+                900 => {
+                    stuck.open();
+                    go.wait();
+                }
+                _ => {}
+            }
+            if a.0 % 250 == 249 { std::panic::resume_unwind(Box::new(())) }
+        }));
+        stall.begin(&bus);
+        publish_all(&bus, 1..1000);
+        stall.go.open();
+        stuck.wait();
+        assert_eq!((bus.stats().delivered, bus.stats().failed, subscription.stats().queued), (897, 3, 100));
+        subscription.abort();
+        go.open();
+        assert_eq!((settle(&bus).delivered, bus.stats().dropped), (898, 99));
+    }
+}

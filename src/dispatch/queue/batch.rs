@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use crossbeam::utils::CachePadded;
 
 use super::Epoch;
-use crate::delivery::Member;
+use crate::delivery::{Member, Tally};
 use crate::event::{Cause, Parcel, prefetch_after};
 
 /// Who gets one event type on one shard, in calling order, as it was when the event was published.
@@ -13,7 +13,7 @@ pub(crate) struct Roster {
     pub(crate) members: Arc<[Member]>,
     door: CachePadded<Door>,
     /// Written by the shard's worker alone.
-    finished: CachePadded<AtomicU64>,
+    pub(super) finished: CachePadded<Tally>,
 }
 
 /// The part of a roster that publishers write, under the lane's lock.
@@ -35,7 +35,7 @@ impl Roster {
 
     /// Events that its members have yet to finish.
     pub(crate) fn queued(&self) -> u64 {
-        let finished = self.finished.load(Relaxed);
+        let finished = self.finished.get();
         self.door.entered.load(Relaxed).saturating_sub(finished)
     }
 
@@ -44,12 +44,6 @@ impl Roster {
         self.door
             .entered
             .store(self.door.entered.load(Relaxed) - 1, Relaxed);
-    }
-
-    #[inline]
-    pub(super) fn finish(&self) {
-        self.finished
-            .store(self.finished.load(Relaxed) + 1, Relaxed);
     }
 }
 
@@ -109,6 +103,17 @@ impl Batch {
 
     pub(super) fn rosters(&self) -> &[Arc<Roster>] {
         &self.rosters
+    }
+
+    /// Up to `most` parcels from `at` on, if all in the batch have the same recipients.
+    pub(super) fn run(&self, at: usize, most: usize) -> &[Parcel] {
+        let rest = self
+            .parcels
+            .as_slices()
+            .0
+            .get(at..)
+            .filter(|_| self.rosters.len() <= 1);
+        rest.map_or(&[], |rest| &rest[..most.min(rest.len())])
     }
 
     pub(super) fn pop(&mut self) -> Option<Parcel> {

@@ -276,7 +276,7 @@ impl Log {
             .filter(|cursor| Arc::ptr_eq(&cursor.seat, &id.seat))
             .map_or(0, |cursor| {
                 let own: usize = cursor.own.iter().map(|batch| batch.len()).sum();
-                self.lag(cursor) + own as u64 + cursor.taken - cursor.seat.finished()
+                self.lag(cursor) + own as u64 + cursor.taken - cursor.seat.finished.get()
             })
     }
 

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use super::batch::Batch;
 use super::lane::{Hand, Taken};
 use super::{CursorId, Lane};
-use crate::delivery::{Attempt, Count, Member};
+use crate::delivery::{Attempt, Count, Member, Run};
 use crate::dispatch::Wait;
 use crate::event::Cause;
 use crate::sync::{patience, spin_loop, thread};
@@ -99,8 +99,9 @@ impl Reader {
             let Some(parcel) = batch.parcels.get(at) else {
                 break Pause::BatchDone;
             };
+            let mut now = None;
             if nth == 0 {
-                let now = seat.activity.begin();
+                now = seat.activity.begin();
                 if shares_thread && seat.turn_is_over(now) {
                     break Pause::TurnOver;
                 }
@@ -124,9 +125,31 @@ impl Reader {
                 }
                 nth += 1;
             }
-            roster.inspect(|roster| roster.finish());
-            seat.finish_event();
+            let finished = roster.map_or(&seat.finished, |roster| &roster.finished);
+            finished.add(1);
             (at, nth) = (at + 1, 0);
+
+            // In a burst, the events up to the next reading of the clock go in one call.
+            if let (Some(_), [member]) = (now, members) {
+                let allowed = if shares_thread {
+                    seat.allowance_left()
+                } else {
+                    usize::MAX
+                };
+                let parcels = batch.run(at, seat.activity.unclocked().min(allowed));
+                let run = Run {
+                    activity: &seat.activity,
+                    finished,
+                    delivered: local.tally(Count::Delivered),
+                };
+                let done = member.call_run(parcels, &run, &mut other);
+                seat.begin_events(done);
+                at += done;
+                if !matches!(other, Attempt::Done) {
+                    seat.begin_event();
+                    break Pause::Detour(Some(other));
+                }
+            }
         };
         if !matches!(pause, Pause::Detour(_)) {
             seat.activity.rest();
@@ -226,7 +249,7 @@ impl Drop for Reader {
                     &recipients(batch, at, &self.hand.member)[std::mem::take(&mut self.nth)..];
                 left.iter()
                     .for_each(|member| member.subscriber().count(Count::Dropped, 1));
-                batch.roster(at).inspect(|roster| roster.finish());
+                batch.roster(at).inspect(|roster| roster.finished.add(1));
             }
         }
         self.cursor.seat.activity.rest();
