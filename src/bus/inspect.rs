@@ -40,15 +40,11 @@ impl Core {
         for group in &groups {
             group.backlogs(|id, queued| *on_shards.entry(id).or_default() += queued);
         }
-        let shards = groups.iter().flat_map(|group| &group.shards);
-        let cursors = shards.chain(
-            listings
-                .iter()
-                .filter_map(|listing| listing.cursor.as_ref()),
-        );
+        let seats = self.registry.seats();
         let mut running = HashMap::<u64, Duration>::new();
-        for (id, time) in cursors
-            .filter_map(|cursor| cursor.seat.activity.current())
+        for (id, time) in seats
+            .iter()
+            .filter_map(|seat| seat.activity.current())
             .chain(self.hub.inline_calls())
         {
             let longest = running.entry(id).or_default();

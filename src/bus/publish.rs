@@ -147,7 +147,7 @@ impl Core {
         }
     }
 
-    /// Publishes without blocking. Subscriber `except` skips the event.
+    /// Publishes without blocking. Subscribers tagged `except` skip the event.
     pub(crate) async fn relay<E: Event>(
         &self,
         mut event: E,

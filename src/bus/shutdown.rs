@@ -45,14 +45,11 @@ impl Core {
         blocks: bool,
     ) -> Option<Result<(), WaitError>> {
         let _waiting = graph::wait_for_work(blocks, || {
-            let (groups, listings) = (self.registry.groups(), self.registry.listings());
-            let shards = groups.iter().flat_map(|group| &group.shards);
-            let cursors = shards.chain(
-                listings
-                    .iter()
-                    .filter_map(|listing| listing.cursor.as_ref()),
-            );
-            cursors.map(|cursor| cursor.seat.actor).collect()
+            self.registry
+                .seats()
+                .iter()
+                .map(|seat| seat.actor)
+                .collect()
         });
         let halted_before = self.halted.get().is_some();
         wait::until(deadline, work).await?;

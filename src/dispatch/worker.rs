@@ -202,10 +202,15 @@ impl Seat {
     /// Whether a worker that shares its thread should yield before it begins another event.
     #[inline]
     pub(crate) fn turn_is_over(&self, now: Option<Stamp>) -> bool {
-        let events = self.begun() - self.turn_began.0.load(Ordering::Relaxed);
+        let events = self.begun_this_turn();
         events >= self.allowance().into()
             || (events > 0
                 && now.is_some_and(|now| now.0 != self.turn_began.1.load(Ordering::Relaxed)))
+    }
+
+    #[inline]
+    fn begun_this_turn(&self) -> u64 {
+        self.begun() - self.turn_began.0.load(Ordering::Relaxed)
     }
 
     fn vacate(&self) {
@@ -239,7 +244,7 @@ impl Seat {
 
     /// How many more events this turn may begin.
     pub(crate) fn allowance_left(&self) -> usize {
-        let events = self.begun() - self.turn_began.0.load(Ordering::Relaxed);
+        let events = self.begun_this_turn();
         u64::from(self.allowance()).saturating_sub(events) as usize
     }
 }

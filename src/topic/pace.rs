@@ -1,11 +1,10 @@
 //! When a subscription lets others have its thread, and when it lets a batch grow.
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use crate::delivery::Stamp;
 use crate::dispatch::Seat;
-use crate::sync::{patience, thread};
 use crate::wait;
 
 /// A batch below this size says that the subscriber is right behind the publisher.
@@ -61,11 +60,8 @@ impl Pace {
 
     /// Reading each record as it is written, and being woken for it, would slow the publisher.
     pub(super) fn gather(&mut self) {
-        if std::mem::take(&mut self.small_batch) && patience(1) > 0 {
-            let start = Instant::now();
-            while start.elapsed() < GATHER {
-                thread::yield_now();
-            }
+        if std::mem::take(&mut self.small_batch) {
+            wait::linger(GATHER);
         }
     }
 }

@@ -24,7 +24,8 @@ pub(crate) use signal::{Hold, Latch, Listener, Signal};
 pub(crate) use timer::{Sleep, keeping_time, sleep_until, wake_at};
 
 use crate::sync::atomic::{AtomicBool, Ordering};
-use crate::sync::{thread, thread_local};
+use crate::sync::{patience, thread, thread_local};
+use crate::unwind;
 
 /// The moment `timeout` from now, or `None` if the clock cannot count that far.
 pub(crate) fn deadline(timeout: Duration) -> Option<Instant> {
@@ -60,6 +61,22 @@ pub(crate) async fn yield_now() {
         Poll::Pending
     })
     .await;
+}
+
+/// Lets other threads run for a few microseconds, which is less than a sleep would take.
+pub(crate) fn linger(time: Duration) {
+    // Under a model checker there is no time to pass.
+    if patience(1) > 0 {
+        let start = Instant::now();
+        while start.elapsed() < time {
+            thread::yield_now();
+        }
+    }
+}
+
+/// A waker may run a dispatcher's or a runtime's code, whose panic must not reach the caller.
+pub(crate) fn wake(waker: Waker) {
+    unwind::contain("a waker", || waker.wake());
 }
 
 struct Parker {

@@ -7,7 +7,6 @@ use smallvec::SmallVec;
 
 use crate::sync::Mutex;
 use crate::sync::atomic::{AtomicU64, Ordering};
-use crate::unwind;
 
 /// Tells any number of waiters that something changed.
 #[derive(Debug, Default)]
@@ -35,7 +34,7 @@ impl Signal {
         let woken: SmallVec<[_; 8]> = waiters.list.drain(..).collect();
         drop(waiters);
         for (_, waker) in woken {
-            unwind::contain("a waker", || waker.wake());
+            super::wake(waker);
         }
     }
 }

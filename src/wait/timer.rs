@@ -10,7 +10,6 @@ use std::task::{Context, Poll, Waker};
 use std::time::{Duration, Instant};
 
 use crate::sync::thread_local;
-use crate::unwind;
 
 /// How long the timer thread stays for another deadline.
 const LINGER: Duration = Duration::from_millis(50);
@@ -146,7 +145,7 @@ fn run() {
             Some(first) if first.key().0 <= now => {
                 let waker = first.remove();
                 drop(state);
-                unwind::contain("a waker", || waker.wake());
+                super::wake(waker);
                 (state, lingered) = (timers(), false);
                 continue;
             }

@@ -20,6 +20,7 @@ pub(super) use plan::{Path, Plan, Route};
 
 use super::index::TypeIndex;
 use crate::delivery::{Hub, Local, Member};
+use crate::dispatch::Seat;
 use crate::dispatch::queue::Epochs;
 use crate::event::Kind;
 use crate::lease::{Leased, Threads};
@@ -332,6 +333,20 @@ impl Registry {
             .groups
             .values()
             .map(|census| census.group.clone())
+            .collect()
+    }
+
+    /// The seat of every worker and receiver: each shard's, and each subscription's own.
+    pub(super) fn seats(&self) -> Vec<Arc<Seat>> {
+        let roll = self.roll.lock();
+        let shards = roll.groups.values().flat_map(|census| &census.group.shards);
+        let own = roll
+            .listings
+            .values()
+            .flat_map(|(listing, _)| &listing.cursor);
+        shards
+            .chain(own)
+            .map(|cursor| cursor.seat.clone())
             .collect()
     }
 

@@ -5,12 +5,13 @@ use std::task::Waker;
 
 use smallvec::SmallVec;
 
-use super::lane::{Drive, State, count_dropped, wake};
+use super::lane::{Drive, State, count_dropped};
 use super::ring::Claim;
 use super::{Lane, Overflow, Roster};
 use crate::delivery::Member;
 use crate::event::Parcel;
 use crate::sync::BriefGuard;
+use crate::wait::wake;
 
 /// A lane, with the roster that one event type has there if it is a shard.
 pub(crate) struct Stop {

@@ -15,9 +15,8 @@ use crate::dispatch::{Dispatcher, Seat};
 use crate::event::Parcel;
 use crate::sync::atomic::{AtomicU64, Ordering};
 use crate::sync::{BriefGuard, BriefLock, next_id};
-use crate::unwind;
-use crate::wait::Signal;
 use crate::wait::graph::Puller;
+use crate::wait::{Signal, wake};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Settings {
@@ -371,10 +370,6 @@ impl Lane {
         }
         woken.into_iter().for_each(wake);
     }
-}
-
-pub(super) fn wake(waker: Waker) {
-    unwind::contain("a waker", || waker.wake());
 }
 
 /// Counts an event that will never reach its recipients as dropped, and returns how many they are.

@@ -3,7 +3,7 @@
 use std::future::poll_fn;
 use std::sync::Arc;
 use std::task::{Context, Poll};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use super::batch::Batch;
 use super::lane::{Hand, Taken};
@@ -208,11 +208,8 @@ impl Reader {
 
     /// News that is there already shows a stream, which is let grow. A lone event never waits here.
     fn linger(&self) {
-        if patience(1) > 0 && self.lane.has_news(&self.hand) {
-            let until = Instant::now() + LINGER * self.lane.batch_limit() as u32;
-            while Instant::now() < until {
-                thread::yield_now();
-            }
+        if self.lane.has_news(&self.hand) {
+            wait::linger(LINGER * self.lane.batch_limit() as u32);
         }
     }
 

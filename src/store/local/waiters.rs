@@ -14,7 +14,7 @@ use smallvec::SmallVec;
 use crate::sync::atomic::Ordering::{Relaxed, SeqCst};
 use crate::sync::atomic::{AtomicBool, fence};
 use crate::sync::{Mutex, MutexGuard};
-use crate::{unwind, wait};
+use crate::wait;
 
 #[derive(Default)]
 pub(super) struct Waiters {
@@ -73,7 +73,7 @@ impl Waiters {
         let woken: SmallVec<[Waker; FEW]> = waiting.drain().flat_map(|(_, alike)| alike).collect();
         drop(waiting);
         for waker in woken {
-            unwind::contain("a waker", || waker.wake());
+            wait::wake(waker);
         }
     }
 }
