@@ -10,6 +10,34 @@ use crate::delivery::{DeadLetter, ErrorHook, Identity};
 use crate::dispatch::queue::Overflow;
 use crate::dispatch::{Dispatcher, Wait};
 
+impl EventBus {
+    /// A bus that runs handlers on the publisher's thread, and starts none of its own.
+    pub fn new() -> Self {
+        let config = BusConfig::default();
+        let dispatcher = config.named_dispatcher();
+        Self::owning(Core::new(None, config, dispatcher, None))
+    }
+
+    /// Begins a bus with other settings.
+    pub fn builder() -> BusBuilder {
+        BusBuilder::default()
+    }
+
+    /// A bus with the dispatcher and settings of `config`.
+    ///
+    /// # Errors
+    /// If a setting is out of range.
+    pub fn from_config(config: BusConfig) -> Result<Self, ConfigError> {
+        Self::builder().config(config).build()
+    }
+}
+
+impl Default for EventBus {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
 /// Sets up an [`EventBus`]. [`BusConfig`] gives each setting's default and limits.
 ///
 /// ```

@@ -1,12 +1,13 @@
+use std::collections::VecDeque;
 use std::sync::{Arc, OnceLock};
 
-use super::inline::Cascades;
 use super::registry::Registry;
 use super::{BusConfig, DeadEventQueue};
-use crate::delivery::{ErrorHook, Hub, WaitError};
-use crate::dispatch::queue::Epochs;
+use crate::delivery::{ErrorHook, Hub, Member, WaitError};
+use crate::dispatch::queue::{Epoch, Epochs};
 use crate::dispatch::{Crew, Dispatcher};
-use crate::sync::Mutex;
+use crate::event::{Cause, Parcel};
+use crate::sync::{Mutex, ThreadLocal};
 
 /// What every handle of one bus points to. Each file of this module adds the methods of its job.
 pub(crate) struct Core {
@@ -15,13 +16,23 @@ pub(crate) struct Core {
     pub(super) registry: Registry,
     pub(super) config: BusConfig,
     pub(super) dispatcher: Arc<dyn Dispatcher>,
-    pub(super) cascades: Cascades,
+    /// Each thread's nested publishes. The lock is never contended.
+    pub(super) cascades: ThreadLocal<Mutex<VecDeque<Deferred>>>,
     pub(super) dead_events: DeadEventQueue,
     pub(super) crew: Arc<Crew>,
     /// Set when a shutdown misses its deadline, before the backlog is dropped.
     pub(super) halted: OnceLock<WaitError>,
     /// The deadline that a background shutdown is keeping, if one has begun.
     pub(super) kept_deadline: Mutex<Option<Option<std::time::Instant>>>,
+}
+
+/// A publish from an inline handler, whose own inline handlers wait their turn.
+pub(super) struct Deferred {
+    pub(super) parcel: Parcel,
+    pub(super) members: Arc<[Member]>,
+    pub(super) cause: Cause,
+    /// The nested publish has returned, so a flush must wait for it.
+    pub(super) epoch: Arc<Epoch>,
 }
 
 impl Core {
@@ -40,7 +51,7 @@ impl Core {
             dead_events: DeadEventQueue::new(config.dead_event_limit),
             config,
             dispatcher,
-            cascades: Cascades::new(),
+            cascades: ThreadLocal::new(),
             crew: Arc::default(),
             halted: OnceLock::new(),
             kept_deadline: Mutex::new(None),

@@ -6,7 +6,7 @@ use super::SubscribeError;
 use super::core::Core;
 use super::registry::{Listing, Placement};
 use crate::delivery::{Control, Member};
-use crate::dispatch::queue::Reader;
+use crate::dispatch::queue::Courier;
 use crate::dispatch::{Shape, Wait, Worker};
 use crate::wait::graph::Actors;
 
@@ -40,7 +40,7 @@ impl Core {
                 let (own, group, is_shard) =
                     (own.clone(), listing.group.id, listing.cursor.is_none());
                 let on_abandon = move || own.abandon(is_shard.then_some(group));
-                let job = Reader::new(lane.clone(), cursor.clone(), wait, on_abandon).run();
+                let job = Courier::new(lane.clone(), cursor.clone(), wait, on_abandon).run();
                 let name = if is_shard {
                     format!("shard {shard}")
                 } else {

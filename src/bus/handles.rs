@@ -8,10 +8,8 @@ use once_cell::sync::OnceCell;
 use super::core::Core;
 use super::publish::Patience;
 use super::{
-    BusBuilder, BusConfig, DeadEventQueue, PublishError, Publisher, Receiver, SubscriberInfo,
-    SubscriptionBuilder,
+    DeadEventQueue, PublishError, Publisher, Receiver, SubscriberInfo, SubscriptionBuilder,
 };
-use crate::config::ConfigError;
 #[cfg(feature = "tokio")]
 use crate::delivery::AsyncHandler;
 use crate::delivery::{
@@ -35,7 +33,7 @@ use crate::wait;
 /// ```
 ///
 /// Clones are cheap, and own one bus: dropping the last shuts it down, waiting for up to
-/// [`shutdown_timeout`](BusConfig::shutdown_timeout). A handler that holds a clone would keep its own
+/// [`shutdown_timeout`](crate::BusConfig::shutdown_timeout). A handler that holds a clone would keep its own
 /// bus alive, so give it a [`WeakBus`] or a [`Publisher`].
 #[derive(Clone)]
 pub struct EventBus {
@@ -219,26 +217,6 @@ impl WeakBus {
 }
 
 impl EventBus {
-    /// A bus that runs handlers on the publisher's thread, and starts none of its own.
-    pub fn new() -> Self {
-        let config = BusConfig::default();
-        let dispatcher = config.named_dispatcher();
-        Self::owning(Core::new(None, config, dispatcher, None))
-    }
-
-    /// Begins a bus with other settings.
-    pub fn builder() -> BusBuilder {
-        BusBuilder::default()
-    }
-
-    /// A bus with the dispatcher and settings of `config`.
-    ///
-    /// # Errors
-    /// If a setting is out of range.
-    pub fn from_config(config: BusConfig) -> Result<Self, ConfigError> {
-        Self::builder().config(config).build()
-    }
-
     pub(super) fn owning(core: Arc<Core>) -> Self {
         Self {
             _owner: Arc::new(Owner(core.clone())),
@@ -336,16 +314,10 @@ impl EventBus {
 
     /// Sends the counters and queue depths to the `metrics` recorder.
     ///
-    /// Call it before each scrape, or set [`BusBuilder::metrics_every`]. Publishing pays nothing for it.
+    /// Call it before each scrape, or set [`metrics_every`](crate::BusBuilder::metrics_every). Publishing pays nothing for it.
     #[cfg(feature = "metrics")]
     pub fn record_metrics(&self) {
         self.core.record_metrics();
-    }
-}
-
-impl Default for EventBus {
-    fn default() -> Self {
-        Self::new()
     }
 }
 

@@ -1,29 +1,15 @@
 //! Running handlers on the publisher's thread. Nested publishes wait their turn, so the stack stays flat.
 
-use std::collections::VecDeque;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::core::Core;
+use super::core::{Core, Deferred};
 use crate::delivery::{Attempt, Count, Local, Member};
-use crate::dispatch::queue::Epoch;
-use crate::event::{Cause, Parcel, View};
-use crate::sync::{Mutex, ThreadLocal};
+use crate::event::{Parcel, View};
 use crate::wait;
-
-/// Each thread's nested publishes. The lock is never contended.
-pub(super) type Cascades = ThreadLocal<Mutex<VecDeque<Deferred>>>;
 
 /// The most nested publishes that a thread keeps space for between cascades.
 const KEPT_SPACE: usize = 1024;
-
-pub(super) struct Deferred {
-    parcel: Parcel,
-    members: Arc<[Member]>,
-    cause: Cause,
-    /// The nested publish has returned, so a flush must wait for it.
-    epoch: Arc<Epoch>,
-}
 
 /// Marks the thread as running inline handlers.
 pub(super) struct Frame<'a>(&'a Local);

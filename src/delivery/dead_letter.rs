@@ -2,7 +2,6 @@ use std::collections::{HashMap, VecDeque};
 use std::fmt;
 use std::sync::Arc;
 
-use super::Subscriber;
 use crate::event::Event;
 use crate::sync::{Mutex, next_id};
 
@@ -27,12 +26,12 @@ struct Letter<U: ?Sized> {
 
 impl DeadLetter {
     pub(super) fn new(
-        to: &Subscriber,
+        subscriber_id: u64,
+        subscriber: Arc<str>,
         undelivered: impl Undelivered,
         error: anyhow::Error,
         attempts: u32,
     ) -> Self {
-        let (subscriber_id, subscriber) = (to.id, to.name.clone());
         Self(Arc::new(Letter {
             serial: next_id(),
             subscriber_id,

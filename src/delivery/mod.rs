@@ -1,6 +1,7 @@
 //! Calling a handler: subscriptions, retries, dead letters and statistics, for the bus and for topics.
 
 mod activity;
+mod attempt;
 mod callee;
 mod dead_letter;
 mod handler;
@@ -13,13 +14,14 @@ mod subscriber;
 mod subscription;
 
 pub(crate) use activity::{Activity, Run, Stamp, Tally};
+pub(crate) use attempt::{Attempt, Settled};
 pub(crate) use callee::{Callee, Filter, Member, exclusive, share};
 pub(crate) use dead_letter::Undelivered;
 pub use dead_letter::{DeadLetter, DeadLetterQueue, RedeliverError};
 pub(crate) use handler::IntoResult;
 pub use handler::{AsyncHandler, Handler, HandlerMut, HandlerOnce, Outcome};
 pub(crate) use hub::{ErrorHook, Hub, Local};
-pub(crate) use retry::{Attempt, Retry, Settled};
+pub(crate) use retry::Retry;
 pub(crate) use stats::Count;
 pub use stats::{BusStats, SubscriptionStats};
 pub(crate) use subscriber::{Identity, Subscriber};

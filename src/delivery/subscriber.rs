@@ -94,7 +94,7 @@ impl Subscriber {
         error: anyhow::Error,
         attempts: u32,
     ) {
-        let letter = DeadLetter::new(self, event, error, attempts);
+        let letter = DeadLetter::new(self.id, self.name.clone(), event, error, attempts);
         let evicted = self.hub.dead_letters.push(letter.clone());
         self.count(Count::Failed, 1);
         self.hub.inside(|| {

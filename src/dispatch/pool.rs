@@ -58,9 +58,9 @@ impl Running {
 }
 
 /// One worker's use of the threads. The last to end stops them, and its bus joins them.
-struct Lease(Arc<Shared>, Shift);
+struct Tenancy(Arc<Shared>, Shift);
 
-impl Drop for Lease {
+impl Drop for Tenancy {
     fn drop(&mut self) {
         let idle = self.0.running.lock().take_if(|running| {
             running.workers -= 1;
@@ -91,8 +91,8 @@ impl Dispatcher for Pool {
         running.workers += 1;
         let turns = running.turns.clone();
         drop(state);
-        let lease = Lease(self.0.clone(), worker.crew.enlist());
-        worker.on_ready_holding(lease, move |turn| drop(turns.send(Some(turn))));
+        let tenancy = Tenancy(self.0.clone(), worker.crew.enlist());
+        worker.on_ready_holding(tenancy, move |turn| drop(turns.send(Some(turn))));
         Ok(())
     }
 

@@ -2,6 +2,7 @@
 
 mod arena;
 mod dead_event;
+mod envelope;
 mod key;
 mod kind;
 mod parcel;
@@ -15,9 +16,10 @@ use std::fmt;
 pub(crate) use arena::free_spares;
 pub(crate) use arena::prefetch_after;
 pub use dead_event::DeadEvent;
+pub(crate) use envelope::{Cause, Envelope};
 pub use key::Key;
 pub(crate) use kind::Kind;
-pub(crate) use parcel::{Cause, Cells, Collector, Envelope, Parcel};
+pub(crate) use parcel::{Cells, Collector, Parcel};
 pub use supertypes::Supertypes;
 pub(crate) use view::View;
 

@@ -16,13 +16,7 @@ pub enum TopicError {
     /// `name` cannot name a topic, group or pattern, for this `reason`.
     #[error("the name {name:?} is refused: {reason}")]
     InvalidName { name: String, reason: String },
-    /// `setting` has a value that is not allowed, for this `reason`.
-    #[error("invalid `{setting}`: {reason}")]
-    InvalidSetting {
-        setting: &'static str,
-        reason: String,
-    },
-    /// A setting of the broker or of a consumer cannot be used.
+    /// A setting of the broker, a topic or a consumer cannot be used.
     #[error(transparent)]
     Config(#[from] ConfigError),
     /// The `store` cannot do `what` was asked.
@@ -130,6 +124,15 @@ pub enum TopicError {
 }
 
 impl TopicError {
+    pub(crate) fn unknown_topic(topic: &str) -> Self {
+        let topic = topic.to_owned();
+        Self::UnknownTopic { topic }
+    }
+
+    pub(crate) fn invalid(key: &str, problem: impl Into<String>) -> Self {
+        ConfigError::new(key, problem).into()
+    }
+
     pub(crate) fn other(error: impl Into<Box<dyn Error + Send + Sync>>) -> Self {
         Self::Other(error.into().into())
     }

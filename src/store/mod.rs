@@ -117,17 +117,8 @@ pub(crate) trait ByteLog: Log {
     ///
     /// The entries of one partition are adjacent and in order. `Ok` means that all have an offset.
     /// After an error those with none were not written, unless the error is `Indeterminate`.
-    fn append(&self, entries: &mut [RawEntry<'_>], time: Timestamp) -> Result<()>;
-
-    /// As `append`, with the cap on unread records raised by `headroom`, in a store that has one.
-    fn append_over(
-        &self,
-        entries: &mut [RawEntry<'_>],
-        time: Timestamp,
-        _headroom: u64,
-    ) -> Result<()> {
-        self.append(entries, time)
-    }
+    /// `headroom` raises the cap on unread records, in a store that has one.
+    fn append(&self, entries: &mut [RawEntry<'_>], time: Timestamp, headroom: u64) -> Result<()>;
 
     /// Starts reading. When this returns, a new group's start is stored as its commit.
     fn join(self: Arc<Self>, join: Join<'_>) -> Result<Box<dyn Session<dyn Sink>>>;

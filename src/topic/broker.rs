@@ -2,12 +2,11 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::activity::Activity;
 use super::catalog::Catalog;
 use super::link::total_backlog;
-use super::{BrokerConfig, Pattern, StoreKind, TopicBuilder, stores, succession};
+use super::traffic::Traffic;
+use super::{BrokerConfig, StoreKind, stores, succession};
 use crate::delivery::{BusStats, DeadLetter, DeadLetterQueue, WaitError};
-use crate::event::Event;
 use crate::store::{ByteStore, Result};
 use crate::sync::atomic::Ordering::SeqCst;
 use crate::wait;
@@ -98,7 +97,7 @@ impl Broker {
     }
 
     pub(super) fn on(store: Option<Arc<dyn ByteStore>>, config: &BrokerConfig) -> Self {
-        let catalog = Catalog::new(store, Activity::new(config), config.max_record_bytes);
+        let catalog = Catalog::new(store, Traffic::new(config), config.max_record_bytes);
         Self(Arc::new(Owner {
             catalog: Arc::new(catalog),
             shutdown_timeout: config.shutdown_timeout,
@@ -111,24 +110,7 @@ impl Broker {
 
     /// Tells it from every other broker and bus in this process.
     pub(crate) fn id(&self) -> u64 {
-        self.catalog().activity.hub.id
-    }
-
-    /// Describes a topic, to create or open. A name is 1 to 249 of `A-Z a-z 0-9 . _ -`.
-    pub fn topic<E: Event>(&self, name: impl Into<String>) -> TopicBuilder<E> {
-        TopicBuilder::new(self.clone(), name.into())
-    }
-
-    /// The topics whose names match `pattern`, those created later included.
-    ///
-    /// Between dots, `*` matches one segment and a final `>` one or more. Topics that this process
-    /// knows to hold another type, and those whose names end in `.dlq`, never match.
-    pub fn matching<E: Event>(&self, pattern: impl Into<String>) -> Pattern<E> {
-        Pattern {
-            broker: self.clone(),
-            pattern: pattern.into(),
-            codec: None,
-        }
+        self.catalog().traffic.hub.id
     }
 
     /// The names of all topics in the store, sorted.
@@ -145,7 +127,7 @@ impl Broker {
     /// # Errors
     /// An unknown topic, a broker that is shut down, or a failure of the store.
     pub fn delete_topic(&self, name: &str) -> Result<()> {
-        self.catalog().activity.check_open()?;
+        self.catalog().traffic.check_open()?;
         self.catalog().delete(name)
     }
 
@@ -168,7 +150,7 @@ impl Broker {
     /// # Errors
     /// As for `flush`.
     pub async fn flush_async(&self, timeout: Duration) -> Result<()> {
-        if self.catalog().activity.in_handler() {
+        if self.catalog().traffic.in_handler() {
             return Err(WaitError::WouldDeadlock.into());
         }
         self.catalog().flush(wait::deadline(timeout)).await
@@ -196,7 +178,7 @@ impl Broker {
     /// # Cancel safety
     /// Once polled it refuses publishes for good. If it is dropped, call it again to finish.
     pub async fn shutdown_async(&self, timeout: Duration) -> Result<()> {
-        if self.catalog().activity.in_handler() {
+        if self.catalog().traffic.in_handler() {
             self.catalog().shut_down_later(timeout, |_| ());
             return Err(WaitError::WouldDeadlock.into());
         }
@@ -207,22 +189,22 @@ impl Broker {
     /// dropped at shutdown.
     pub fn on_error(&self, hook: impl Fn(&DeadLetter) + Send + Sync + 'static) {
         self.catalog()
-            .activity
+            .traffic
             .hub
             .set_on_error(Some(Box::new(hook)));
     }
 
     /// The newest dead letters of this process's subscriptions.
     pub fn dead_letters(&self) -> &DeadLetterQueue {
-        &self.catalog().activity.hub.dead_letters
+        &self.catalog().traffic.hub.dead_letters
     }
 
     /// What this process has published and its subscriptions have handled. `queued` is their lag,
     /// and `dropped` includes what retention took first.
     pub fn stats(&self) -> BusStats {
-        let activity = &self.catalog().activity;
-        let mut stats = activity.hub.stats();
-        stats.queued = total_backlog(&activity.links(), None);
+        let traffic = &self.catalog().traffic;
+        let mut stats = traffic.hub.stats();
+        stats.queued = total_backlog(&traffic.links(), None);
         stats.accepted =
             stats.delivered + stats.failed + stats.dropped + stats.skipped + stats.queued;
         stats
@@ -234,9 +216,9 @@ impl Broker {
     pub fn record_metrics(&self) {
         use crate::delivery::Control;
 
-        let activity = &self.catalog().activity;
-        activity.hub.record_metrics_of(|| self.stats());
-        for link in activity.links() {
+        let traffic = &self.catalog().traffic;
+        traffic.hub.record_metrics_of(|| self.stats());
+        for link in traffic.links() {
             link.subscriber.record_metrics(link.queued());
         }
     }
@@ -246,7 +228,7 @@ impl Drop for Owner {
     fn drop(&mut self) {
         let catalog = &self.catalog;
         catalog.leaving.store(true, SeqCst);
-        if !catalog.activity.is_closed() {
+        if !catalog.traffic.is_closed() {
             if catalog.would_deadlock() {
                 return catalog.shut_down_later(self.shutdown_timeout, Catalog::release);
             }
@@ -259,7 +241,7 @@ impl Drop for Owner {
 impl fmt::Debug for Broker {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Broker")
-            .field("name", &self.catalog().activity.hub.name)
+            .field("name", &self.catalog().traffic.hub.name)
             .finish_non_exhaustive()
     }
 }

@@ -6,8 +6,23 @@ use super::catalog::{Request, Typing};
 use super::codec::codec_methods;
 use super::partitioner::Partitioner;
 use super::{Broker, Codec, Topic};
+use crate::config;
 use crate::event::Event;
 use crate::store::{Result, Retention, Settings, TopicError, UntilRead, WhenFull};
+
+impl Broker {
+    /// Describes a topic, to create or open. A name is 1 to 249 of `A-Z a-z 0-9 . _ -`.
+    pub fn topic<E: Event>(&self, name: impl Into<String>) -> TopicBuilder<E> {
+        TopicBuilder {
+            broker: self.clone(),
+            name: name.into(),
+            partitions: None,
+            settings: Settings::default(),
+            weights: None,
+            codec: None,
+        }
+    }
+}
 
 /// Describes a topic, then [creates](Self::create) or [opens](Self::open) it.
 ///
@@ -27,17 +42,6 @@ pub struct TopicBuilder<E> {
 codec_methods!(TopicBuilder);
 
 impl<E: Event> TopicBuilder<E> {
-    pub(super) fn new(broker: Broker, name: String) -> Self {
-        Self {
-            broker,
-            name,
-            partitions: None,
-            settings: Settings::default(),
-            weights: None,
-            codec: None,
-        }
-    }
-
     /// The number of partitions, 1 (the default) to 10,000. It cannot change later.
     pub fn partitions(mut self, count: u32) -> Self {
         self.partitions = Some(count);
@@ -129,7 +133,7 @@ impl<E: Event> TopicBuilder<E> {
 
     fn finish(self, create: bool) -> Result<Topic<E>> {
         let catalog = self.broker.catalog();
-        catalog.activity.check_open()?;
+        catalog.traffic.check_open()?;
         let request = Request {
             codec: self.codec.as_ref(),
             create: create.then_some(&self.settings),
@@ -146,19 +150,13 @@ impl<E: Event> TopicBuilder<E> {
     }
 }
 
-pub(super) fn invalid(setting: &'static str, reason: impl Into<String>) -> TopicError {
-    let reason = reason.into();
-    TopicError::InvalidSetting { setting, reason }
-}
-
 fn check(settings: &Settings) -> Result<()> {
-    let (count, most) = (settings.partitions, Settings::MAX_PARTITIONS);
-    if !(1..=most).contains(&count) {
-        return Err(invalid(
-            "partitions",
-            format!("{count} is not from 1 to {most}"),
-        ));
-    }
+    config::check(
+        "partitions",
+        settings.partitions,
+        1,
+        Settings::MAX_PARTITIONS,
+    )?;
     let kept = settings.retention.unwrap_or_default();
     let amounts = [
         ("retain_records", kept.records),
@@ -171,12 +169,13 @@ fn check(settings: &Settings) -> Result<()> {
         ("min_in_sync", settings.min_in_sync.map(u64::from)),
     ];
     if let Some((setting, _)) = amounts.into_iter().find(|(_, amount)| *amount == Some(0)) {
-        return Err(invalid(setting, "it must be more than zero"));
+        return Err(TopicError::invalid(setting, "it must be more than zero"));
     }
     match (settings.min_in_sync, settings.replication) {
-        (Some(needed), Some(copies)) if needed > copies => {
-            Err(invalid("min_in_sync", "it cannot exceed `replication`"))
-        }
+        (Some(needed), Some(copies)) if needed > copies => Err(TopicError::invalid(
+            "min_in_sync",
+            "it cannot exceed `replication`",
+        )),
         _ => Ok(()),
     }
 }

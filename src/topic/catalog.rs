@@ -5,9 +5,10 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::activity::Activity;
 use super::coded::Coded;
-use super::log::{Backend, Entry, TypedLog};
+use super::entry::Entry;
+use super::log::{Backend, TypedLog};
+use super::traffic::Traffic;
 use super::{Codec, names};
 use crate::event::Event;
 use crate::store::memory::{AnyMemoryLog, MemoryLog};
@@ -19,7 +20,7 @@ use crate::wait::Signal;
 pub(super) struct Catalog {
     /// `None` is the memory store, whose topics are just those in `open`.
     pub(super) store: Option<Arc<dyn ByteStore>>,
-    pub(super) activity: Arc<Activity>,
+    pub(super) traffic: Arc<Traffic>,
     max_record_bytes: usize,
     /// By lower-case name, since names that differ only by case would be one file on some systems.
     open: Mutex<BTreeMap<String, Open>>,
@@ -67,12 +68,12 @@ pub(super) enum Typing {
 impl Catalog {
     pub(super) fn new(
         store: Option<Arc<dyn ByteStore>>,
-        activity: Activity,
+        traffic: Traffic,
         max_record_bytes: usize,
     ) -> Self {
         Self {
             store,
-            activity: Arc::new(activity),
+            traffic: Arc::new(traffic),
             max_record_bytes,
             open: Mutex::default(),
             changing: Mutex::default(),
@@ -147,7 +148,7 @@ impl Catalog {
     ) -> Result<Open> {
         let name: Arc<str> = name.into();
         let (log, held, event): (Arc<dyn Log>, _, _) = match (&self.store, create) {
-            (None, None) => return Err(unknown(&name)),
+            (None, None) => return Err(TopicError::unknown_topic(&name)),
             (None, Some(settings)) => {
                 let log = MemoryLog::<E>::in_memory(&name, settings);
                 let event = (TypeId::of::<E>(), type_name::<E>());
@@ -201,7 +202,7 @@ impl Catalog {
         };
         Ok(TypedLog {
             entry: found.entry.clone(),
-            activity: self.activity.clone(),
+            traffic: self.traffic.clone(),
             backend,
         })
     }
@@ -240,7 +241,7 @@ impl Catalog {
             .is_some_and(|open| &*open.entry.name == name);
         match &self.store {
             Some(store) => store.delete(name)?,
-            None if !is_open => return Err(unknown(name)),
+            None if !is_open => return Err(TopicError::unknown_topic(name)),
             None => {}
         }
         let removed = is_open.then(|| self.open.lock().remove(&key)).flatten();
@@ -255,11 +256,6 @@ impl Catalog {
 fn twin(name: &str, other: &str, create: Option<&Settings>) -> TopicError {
     match create {
         Some(_) => names::refused(name, format!("it differs only by case from {other:?}")),
-        None => unknown(name),
+        None => TopicError::unknown_topic(name),
     }
-}
-
-fn unknown(topic: &str) -> TopicError {
-    let topic = topic.to_owned();
-    TopicError::UnknownTopic { topic }
 }

@@ -83,7 +83,7 @@ impl<E: Send + Sync + 'static> Coded<E> {
             order.sort_by_key(|&index| raw[index].partition);
             raw.sort_by_key(|entry| entry.partition);
         }
-        let appended = self.log.append_over(&mut raw, time, headroom);
+        let appended = self.log.append(&mut raw, time, headroom);
         let mut offsets: SmallVec<[_; 1]> = raw.iter().map(|entry| entry.offset).collect();
         for (&index, entry) in order.iter().zip(raw) {
             offsets[index] = entry.offset;

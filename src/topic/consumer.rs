@@ -1,57 +1,54 @@
 //! Describing a subscription or a reader, and starting it.
 
 use std::fmt;
-use std::ops::Range;
 use std::panic::Location;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::activity::Activity;
-use super::failure::{Failures, Policy};
+use super::failure::Failures;
 use super::feed::Feed;
+use super::finder::Finder;
 use super::link::Link;
 use super::pace::Pace;
-use super::pattern::Watch;
+use super::policy::{Commit, Gap, OnFailure, Policy};
 use super::runner::{Call, Commits, Relay, Runner, Settle};
+use super::traffic::Traffic;
 use super::{Broker, Pattern, Reader, Start, Topic, names};
 use crate::delivery::{Attempt, DeadLetter, Handler, Identity, Retry, Subscriber, Subscription};
 use crate::dispatch::{Dispatcher, PerHandler, Seat, Worker};
 use crate::event::Event;
 use crate::store::{Record, Result, TopicError};
 
-/// What a subscription does when a record has failed in every attempt.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum OnFailure {
-    /// Make it a dead letter, commit it, and go on.
-    #[default]
-    DeadLetter,
-    /// Report it and end the subscription, leaving it uncommitted and out of the dead-letter topic.
-    Stop,
+impl<E: Event> Topic<E> {
+    /// Calls `handler`, on a thread of its own, with every record published from now on.
+    ///
+    /// # Errors
+    /// As for [`Consumer::subscribe`].
+    #[track_caller]
+    pub fn subscribe(&self, handler: impl Handler<Record<E>>) -> Result<Subscription> {
+        self.consumer().subscribe(handler)
+    }
+
+    /// Describes a subscription or a reader: its group, start, retries and dispatcher.
+    pub fn consumer(&self) -> Consumer<E> {
+        Consumer::new(self.clone(), |topic| Source::Topic(topic))
+    }
 }
 
-/// When a member of a group commits a record.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Commit {
-    /// Once it is handled, so a crash repeats records and loses none.
-    #[default]
-    AfterHandling,
-    /// Before the handler is called, so a crash may lose one and repeats none. The subscription
-    /// waits for the store once for each record.
-    BeforeHandling,
-}
+impl<E: Event> Pattern<E> {
+    /// Calls `handler`, on a thread of its own, with every record published from now on.
+    ///
+    /// # Errors
+    /// A malformed pattern, a missing codec, or as for [`Consumer::subscribe`].
+    #[track_caller]
+    pub fn subscribe(self, handler: impl Handler<Record<E>>) -> Result<Subscription> {
+        self.consumer().subscribe(handler)
+    }
 
-/// Records that retention removed before a subscription had read them.
-#[derive(Debug, Clone, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Gap<'a> {
-    /// Their topic.
-    pub topic: &'a str,
-    /// Their partition.
-    pub partition: u32,
-    /// Their offsets.
-    pub missed: Range<u64>,
+    /// Describes a subscription. Its start applies to the topics that exist when it subscribes.
+    pub fn consumer(self) -> Consumer<E, Self> {
+        Consumer::new(self, |pattern| Source::Pattern(pattern))
+    }
 }
 
 /// Describes a subscription to a [`Topic`] or a [`Pattern`], or a [`Reader`] of a topic.
@@ -74,10 +71,6 @@ enum Source<'a, E> {
 }
 
 impl<E: Event> Consumer<E> {
-    pub(super) fn of_topic(topic: Topic<E>) -> Self {
-        Self::new(topic, |topic| Source::Topic(topic))
-    }
-
     /// Starts reading. Only `group` and `start` apply to a reader.
     ///
     /// # Errors
@@ -86,12 +79,6 @@ impl<E: Event> Consumer<E> {
     pub fn reader(self) -> Result<Reader<E>> {
         self.check()?;
         Reader::new(self.source, self.group, self.start)
-    }
-}
-
-impl<E: Event> Consumer<E, Pattern<E>> {
-    pub(super) fn of_pattern(pattern: Pattern<E>) -> Self {
-        Self::new(pattern, |pattern| Source::Pattern(pattern))
     }
 }
 
@@ -235,24 +222,24 @@ impl<E: Event, S> Consumer<E, S> {
         self.group.as_deref().map_or(Ok(()), names::check)?;
         self.name.as_deref().map_or(Ok(()), Identity::check_name)?;
         self.retry.validate()?;
-        self.broker().catalog().activity.check_open()
+        self.broker().catalog().traffic.check_open()
     }
 
     #[track_caller]
     fn launch(self, call: impl Call<E>) -> Result<Subscription> {
         self.check()?;
         let catalog = self.broker().catalog().clone();
-        let (activity, group) = (&catalog.activity, self.group.as_deref());
+        let (traffic, group) = (&catalog.traffic, self.group.as_deref());
         // It may take partitions from members that a flush under way is waiting for.
-        let _joining = group.map(|_| activity.follow_up(1));
-        let (hears, watch, feeds) = match (self.view)(&self.source) {
+        let _joining = group.map(|_| traffic.follow_up(1));
+        let (hears, finder, feeds) = match (self.view)(&self.source) {
             Source::Topic(topic) => {
                 let feed = Feed::open(&catalog, &topic.log, group, self.start)?;
                 (topic.name(), None, vec![feed])
             }
             Source::Pattern(pattern) => {
-                let (watch, feeds) = Watch::open(pattern, group, self.start)?;
-                (&*pattern.pattern, Some(watch), feeds)
+                let (finder, feeds) = Finder::open(pattern, group, self.start)?;
+                (&*pattern.pattern, Some(finder), feeds)
             }
         };
 
@@ -261,14 +248,14 @@ impl<E: Event, S> Consumer<E, S> {
             hears: hears.to_owned().into(),
             site: Location::caller(),
         };
-        let subscriber = Subscriber::new(&activity.hub, identity, self.retry);
+        let subscriber = Subscriber::new(&traffic.hub, identity, self.retry);
         let dispatcher = self.dispatcher.unwrap_or_else(|| Arc::new(PerHandler));
-        let glob = watch.as_ref().map(|watch| watch.glob.clone());
         let link = Link::new(
             subscriber.clone(),
             self.group,
-            glob,
-            &catalog,
+            finder.as_ref().map(Finder::matches),
+            traffic.stalled.clone(),
+            catalog.is_remote(),
             dispatcher.clone(),
         );
         let (failures, seat) = (Failures::new(link.clone(), self.policy), Seat::new(None));
@@ -280,19 +267,19 @@ impl<E: Event, S> Consumer<E, S> {
             self.commits,
             pace,
             feeds,
-            watch,
+            finder,
         );
-        let job = Job(Some(runner), activity.clone());
-        activity.add(&link)?;
+        let job = Job(Some(runner), traffic.clone());
+        traffic.add(&link)?;
 
-        let worker = Worker::new(&subscriber.name, seat, &activity.crew, job.run());
+        let worker = Worker::new(&subscriber.name, seat, &traffic.crew, job.run());
         dispatcher.start(worker).map_err(TopicError::other)?;
         Ok(Subscription::new(subscriber, link))
     }
 }
 
 /// Finishes its runner however it ends, since a dispatcher may drop a worker unrun.
-struct Job<E: Event, C: Call<E>>(Option<Runner<E, C>>, Arc<Activity>);
+struct Job<E: Event, C: Call<E>>(Option<Runner<E, C>>, Arc<Traffic>);
 
 impl<E: Event, C: Call<E>> Job<E, C> {
     async fn run(mut self) {

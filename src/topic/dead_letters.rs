@@ -145,8 +145,8 @@ impl<E: Event> DeadLetterTopic<E> {
         let Backend::Bytes(coded) = &log.backend else {
             unreachable!("only a store of bytes has encoded values");
         };
-        let activity = &log.activity;
-        let _under_way = activity.admit(&log.entry)?;
+        let traffic = &log.traffic;
+        let _under_way = traffic.admit(&log.entry)?;
         let entry = RawEntry {
             partition: 0,
             key,
@@ -154,8 +154,8 @@ impl<E: Event> DeadLetterTopic<E> {
             value,
             offset: None,
         };
-        activity.publishing(1, || {
-            let appended = coded.log.append(&mut [entry], Timestamp::now());
+        traffic.publishing(1, || {
+            let appended = coded.log.append(&mut [entry], Timestamp::now(), 0);
             (usize::from(appended.is_ok()), appended)
         })
     }

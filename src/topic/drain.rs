@@ -17,43 +17,14 @@ use crate::wait::{self, Hold, Listener};
 /// After this long, silence is the store's fault rather than a short timeout's.
 const UNANSWERED: Duration = Duration::from_secs(1);
 
-/// Commits that have failed for good, which a flush must not pass over in silence.
-#[derive(Default)]
-pub(super) struct LostCommits(Mutex<Losses>);
-
-#[derive(Default)]
-struct Losses {
-    latest: Option<TopicError>,
-    count: u64,
-    reported: u64,
-}
-
-impl LostCommits {
-    pub(super) fn add(&self, error: TopicError) {
-        let mut losses = self.0.lock();
-        losses.latest = Some(error);
-        losses.count += 1;
-    }
-
-    /// Fails `work` if, once it is over, there is a loss that had not been reported when it began.
-    async fn report(&self, work: impl Future<Output = Result<()>>) -> Result<()> {
-        let known = self.0.lock().reported;
-        let outcome = work.await;
-        let mut losses = self.0.lock();
-        losses.reported = losses.count;
-        let unknown = losses.latest.clone().filter(|_| losses.count > known);
-        unknown.map_or(outcome, Err)
-    }
-}
-
 impl Catalog {
     /// Whether blocking this thread could keep a handler from finishing.
     pub(super) fn would_deadlock(&self) -> bool {
-        self.activity.in_handler() || self.activity.needs_current_thread()
+        self.traffic.in_handler() || self.traffic.needs_current_thread()
     }
 
     pub(super) async fn flush(&self, deadline: Option<Instant>) -> Result<()> {
-        let lost = &self.activity.lost_commits;
+        let lost = &self.traffic.lost_commits;
         lost.report(self.flush_noting(deadline, &mut None)).await
     }
 
@@ -74,20 +45,20 @@ impl Catalog {
                 return Err(TopicError::Unavailable { reason });
             }
             None => 0,
-            known => total_backlog(&self.activity.links(), known.filter(|_| self.is_remote())),
+            known => total_backlog(&self.traffic.links(), known.filter(|_| self.is_remote())),
         };
         Err(WaitError::Timeout { left }.into())
     }
 
     async fn rounds(&self, noted: &mut Option<Arc<Ends>>) -> Result<()> {
-        let activity = &self.activity;
-        let (done_at_first, mut total_at_first) = (activity.follow_ups_done.load(SeqCst), None);
+        let traffic = &self.traffic;
+        let (done_at_first, mut total_at_first) = (traffic.follow_ups_done.load(SeqCst), None);
         // Under outside traffic handlers never stop publishing. A round for each topic then still
         // follows every chain of topics to its end.
         let mut busy_rounds = 0;
         loop {
-            let done_before = activity.follow_ups_done.load(SeqCst);
-            if activity.links().is_empty() {
+            let done_before = traffic.follow_ups_done.load(SeqCst);
+            if traffic.links().is_empty() {
                 return Ok(());
             }
             let topics = self.entries();
@@ -99,36 +70,36 @@ impl Catalog {
             let grown = ends
                 .total()
                 .saturating_sub(*total_at_first.get_or_insert(ends.total()));
-            let follow_ups = activity.follow_ups_begun.load(SeqCst) - done_at_first;
+            let follow_ups = traffic.follow_ups_begun.load(SeqCst) - done_at_first;
             busy_rounds += usize::from(grown > follow_ups);
 
             let (hold, caught_up) = Hold::new();
-            for link in activity.links() {
+            for link in traffic.links() {
                 let (ends, _hold) = (Arc::downgrade(ends), hold.clone());
                 link.probe(Probe { ends, _hold });
             }
             drop(hold);
             caught_up.opened().await;
-            if activity.follow_ups_begun.load(SeqCst) == done_before || busy_rounds > count {
+            if traffic.follow_ups_begun.load(SeqCst) == done_before || busy_rounds > count {
                 return Ok(());
             }
         }
     }
 
     pub(super) async fn shutdown(&self, deadline: Option<Instant>) -> Result<()> {
-        let lost = &self.activity.lost_commits;
+        let lost = &self.traffic.lost_commits;
         lost.report(self.drain_and_close(deadline)).await
     }
 
     async fn drain_and_close(&self, deadline: Option<Instant>) -> Result<()> {
-        let activity = &self.activity;
-        activity.begin_draining();
+        let traffic = &self.traffic;
+        traffic.begin_draining();
         let quiet = wait::until(deadline, self.appends_ended()).await;
         let mut ends = None;
         let flushed = self.flush_noting(deadline, &mut ends).await;
 
-        activity.close();
-        let links = activity.links();
+        traffic.close();
+        let links = traffic.links();
         for link in &links {
             link.subscriber.aborted.open();
             match self.is_remote() {
@@ -142,13 +113,13 @@ impl Catalog {
             for link in &links {
                 link.subscriber.released.opened().await;
             }
-            activity.crew.finished().await;
-            activity.crew.join();
+            traffic.crew.finished().await;
+            traffic.crew.join();
         });
         let ended = ended.await.and(quiet).ok_or(WaitError::Timeout { left: 0 });
-        activity.hub.set_on_error(None);
+        traffic.hub.set_on_error(None);
 
-        let deadline = deadline.unwrap_or_else(|| Instant::now() + activity.timeout);
+        let deadline = deadline.unwrap_or_else(|| Instant::now() + traffic.timeout);
         let closed = match self.store.clone() {
             Some(store) => offload(move || store.close(deadline)).await,
             None => Ok(()),
@@ -158,7 +129,7 @@ impl Catalog {
 
     /// For a caller that cannot wait: another thread keeps the deadline, and `then` goes on.
     pub(super) fn shut_down_later(self: &Arc<Self>, timeout: Duration, then: fn(&Self)) {
-        self.activity.begin_draining();
+        self.traffic.begin_draining();
         let catalog = self.clone();
         let keeper = thread::Builder::new().name("typebus shutdown".into());
         let work = move || {
@@ -166,7 +137,7 @@ impl Catalog {
             then(&catalog);
         };
         if keeper.spawn(work).is_err() {
-            self.activity.links().iter().for_each(|link| link.cancel());
+            self.traffic.links().iter().for_each(|link| link.cancel());
         }
     }
 
@@ -188,7 +159,7 @@ impl Catalog {
         self.wait_for_appends_in_memory();
         for topic in self.entries() {
             loop {
-                let changed = Listener::new(&self.activity.changed);
+                let changed = Listener::new(&self.traffic.changed);
                 if topic.publishing.under_way.load(SeqCst) == 0 {
                     break;
                 }

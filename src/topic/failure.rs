@@ -9,8 +9,8 @@ use anyhow::anyhow;
 
 use super::dead_letters::DeadLetterTopic;
 use super::link::Link;
-use super::{Gap, OnFailure};
-use crate::delivery::{Count, DeadLetter, ErrorHook, RedeliverError, Undelivered};
+use super::policy::{Gap, OnFailure, Policy};
+use crate::delivery::{Count, DeadLetter, RedeliverError, Undelivered};
 use crate::event::{Cause, Event};
 use crate::store::{Record, Result, TopicError, Undecodable};
 use crate::sync::Mutex;
@@ -18,8 +18,6 @@ use crate::{unwind, wait};
 
 /// The most dead letters that may wait to be redelivered to one subscription.
 const MAX_REDELIVERIES: usize = 65_536;
-
-pub(super) type GapHook = Box<dyn Fn(&Gap<'_>) + Send + Sync>;
 
 /// A failure of the store is reported as a dead letter with this as its event.
 impl Event for TopicError {}
@@ -36,13 +34,6 @@ pub(super) struct Failures<E> {
     link: Arc<Link>,
     inbox: Arc<Inbox<E>>,
     policy: Policy,
-}
-
-#[derive(Default)]
-pub(super) struct Policy {
-    pub(super) on_failure: OnFailure,
-    pub(super) on_error: Option<ErrorHook>,
-    pub(super) on_gap: Option<GapHook>,
 }
 
 /// What the runner does after a record.

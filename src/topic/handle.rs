@@ -1,14 +1,13 @@
-//! [`Topic`]: consuming it and managing its groups. Publishing is in `publish`.
+//! [`Topic`], and managing its groups. `publish` and `consumer` add the rest of its methods.
 
 use std::fmt;
 use std::ops::Range;
 
 use super::log::TypedLog;
 use super::partitioner::Partitioner;
-use super::{Broker, Consumer, Start, names};
-use crate::delivery::{Handler, Subscription};
+use super::{Broker, Start, names};
 use crate::event::Event;
-use crate::store::{Headers, Record, Result, TopicError};
+use crate::store::{Headers, Result, TopicError};
 
 /// A named, partitioned log of events of one type.
 ///
@@ -79,20 +78,6 @@ impl<E: Event> Topic<E> {
         }
     }
 
-    /// Calls `handler`, on a thread of its own, with every record published from now on.
-    ///
-    /// # Errors
-    /// As for [`Consumer::subscribe`].
-    #[track_caller]
-    pub fn subscribe(&self, handler: impl Handler<Record<E>>) -> Result<Subscription> {
-        self.consumer().subscribe(handler)
-    }
-
-    /// Describes a subscription or a reader: its group, start, retries and dispatcher.
-    pub fn consumer(&self) -> Consumer<E> {
-        Consumer::of_topic(self.clone())
-    }
-
     /// For each partition, from the oldest offset kept to the one that the next record will get.
     ///
     /// # Errors
@@ -138,7 +123,7 @@ impl<E: Event> Topic<E> {
     /// of the store.
     pub fn reset_group(&self, group: &str, to: Start) -> Result<()> {
         names::check(group)?;
-        self.log.activity.check_open()?;
+        self.log.traffic.check_open()?;
         let entry = &self.log.entry;
         let mut offsets = entry.resolve(to)?;
         if let Start::At(moved) = to {
@@ -157,7 +142,7 @@ impl<E: Event> Topic<E> {
     /// [`TopicError::GroupActive`] while it has members, [`TopicError::UnknownGroup`], or a failure
     /// of the store.
     pub fn delete_group(&self, group: &str) -> Result<()> {
-        self.log.activity.check_open()?;
+        self.log.traffic.check_open()?;
         self.committed(group)?;
         self.log.entry.log.delete_group(group)
     }

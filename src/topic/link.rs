@@ -6,12 +6,10 @@ use std::pin::pin;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use super::catalog::Catalog;
-use super::log::Entry;
-use super::names::Glob;
+use super::entry::Entry;
 use crate::delivery::{Control, Subscriber};
 use crate::dispatch::Dispatcher;
-use crate::store::Result;
+use crate::store::{Result, TopicError};
 use crate::sync::atomic::AtomicU64;
 use crate::sync::atomic::Ordering::{Relaxed, SeqCst};
 use crate::sync::{Mutex, thread};
@@ -29,7 +27,7 @@ impl Ends {
         let mut ends = Self::default();
         for topic in topics {
             match topic.ends() {
-                Err(crate::store::TopicError::UnknownTopic { .. }) => {}
+                Err(TopicError::UnknownTopic { .. }) => {}
                 found => drop(ends.0.insert(topic.id, found?)),
             }
         }
@@ -64,17 +62,19 @@ pub(super) struct Gauge {
     pub(super) places: Arc<[AtomicU64]>,
 }
 
+/// Lists the open topics that match a pattern, while their broker lives.
+pub(super) type Matches = Box<dyn Fn() -> Option<Vec<Arc<Entry>>> + Send + Sync>;
+
 pub(super) struct Link {
     pub(super) subscriber: Arc<Subscriber>,
     pub(super) group: Option<String>,
-    pub(super) pattern: Option<Glob>,
+    pattern: Option<Matches>,
     /// Notified when the runner has something to look at other than records.
     pub(super) changed: Signal,
     /// The bus that its runner is waiting for, or 0.
     awaited_bus: AtomicU64,
     stalled: Arc<Signal>,
     this: Weak<Self>,
-    catalog: Weak<Catalog>,
     remote: bool,
     state: Mutex<State>,
 }
@@ -95,8 +95,9 @@ impl Link {
     pub(super) fn new(
         subscriber: Arc<Subscriber>,
         group: Option<String>,
-        pattern: Option<Glob>,
-        catalog: &Arc<Catalog>,
+        pattern: Option<Matches>,
+        stalled: Arc<Signal>,
+        remote: bool,
         dispatcher: Arc<dyn Dispatcher>,
     ) -> Arc<Self> {
         Arc::new_cyclic(|this| Self {
@@ -105,10 +106,9 @@ impl Link {
             pattern,
             changed: Signal::default(),
             awaited_bus: AtomicU64::new(0),
-            stalled: catalog.activity.stalled.clone(),
+            stalled,
             this: this.clone(),
-            catalog: Arc::downgrade(catalog),
-            remote: catalog.is_remote(),
+            remote,
             state: Mutex::new(State {
                 dispatcher: Some(dispatcher),
                 ..State::default()
@@ -237,7 +237,7 @@ impl Link {
         };
         let thread = thread::Builder::new().name("typebus store".into());
         if let Err(error) = thread.spawn(ask) {
-            return self.stop_after(Err(crate::store::TopicError::other(error)));
+            return self.stop_after(Err(TopicError::other(error)));
         }
         wait::block_on(wait::until(
             wait::deadline(CANCEL_PATIENCE),
@@ -246,21 +246,12 @@ impl Link {
     }
 
     fn topics(&self) -> Vec<Arc<Entry>> {
-        match self.pattern.as_ref().zip(self.catalog.upgrade()) {
-            // Also those that the runner has yet to notice.
-            Some((pattern, catalog)) => {
-                let mut topics = catalog.entries();
-                topics.retain(|topic| pattern.matches(&topic.name));
-                topics
-            }
-            None => self
-                .state
-                .lock()
-                .gauges
-                .iter()
-                .map(|g| g.topic.clone())
-                .collect(),
-        }
+        // A pattern's include those that the runner has yet to notice.
+        let matched = self.pattern.as_ref().and_then(|matches| matches());
+        matched.unwrap_or_else(|| {
+            let gauges = &self.state.lock().gauges;
+            gauges.iter().map(|gauge| gauge.topic.clone()).collect()
+        })
     }
 }
 

@@ -4,7 +4,6 @@
 //! [`Reader`] is a store session and nothing more; a subscription is a `Runner` that a dispatcher
 //! drives, with a `Feed` for each topic and a `Link` through which it is flushed and cancelled.
 
-mod activity;
 mod broker;
 mod builder;
 mod catalog;
@@ -15,16 +14,20 @@ mod config;
 mod consumer;
 mod dead_letters;
 mod drain;
+mod entry;
 mod failure;
 mod feed;
+mod finder;
 mod handle;
 mod link;
 mod log;
+mod lost_commits;
 mod message;
 mod names;
 mod pace;
 mod partitioner;
 mod pattern;
+mod policy;
 mod publish;
 mod reader;
 mod runner;
@@ -32,18 +35,20 @@ mod stores;
 mod succession;
 #[cfg(all(test, feature = "serde", not(shuttle)))]
 mod tests;
+mod traffic;
 
 pub use broker::Broker;
 pub use builder::TopicBuilder;
 pub use codec::Codec;
 pub use config::{BrokerConfig, StoreKind};
-pub use consumer::{Commit, Consumer, Gap, OnFailure};
+pub use consumer::Consumer;
 pub use dead_letters::Origin;
+pub use entry::Start;
 pub(crate) use failure::Halt;
 pub use handle::{Lag, Topic};
-pub use log::Start;
 pub use message::{AppendError, Message};
 pub use pattern::Pattern;
+pub use policy::{Commit, Gap, OnFailure};
 pub use reader::Reader;
 
 #[cfg(doctest)]

@@ -2,10 +2,9 @@
 
 use std::sync::Arc;
 
-use super::builder::invalid;
-use super::log::Entry;
+use super::entry::Entry;
 use crate::event::Key;
-use crate::store::Result;
+use crate::store::{Result, TopicError};
 use crate::sync::atomic::Ordering::Relaxed;
 
 #[derive(Clone)]
@@ -21,10 +20,13 @@ impl Partitioner {
         };
         if weights.len() != partitions as usize {
             let reason = format!("there must be one for each of the {partitions} partitions");
-            return Err(invalid("weights", reason));
+            return Err(TopicError::invalid("weights", reason));
         }
         if weights.iter().all(|&weight| weight == 0) {
-            return Err(invalid("weights", "at least one must be more than zero"));
+            return Err(TopicError::invalid(
+                "weights",
+                "at least one must be more than zero",
+            ));
         }
         let totals = weights.iter().scan(0, |total, &weight| {
             *total += u64::from(weight);

@@ -1,23 +1,25 @@
 //! One subscription to every topic whose name matches.
 
-use std::collections::HashSet;
 use std::fmt;
-use std::pin::Pin;
 use std::sync::Arc;
-use std::task::Context;
-use std::time::Instant;
 
-use super::catalog::{Catalog, Request, Typing};
 use super::codec::codec_methods;
-use super::failure::Failures;
-use super::feed::Feed;
-use super::link::Link;
-use super::names::Glob;
-use super::{Broker, Codec, Consumer, Start};
-use crate::delivery::{Handler, Subscription};
+use super::{Broker, Codec};
 use crate::event::Event;
-use crate::store::{Record, Result, TopicError};
-use crate::wait::{self, Listener, Signal};
+
+impl Broker {
+    /// The topics whose names match `pattern`, those created later included.
+    ///
+    /// Between dots, `*` matches one segment and a final `>` one or more. Topics that this process
+    /// knows to hold another type, and those whose names end in `.dlq`, never match.
+    pub fn matching<E: Event>(&self, pattern: impl Into<String>) -> Pattern<E> {
+        Pattern {
+            broker: self.clone(),
+            pattern: pattern.into(),
+            codec: None,
+        }
+    }
+}
 
 /// The topics of type `E` whose names match a pattern, now or later. See [`Broker::matching`].
 #[must_use = "call `subscribe` or `consumer`"]
@@ -29,153 +31,8 @@ pub struct Pattern<E> {
 
 codec_methods!(Pattern);
 
-impl<E: Event> Pattern<E> {
-    /// Calls `handler`, on a thread of its own, with every record published from now on.
-    ///
-    /// # Errors
-    /// A malformed pattern, a missing codec, or as for [`Consumer::subscribe`].
-    #[track_caller]
-    pub fn subscribe(self, handler: impl Handler<Record<E>>) -> Result<Subscription> {
-        self.consumer().subscribe(handler)
-    }
-
-    /// Describes a subscription. Its start applies to the topics that exist when it subscribes.
-    pub fn consumer(self) -> Consumer<E, Self> {
-        Consumer::of_pattern(self)
-    }
-}
-
 impl<E> fmt::Debug for Pattern<E> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_tuple("Pattern").field(&self.pattern).finish()
-    }
-}
-
-/// Finds a subscription's topics as they appear.
-pub(super) struct Watch<E> {
-    catalog: Arc<Catalog>,
-    pub(super) glob: Glob,
-    codec: Option<Arc<dyn Codec<E>>>,
-    /// The topics that have been looked at.
-    known: HashSet<u64>,
-    opened: Listener<Arc<Signal>>,
-    /// Whether the last look failed, and must be repeated.
-    behind: bool,
-    /// When to ask the store for topics that other processes have made.
-    rescan: Option<Instant>,
-    timer: wait::Sleep,
-}
-
-impl<E: Event> Watch<E> {
-    /// With a feed for each topic that matches now.
-    pub(super) fn open(
-        pattern: &Pattern<E>,
-        group: Option<&str>,
-        start: Start,
-    ) -> Result<(Self, Vec<Feed<E>>)> {
-        let (catalog, glob) = (pattern.broker.catalog(), Glob::new(&pattern.pattern)?);
-        catalog.check_codec(glob.as_str(), pattern.codec.as_ref())?;
-        if let Start::At(_) = start {
-            return Err(super::builder::invalid(
-                "start",
-                "a pattern has many topics, and a position is in one",
-            ));
-        }
-        let mut watch = Self {
-            catalog: catalog.clone(),
-            glob,
-            codec: pattern.codec.clone(),
-            known: HashSet::new(),
-            opened: Listener::new(catalog.opened.clone()),
-            behind: false,
-            rescan: None,
-            timer: wait::sleep_until(None),
-        };
-        let mut feeds = Vec::new();
-        for name in watch.scan()? {
-            feeds.extend(watch.feed(&name, group, start)?);
-        }
-        Ok((watch, feeds))
-    }
-
-    /// Adds a feed for each topic that has appeared, from its first record.
-    pub(super) fn refresh(
-        &mut self,
-        link: &Link,
-        failures: &Failures<E>,
-        feeds: &mut Vec<Feed<E>>,
-    ) -> Result<()> {
-        let due = self.rescan.is_some_and(|due| Instant::now() >= due);
-        if !(due || self.behind || self.opened.is_ready()) {
-            return Ok(());
-        }
-        (self.opened, self.behind) = (Listener::new(self.catalog.opened.clone()), true);
-        let names = if due {
-            self.scan()?
-        } else {
-            let new = self
-                .catalog
-                .entries()
-                .into_iter()
-                .filter(|topic| !self.known.contains(&topic.id));
-            new.map(|topic| topic.name.to_string()).collect()
-        };
-        for name in names {
-            match self.feed(&name, link.group.as_deref(), Start::Earliest) {
-                Ok(None) => {}
-                Ok(Some(feed)) => {
-                    link.add_gauge(feed.gauge.clone());
-                    feeds.push(feed);
-                }
-                Err(error @ TopicError::Unavailable { .. }) => return Err(error),
-                // One topic that cannot be read is no reason to stop reading the others.
-                Err(error) => failures.store_failed(error),
-            }
-        }
-        self.behind = false;
-        Ok(())
-    }
-
-    /// Whether it is time to `refresh`. If not, the task is woken when it is.
-    pub(super) fn poll_changed(&mut self, cx: &mut Context<'_>) -> bool {
-        Pin::new(&mut self.opened).poll(cx).is_ready()
-            || Pin::new(&mut self.timer).poll(cx).is_ready()
-    }
-
-    fn scan(&mut self) -> Result<Vec<String>> {
-        let names = self.catalog.names()?;
-        self.rescan = self.catalog.rescan().and_then(wait::deadline);
-        self.timer = wait::sleep_until(self.rescan);
-        Ok(names)
-    }
-
-    fn feed(&mut self, name: &str, group: Option<&str>, start: Start) -> Result<Option<Feed<E>>> {
-        if !self.glob.matches(name) {
-            return Ok(None);
-        }
-        let request = Request {
-            codec: self.codec.as_ref(),
-            create: None,
-            partitions: None,
-            typing: Typing::Guess,
-        };
-        let feed = self.catalog.open(name, request).and_then(|log| {
-            if self.known.contains(&log.entry.id) {
-                return Ok(None);
-            }
-            let feed = Feed::open(&self.catalog, &log, group, start);
-            if !matches!(feed, Err(TopicError::Unavailable { .. })) {
-                self.known.insert(log.entry.id);
-            }
-            feed.map(Some)
-        });
-        match feed {
-            Err(TopicError::WrongType { topic, .. } | TopicError::UnknownTopic { topic })
-                if topic == name =>
-            {
-                Ok(None)
-            }
-            feed => feed,
-        }
     }
 }

@@ -40,7 +40,7 @@ impl<E: Event> Topic<E> {
         // The usual case moves the event once, straight into its slot.
         let mut key = event.key().map(Key::into_owned);
         let partition = self.partitioner.choose(&self.log.entry, key.as_ref());
-        let (mut event, activity) = (Some(event), &*self.log.activity);
+        let (mut event, traffic) = (Some(event), &*self.log.traffic);
         let fill = |offset, time| Stored {
             offset,
             time,
@@ -48,7 +48,7 @@ impl<E: Event> Topic<E> {
             headers: self.headers.clone(),
             value: Value::Own(event.take().expect("it is stored once")),
         };
-        let stored = activity.publishing(
+        let stored = traffic.publishing(
             1,
             #[inline(always)]
             || {
@@ -57,7 +57,7 @@ impl<E: Event> Topic<E> {
                     1,
                     Timestamp::now(),
                     0,
-                    || activity.check_open(),
+                    || traffic.check_open(),
                     fill,
                 );
                 (usize::from(stored.is_ok()), stored.ok())
@@ -168,15 +168,15 @@ impl<E: Event> Topic<E> {
         if !self.waits() {
             return Ok(self.publish(event).map(drop)?);
         }
-        let (mut entry, activity) = ([self.prepare(event.into())], &self.log.activity);
-        let deadline = wait::deadline(activity.limit_in_handler(Duration::MAX));
+        let (mut entry, traffic) = ([self.prepare(event.into())], &self.log.traffic);
+        let deadline = wait::deadline(traffic.limit_in_handler(Duration::MAX));
         loop {
             let (full, partition) = match self.log.append(&mut entry) {
                 Err(full @ TopicError::Full { partition }) => (full, partition),
                 sent => return sent,
             };
-            let stalled = Listener::new(&*activity.stalled);
-            let links = activity.links();
+            let stalled = Listener::new(&*traffic.stalled);
+            let links = traffic.links();
             if links
                 .iter()
                 .any(|link| link.is_stalled(&self.log.entry, bus))
@@ -190,7 +190,7 @@ impl<E: Event> Topic<E> {
 
     /// `None` at the deadline, and at once on a thread that a subscription needs.
     fn block_for<T>(&self, deadline: Option<Instant>, room: impl Future<Output = T>) -> Option<T> {
-        if self.log.activity.needs_current_thread() {
+        if self.log.traffic.needs_current_thread() {
             return None;
         }
         wait::block_on(wait::until(deadline, room))
@@ -257,7 +257,7 @@ impl<E: Event> Topic<E> {
 
     #[cold]
     fn send_when_room(&self, entries: &mut [Outgoing<E>], patience: Duration) -> Result<()> {
-        let deadline = wait::deadline(self.log.activity.limit_in_handler(patience));
+        let deadline = wait::deadline(self.log.traffic.limit_in_handler(patience));
         for slice in entries.chunks_mut(RETRY_SLICE) {
             loop {
                 match self.log.append(slice) {
@@ -293,7 +293,7 @@ impl<E: Event> Topic<E> {
     /// [`TopicError::PartitionOutOfRange`], or as for [`publish`](Self::publish).
     pub async fn publish_message_async(&self, message: Message<E>) -> Published<E> {
         let mut entry = self.prepare(message);
-        let deadline = wait::deadline(self.log.activity.limit_in_handler(Duration::MAX));
+        let deadline = wait::deadline(self.log.traffic.limit_in_handler(Duration::MAX));
         loop {
             let sent;
             (entry, sent) = self.try_send_async(entry).await;
@@ -326,12 +326,12 @@ impl<E: Event> Topic<E> {
         // Shared, so that the event comes back even if the runtime never runs the closure.
         let slot = Arc::new(Mutex::new(Some(entry)));
         let (topic, shared, in_handler) =
-            (self.clone(), slot.clone(), self.log.activity.in_handler());
+            (self.clone(), slot.clone(), self.log.traffic.in_handler());
         let sending = runtime.spawn_blocking(move || {
             let mut entry = shared.lock().take().expect("it is taken once");
             let mut send = || topic.send(slice::from_mut(&mut entry), Duration::ZERO);
             let sent = if in_handler {
-                topic.log.activity.hub.inside(send)
+                topic.log.traffic.hub.inside(send)
             } else {
                 send()
             };

@@ -9,13 +9,13 @@ use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll};
 
-use super::activity::Activity;
 use super::failure::{Failures, Trouble, Verdict};
 use super::feed::Feed;
+use super::finder::Finder;
 use super::link::{Ends, Link, Probe};
 use super::pace::Pace;
-use super::pattern::Watch;
-use super::{Commit, Gap};
+use super::policy::{Commit, Gap};
+use super::traffic::Traffic;
 use crate::delivery::{Attempt, Control, Count, Settled};
 use crate::event::Event;
 use crate::store::memory::MAX_CHUNK;
@@ -52,7 +52,7 @@ pub(super) struct Runner<E, C> {
     feeds: Vec<Feed<E>>,
     /// The feed in use, which an error is about.
     current: usize,
-    watch: Option<Watch<E>>,
+    finder: Option<Finder<E>>,
     /// The generation of the link's signal when its requests were last taken.
     seen: u64,
     probes: Vec<Probe>,
@@ -67,7 +67,7 @@ impl<E: Event, C: Call<E>> Runner<E, C> {
         commits: Commits,
         pace: Pace,
         feeds: Vec<Feed<E>>,
-        watch: Option<Watch<E>>,
+        finder: Option<Finder<E>>,
     ) -> Self {
         feeds
             .iter()
@@ -80,14 +80,14 @@ impl<E: Event, C: Call<E>> Runner<E, C> {
             pace,
             feeds,
             current: 0,
-            watch,
+            finder,
             seen: 0,
             probes: Vec::new(),
             stop: None,
         }
     }
 
-    pub(super) async fn run(&mut self, activity: &Activity) {
+    pub(super) async fn run(&mut self, traffic: &Traffic) {
         let mut trouble = Trouble::default();
         loop {
             match self.step().await {
@@ -117,7 +117,7 @@ impl<E: Event, C: Call<E>> Runner<E, C> {
                 Ok(()) | Err(TopicError::UnknownTopic { .. } | TopicError::Fenced { .. }) => {}
                 Err(error @ TopicError::Unavailable { .. }) => self.failures.store_failed(error),
                 Err(error) => {
-                    activity.lost_commits.add(error.clone());
+                    traffic.lost_commits.add(error.clone());
                     self.failures.store_failed(error);
                 }
             }
@@ -178,8 +178,8 @@ impl<E: Event, C: Call<E>> Runner<E, C> {
         if self.stop.is_some() && self.link.group.is_some() {
             return Ok(Verdict::End);
         }
-        match &mut self.watch {
-            Some(watch) => watch.refresh(&self.link, &self.failures, &mut self.feeds)?,
+        match &mut self.finder {
+            Some(finder) => finder.refresh(&self.link, &self.failures, &mut self.feeds)?,
             None if self.feeds.is_empty() => return Ok(Verdict::End),
             None => {}
         }
@@ -236,9 +236,9 @@ impl<E: Event, C: Call<E>> Runner<E, C> {
             let asked =
                 Pin::new(changed).poll(cx).is_ready() || link.changed.generation() != self.seen;
             let grown = self
-                .watch
+                .finder
                 .as_mut()
-                .is_some_and(|watch| watch.poll_changed(cx));
+                .is_some_and(|finder| finder.poll_changed(cx));
             if asked || grown || self.is_caught_up_for_someone() {
                 return Poll::Ready(Ok(Verdict::Pass));
             }
@@ -387,14 +387,14 @@ impl<E: Event, C: Call<E>> Runner<E, C> {
     }
 
     /// Lets go of everything, and only then tells those who wait for it.
-    pub(super) fn finish(self, activity: &Activity) {
+    pub(super) fn finish(self, traffic: &Traffic) {
         let Self {
             link,
             call,
             failures,
             commits,
             feeds,
-            watch,
+            finder,
             probes,
             ..
         } = self;
@@ -404,15 +404,15 @@ impl<E: Event, C: Call<E>> Runner<E, C> {
         }
         failures.close();
         // Its partitions go to members that a flush may have seen catch up already.
-        let leaving = link.group.as_ref().map(|_| activity.follow_up(1));
+        let leaving = link.group.as_ref().map(|_| traffic.follow_up(1));
         let unseen = link.end();
         subscriber.hub.discard(feeds);
         drop(leaving);
-        subscriber.hub.discard(watch);
+        subscriber.hub.discard(finder);
         subscriber.hub.discard([(failures, commits)]);
         subscriber.hub.discard([call]);
         subscriber.release();
-        activity.remove(&link);
+        traffic.remove(&link);
         drop((probes, unseen));
     }
 }

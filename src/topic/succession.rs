@@ -46,6 +46,6 @@ pub(super) fn wait_for_owner(dir: &Path, patience: Duration) {
 
 /// In this order: a subscription is struck off only after its handler's handles are dropped.
 fn may_be_leaving(owner: &Catalog) -> bool {
-    let links = owner.activity.links();
+    let links = owner.traffic.links();
     links.iter().any(|link| link.is_cancelled()) || owner.leaving.load(SeqCst)
 }

@@ -92,7 +92,7 @@ impl Log for Remote {
 }
 
 impl ByteLog for Remote {
-    fn append(&self, _: &mut [RawEntry<'_>], _: Timestamp) -> Result<()> {
+    fn append(&self, _: &mut [RawEntry<'_>], _: Timestamp, _: u64) -> Result<()> {
         Err(TopicError::other("read only"))
     }
     fn join(self: Arc<Self>, join: Join<'_>) -> Result<Box<dyn Session<dyn Sink>>> {

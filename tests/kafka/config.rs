@@ -13,10 +13,7 @@ use crate::support::LONG;
 fn refusal(properties: &str) -> String {
     let config = config(&bootstrap(), &format!("[properties]\n{properties}"));
     let error = Broker::from_config(config).unwrap_err();
-    assert!(
-        matches!(error, TopicError::InvalidSetting { .. }),
-        "{error:?}"
-    );
+    assert!(matches!(error, TopicError::Config(_)), "{error:?}");
     format!("{error} {error:?}")
 }
 

@@ -9,20 +9,20 @@
 
 mod admit;
 mod batch;
+mod courier;
 mod epoch;
 mod lane;
 mod log;
-mod reader;
 mod ring;
 mod spares;
 mod stall;
 
 pub(crate) use admit::{Refusal, Reservation, Stop, Target};
 pub(crate) use batch::Roster;
+pub(crate) use courier::Courier;
 pub(crate) use epoch::{Epoch, Epochs};
 pub(crate) use lane::{Drive, Lane, Pulled, Settings};
 pub(crate) use log::CursorId;
-pub(crate) use reader::Reader;
 pub(crate) use stall::{Manner, Stall};
 
 /// What a publish does about a full queue.

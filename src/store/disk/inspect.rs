@@ -13,7 +13,8 @@ use super::handles::Files;
 use super::recovery::{self, Found};
 use super::report::{Damage, Salvaged};
 use super::topic::{self, FoundTopic};
-use super::{layout, salvage, verify};
+use super::verify::{self, despite_owner};
+use super::{layout, salvage};
 use crate::store::local::Read;
 use crate::store::{Headers, Position, RawRecord, Result, Sink, TopicError};
 
@@ -127,8 +128,7 @@ impl DiskDir {
     /// and [`TopicError::Io`].
     pub fn read(&self, topic: &str, from: Position, max: usize) -> Result<Vec<StoredRecord>> {
         if !self.names()?.iter().any(|name| name == topic) {
-            let topic = topic.to_owned();
-            return Err(TopicError::UnknownTopic { topic });
+            return Err(TopicError::unknown_topic(topic));
         }
         let (dir, partition) = (layout::topic(&self.root, topic), from.partition);
         let partitions = topic::read_settings(&Os, &dir)?.partitions;
@@ -205,11 +205,6 @@ impl DiskDir {
 
 fn read_only() -> Arc<Files> {
     Files::new(Arc::new(Os), false)
-}
-
-/// A running owner removes, cuts and overwrites files under us. Only a failure that lasts is real.
-pub(super) fn despite_owner<T>(mut look: impl FnMut() -> Result<T>) -> Result<T> {
-    (0..8).fold(look(), |seen, _| seen.or_else(|_| look()))
 }
 
 pub(super) fn read(found: &Found, from: Position, max: usize) -> Result<Vec<StoredRecord>> {

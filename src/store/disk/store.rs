@@ -18,7 +18,8 @@ use super::report::Repair;
 use super::topic::{self, FoundTopic, TopicDir};
 use crate::store::local::{ByteStorage, Local, Read, Storage};
 use crate::store::{
-    ByteLog, ByteStore, Fsync, RawEntry, Result, Retention, Settings, Sink, Timestamp, TopicError,
+    ByteLog, ByteStore, Fsync, Log, RawEntry, Result, Retention, Settings, Sink, Timestamp,
+    TopicError,
 };
 use crate::sync::{Mutex, thread};
 
@@ -134,7 +135,9 @@ impl ByteStore for DiskStore {
             if let Some(log) = logs.get(name) {
                 return Ok(log.clone() as _);
             }
-            let mut settings = create.ok_or_else(|| unknown(name))?.clone();
+            let mut settings = create
+                .ok_or_else(|| TopicError::unknown_topic(name))?
+                .clone();
             settings.retention.get_or_insert(Retention {
                 age: Some(DEFAULT_AGE),
                 ..Retention::default()
@@ -154,10 +157,12 @@ impl ByteStore for DiskStore {
 
     fn delete(&self, name: &str) -> Result<()> {
         self.with_logs(|logs| {
-            let log = logs.get(name).ok_or_else(|| unknown(name))?;
+            let log = logs
+                .get(name)
+                .ok_or_else(|| TopicError::unknown_topic(name))?;
             log.retire();
             self.chores.remove(name);
-            log.storage().dir.retire(&unknown(name));
+            log.storage().dir.retire(&TopicError::unknown_topic(name));
             topic::remove(&*self.files.fs, &self.root, name)?;
             logs.remove(name);
             Ok(())
@@ -187,11 +192,6 @@ impl ByteStore for DiskStore {
     fn repairs(&self) -> &[Repair] {
         &self.repairs
     }
-}
-
-fn unknown(name: &str) -> TopicError {
-    let topic = name.to_owned();
-    TopicError::UnknownTopic { topic }
 }
 
 struct DiskTopic {

@@ -8,7 +8,6 @@ use super::format::frame::{FIRST_FRAME, Frame};
 use super::format::record;
 use super::groups::Commits;
 use super::handles::Files;
-use super::inspect::despite_owner;
 use super::recovery::{self, Tail};
 use super::report::Damage;
 use super::scan::{Scan, Window};
@@ -65,6 +64,11 @@ pub(super) fn store(files: &Arc<Files>, root: &Path) -> Result<Vec<Finding>> {
         }
     }
     Ok(verifier.findings)
+}
+
+/// A running owner removes, cuts and overwrites files under us. Only a failure that lasts is real.
+pub(super) fn despite_owner<T>(mut look: impl FnMut() -> Result<T>) -> Result<T> {
+    (0..8).fold(look(), |seen, _| seen.or_else(|_| look()))
 }
 
 impl Verifier<'_> {

@@ -50,12 +50,11 @@ impl<'a> Admin<'a> {
                 code => return Err(client::refusal(&action, code)),
             }
         }
-        Err(TopicError::InvalidSetting {
-            setting: settings
-                .replication
-                .map_or("min_in_sync", |_| "replication"),
-            reason: format!("the cluster has fewer than {least} brokers"),
-        })
+        let key = settings
+            .replication
+            .map_or("min_in_sync", |_| "replication");
+        let problem = format!("the cluster has fewer than {least} brokers");
+        Err(TopicError::invalid(key, problem))
     }
 
     fn topic_config(&self, settings: &Settings, copies: u16) -> Vec<(&'static str, String)> {
@@ -95,7 +94,7 @@ impl<'a> Admin<'a> {
             self.client.delete_topics(&[name], options)
         })? {
             Code::NoError => Ok(()),
-            code if client::is_unknown_topic(code) => Err(super::unknown_topic(name)),
+            code if client::is_unknown_topic(code) => Err(TopicError::unknown_topic(name)),
             code => Err(client::refusal(&action, code)),
         }
     }

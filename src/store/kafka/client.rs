@@ -12,7 +12,7 @@ use rdkafka::message::BorrowedMessage;
 use rdkafka::{Offset, TopicPartitionList};
 
 use super::properties::Secrets;
-use crate::store::{Position, Result, TopicError};
+use crate::store::{Position, Result, Timestamp, TopicError};
 use crate::sync::atomic::AtomicUsize;
 use crate::sync::atomic::Ordering::Relaxed;
 use crate::sync::{Condvar, Mutex, thread};
@@ -169,6 +169,18 @@ pub(super) fn is_refusal(code: Code) -> bool {
 
 pub(super) fn refusal(action: &str, code: Code) -> TopicError {
     TopicError::other(format!("Kafka refused to {action}: {code}"))
+}
+
+pub(super) fn unsupported(what: impl Into<String>) -> TopicError {
+    let (store, what) = ("Kafka", what.into());
+    TopicError::Unsupported { store, what }
+}
+
+/// Kafka keeps time in milliseconds.
+pub(super) const NANOS_PER_MILLI: u64 = 1_000_000;
+
+pub(super) fn millis(time: Timestamp) -> i64 {
+    (time.0 / NANOS_PER_MILLI).cast_signed()
 }
 
 /// The same offset, which may be a time or a symbol, for each of a topic's partitions.

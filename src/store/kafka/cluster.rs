@@ -156,7 +156,7 @@ impl Cluster {
                 if gone { Ok(None) } else { Err(error) }
             })
         });
-        answer?.ok_or_else(|| super::unknown_topic(topic))
+        answer?.ok_or_else(|| TopicError::unknown_topic(topic))
     }
 
     pub(super) fn unavailable(&self, action: &str, code: Code) -> TopicError {
@@ -255,8 +255,5 @@ pub(super) fn rejected(properties: &Properties, error: &KafkaError) -> TopicErro
         KafkaError::ClientConfig(_, why, ..) | KafkaError::ClientCreation(why) => why.clone(),
         other => other.to_string(),
     };
-    TopicError::InvalidSetting {
-        setting: "properties",
-        reason: properties.secrets.hide(&reason),
-    }
+    TopicError::invalid("properties", properties.secrets.hide(&reason))
 }

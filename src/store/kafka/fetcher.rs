@@ -155,7 +155,7 @@ impl Fetcher {
             count += 1;
             out.record(RawRecord {
                 position: Position { partition, offset },
-                time: Timestamp(millis.saturating_mul(super::NANOS_PER_MILLI)),
+                time: Timestamp(millis.saturating_mul(client::NANOS_PER_MILLI)),
                 key: record.key(),
                 headers: record.headers().map(headers).unwrap_or_default(),
                 value: record.payload(),

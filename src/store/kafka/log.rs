@@ -13,10 +13,7 @@ use super::admin::Admin;
 use super::client::{self, ClosedAside, Listener};
 use super::cluster::Cluster;
 use super::seat::{Bell, Roster, Seat};
-use super::session::KafkaSession;
-use crate::store::{
-    ByteLog, Join, Log, Position, RawEntry, Result, Session, Sink, Timestamp, TopicError,
-};
+use crate::store::{Log, Position, Result, Timestamp, TopicError};
 use crate::sync::Mutex;
 use crate::sync::atomic::AtomicBool;
 use crate::sync::atomic::Ordering::SeqCst;
@@ -53,7 +50,7 @@ impl KafkaLog {
 
     pub(super) fn check_live(&self) -> Result<()> {
         match self.retired.load(SeqCst) {
-            true => Err(super::unknown_topic(&self.name)),
+            true => Err(TopicError::unknown_topic(&self.name)),
             false => Ok(()),
         }
     }
@@ -155,7 +152,7 @@ impl Log for KafkaLog {
         };
         // The ends first, so that a record which arrives in between is not skipped.
         let ends = find(Offset::End)?;
-        let found = find(Offset::Offset(super::millis(time)))?;
+        let found = find(Offset::Offset(client::millis(time)))?;
         let pairs = found.into_iter().zip(ends);
         Ok(pairs.filter_map(|(found, end)| found.or(end)).collect())
     }
@@ -222,21 +219,9 @@ impl Log for KafkaLog {
         // The client can only delete a group from every topic at once.
         match self.other_topic(&client, deadline)? {
             None => Admin::new(&self.cluster, deadline)?.delete_group(group),
-            Some(other) => Err(super::unsupported(format!(
+            Some(other) => Err(client::unsupported(format!(
                 "deleting group {group:?} from one topic while it has offsets in {other:?} too"
             ))),
         }
-    }
-}
-
-impl ByteLog for KafkaLog {
-    fn append(&self, entries: &mut [RawEntry<'_>], time: Timestamp) -> Result<()> {
-        self.check_live()?;
-        self.cluster.producer().append(&self.name, entries, time)
-    }
-
-    fn join(self: Arc<Self>, join: Join<'_>) -> Result<Box<dyn Session<dyn Sink>>> {
-        self.check_live()?;
-        Ok(Box::new(KafkaSession::start(self, join)?))
     }
 }

@@ -19,7 +19,7 @@ mod properties;
 mod seat;
 mod session;
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::HashMap;
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
@@ -28,20 +28,13 @@ use rdkafka::error::{KafkaError, RDKafkaErrorCode as Code};
 use self::admin::Admin;
 use self::cluster::Cluster;
 use self::log::KafkaLog;
+pub(crate) use self::properties::KafkaOptions;
 use self::properties::Properties;
-use super::{ByteLog, ByteStore, Result, Settings, Timestamp, TopicError};
+use super::{ByteLog, ByteStore, Result, Settings, TopicError};
 use crate::sync::Mutex;
 
 /// How often patterns look for topics that other processes have made.
 const RESCAN: Duration = Duration::from_secs(2);
-
-/// The keys of the broker's config that concern Kafka.
-pub(crate) struct KafkaOptions<'a> {
-    pub(crate) bootstrap_servers: &'a str,
-    pub(crate) properties: &'a BTreeMap<String, String>,
-    pub(crate) timeout: Duration,
-    pub(crate) max_record_bytes: usize,
-}
 
 pub(crate) struct KafkaStore {
     cluster: Arc<Cluster>,
@@ -80,7 +73,7 @@ impl ByteStore for KafkaStore {
         ) {
             (Some(partitions), _) => partitions,
             (None, Some(settings)) => self.create(name, settings, deadline)?,
-            (None, None) => return Err(unknown_topic(name)),
+            (None, None) => return Err(TopicError::unknown_topic(name)),
         };
         let left = deadline.saturating_duration_since(Instant::now());
         cluster
@@ -134,21 +127,5 @@ fn check_supported(settings: &Settings) -> Result<()> {
         (Some(_), _) => "retention by count: use `retain_bytes` or `retain_for`",
         (_, Some(_)) => "retention until read: use `retain_bytes` or `retain_for`",
     };
-    Err(unsupported(what))
-}
-
-fn unsupported(what: impl Into<String>) -> TopicError {
-    let (store, what) = ("Kafka", what.into());
-    TopicError::Unsupported { store, what }
-}
-
-fn unknown_topic(name: &str) -> TopicError {
-    TopicError::UnknownTopic { topic: name.into() }
-}
-
-/// Kafka keeps time in milliseconds.
-const NANOS_PER_MILLI: u64 = 1_000_000;
-
-fn millis(time: Timestamp) -> i64 {
-    (time.0 / NANOS_PER_MILLI).cast_signed()
+    Err(client::unsupported(what))
 }

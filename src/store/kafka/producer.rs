@@ -65,7 +65,7 @@ impl Producer {
                 partition: Some(entry.partition.cast_signed()),
                 payload: entry.value,
                 key: entry.key,
-                timestamp: Some(super::millis(time)),
+                timestamp: Some(client::millis(time)),
                 headers: headers(entry.headers),
                 delivery_opaque: Box::new((reports.clone(), index)),
             };
@@ -104,7 +104,9 @@ impl Producer {
             (_, Some(code @ (Code::QueueFull | Code::Fatal))) => Err(TopicError::Unavailable {
                 reason: explain(code),
             }),
-            (_, Some(code)) if client::is_unknown_topic(code) => Err(super::unknown_topic(topic)),
+            (_, Some(code)) if client::is_unknown_topic(code) => {
+                Err(TopicError::unknown_topic(topic))
+            }
             (_, Some(code)) => Err(client::refusal(&format!("append to {topic:?}"), code)),
         }
     }

@@ -8,7 +8,6 @@ use rdkafka::ClientConfig;
 use rdkafka::config::RDKafkaLogLevel;
 use rdkafka::error::KafkaError;
 
-use super::KafkaOptions;
 use crate::store::{Result, Settings, TopicError};
 
 /// Properties that are ours to set: the names of each, the values that agree with ours, and why.
@@ -44,6 +43,14 @@ const DEFAULT_BATCH_BYTES: usize = 1_048_588;
 /// Room for the framing of a batch, a record and its headers.
 const FRAMING_BYTES: usize = 8 << 10;
 
+/// The keys of the broker's config that concern Kafka.
+pub(crate) struct KafkaOptions<'a> {
+    pub(crate) bootstrap_servers: &'a str,
+    pub(crate) properties: &'a BTreeMap<String, String>,
+    pub(crate) timeout: Duration,
+    pub(crate) max_record_bytes: usize,
+}
+
 pub(super) struct Properties {
     common: ClientConfig,
     pub(super) servers: String,
@@ -56,17 +63,16 @@ pub(super) struct Properties {
 
 impl Properties {
     pub(super) fn new(options: &KafkaOptions<'_>) -> Result<Self> {
-        let invalid = |setting, reason: &str| TopicError::InvalidSetting {
-            setting,
-            reason: reason.to_owned(),
-        };
         let (servers, timeout) = (options.bootstrap_servers.trim(), options.timeout);
         if servers.is_empty() {
             let reason = "the Kafka store needs a list of `host:port`, separated by commas";
-            return Err(invalid("bootstrap_servers", reason));
+            return Err(TopicError::invalid("bootstrap_servers", reason));
         }
         if timeout < MIN_TIMEOUT {
-            return Err(invalid("timeout", "on Kafka it must be at least 100ms"));
+            return Err(TopicError::invalid(
+                "timeout",
+                "on Kafka it must be at least 100ms",
+            ));
         }
 
         let secrets = Secrets::among(options.properties);
@@ -164,10 +170,7 @@ fn default(config: &mut ClientConfig, name: &str, value: &str) {
 }
 
 fn refused(name: &str, why: &str) -> TopicError {
-    TopicError::InvalidSetting {
-        setting: "properties",
-        reason: format!("{name:?} is refused: {why}"),
-    }
+    TopicError::invalid("properties", format!("{name:?} is refused: {why}"))
 }
 
 /// Whether we set this property ourselves. It is an error to disagree with us.

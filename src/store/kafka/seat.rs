@@ -30,7 +30,7 @@ impl Bell {
 
     pub(super) fn ring(&self) {
         let waker = self.0.lock().clone();
-        waker.into_iter().for_each(Waker::wake);
+        waker.into_iter().for_each(crate::wait::wake);
     }
 
     pub(super) fn forget(&self) {

@@ -7,9 +7,23 @@ use super::fetcher::Fetcher;
 use super::log::KafkaLog;
 use super::member::Member;
 use super::seat::Bell;
-use crate::store::{Join, Log, Polled, Position, Result, Session, Sink, TopicError};
+use crate::store::{
+    ByteLog, Join, Log, Polled, Position, RawEntry, Result, Session, Sink, Timestamp, TopicError,
+};
 
-pub(super) struct KafkaSession {
+impl ByteLog for KafkaLog {
+    fn append(&self, entries: &mut [RawEntry<'_>], time: Timestamp, _: u64) -> Result<()> {
+        self.check_live()?;
+        self.cluster.producer().append(&self.name, entries, time)
+    }
+
+    fn join(self: Arc<Self>, join: Join<'_>) -> Result<Box<dyn Session<dyn Sink>>> {
+        self.check_live()?;
+        Ok(Box::new(KafkaSession::start(self, join)?))
+    }
+}
+
+struct KafkaSession {
     fetcher: Fetcher,
     member: Option<Member>,
     bell: Arc<Bell>,
@@ -17,7 +31,7 @@ pub(super) struct KafkaSession {
 }
 
 impl KafkaSession {
-    pub(super) fn start(log: Arc<KafkaLog>, join: Join<'_>) -> Result<Self> {
+    fn start(log: Arc<KafkaLog>, join: Join<'_>) -> Result<Self> {
         let bell = log.new_bell();
         let mut fetcher = Fetcher::new(log.clone(), join.group, bell.clone())?;
         let member = if let Some(group) = join.group {

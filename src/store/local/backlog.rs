@@ -2,8 +2,9 @@
 
 use std::sync::Arc;
 
+use super::Storage;
+use super::offsets::Offsets;
 use super::waiters::Waiters;
-use super::{Offsets, Storage};
 use crate::store::{Result, TopicError, UntilRead};
 use crate::sync::Mutex;
 use crate::sync::atomic::AtomicU64;

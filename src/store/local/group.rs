@@ -2,15 +2,16 @@
 //!
 //! Each partition has an `owner`, and a `target` chosen by [`balance`]. It goes to its target as
 //! soon as it is not `busy`, that is, once its owner has no record of it in hand. The owner is told
-//! through its [`Seat`], and learns from `lost` what it must forget.
+//! through its [`Flags`], and learns from `lost` what it must forget.
 
 use std::collections::BTreeMap;
 use std::mem;
 use std::sync::Arc;
 use std::task::Waker;
 
+use super::Storage;
 use super::balance::balance;
-use super::{Offsets, Storage, shared_offsets};
+use super::offsets::{Offsets, shared_offsets};
 use crate::store::{Position, Result};
 use crate::sync::Mutex;
 use crate::sync::atomic::AtomicBool;
@@ -34,14 +35,14 @@ struct State {
 
 #[derive(Default)]
 struct Member {
-    seat: Arc<Seat>,
+    flags: Arc<Flags>,
     lost: Vec<u32>,
     waker: Option<Waker>,
 }
 
 /// What a member checks without the group's lock.
 #[derive(Default)]
-pub(super) struct Seat {
+pub(super) struct Flags {
     pub(super) revoked: AtomicBool,
     pub(super) granted: AtomicBool,
 }
@@ -53,7 +54,7 @@ pub(super) struct Moved(Vec<Waker>);
 
 impl Moved {
     pub(super) fn wake(self) {
-        self.0.into_iter().for_each(Waker::wake);
+        self.0.into_iter().for_each(crate::wait::wake);
     }
 }
 
@@ -85,10 +86,10 @@ impl Group {
         storage.save_group(&self.name, &self.offsets(), durable)
     }
 
-    pub(super) fn join(&self, id: u64) -> (Arc<Seat>, Moved) {
+    pub(super) fn join(&self, id: u64) -> (Arc<Flags>, Moved) {
         let mut state = self.state.lock();
-        let seat = state.members.entry(id).or_default().seat.clone();
-        (seat, state.rebalance())
+        let flags = state.members.entry(id).or_default().flags.clone();
+        (flags, state.rebalance())
     }
 
     pub(super) fn leave(&self, id: u64) {
@@ -109,7 +110,7 @@ impl Group {
     /// Starts `next` at the commit in each partition that the member has gained.
     pub(super) fn adopt(&self, id: u64, next: &mut [Option<u64>]) {
         let mut state = self.state.lock();
-        state.member(id).seat.granted.store(false, SeqCst);
+        state.member(id).flags.granted.store(false, SeqCst);
         for (partition, next) in next.iter_mut().enumerate() {
             if next.is_none() && state.holds(id, partition) {
                 *next = Some(self.commits[partition].load(Relaxed));
@@ -120,7 +121,7 @@ impl Group {
     /// Keeps the partition from moving, unless the member has been asked to release something.
     pub(super) fn pick_up(&self, id: u64, partition: u32) -> bool {
         let mut state = self.state.lock();
-        let free = !state.member(id).seat.revoked.load(SeqCst);
+        let free = !state.member(id).flags.revoked.load(SeqCst);
         state.busy[partition as usize] |= free;
         free
     }
@@ -148,9 +149,9 @@ impl Group {
             }
         }
         let member = state.member(id);
-        member.seat.revoked.store(false, SeqCst);
+        member.flags.revoked.store(false, SeqCst);
         // A partition that went and came back is adopted afresh.
-        member.seat.granted.store(true, SeqCst);
+        member.flags.granted.store(true, SeqCst);
         let lost = mem::take(&mut member.lost);
         drop(state);
         moved.wake();
@@ -233,7 +234,7 @@ impl State {
             if !busy && !member.lost.contains(&(index as u32)) {
                 member.lost.push(index as u32);
             }
-            member.seat.revoked.store(true, SeqCst);
+            member.flags.revoked.store(true, SeqCst);
             moved.0.extend(member.waker.clone());
         }
         if busy {
@@ -241,7 +242,7 @@ impl State {
         }
         self.owners[index] = target;
         if let Some(member) = target.and_then(|id| self.members.get(&id)) {
-            member.seat.granted.store(true, SeqCst);
+            member.flags.granted.store(true, SeqCst);
             moved.0.extend(member.waker.clone());
         }
     }

@@ -2,7 +2,9 @@
 
 mod backlog;
 mod balance;
+mod bytes;
 mod group;
+mod offsets;
 mod session;
 mod storage;
 mod waiters;
@@ -14,23 +16,14 @@ use std::task::{Poll, Waker};
 
 use self::backlog::Backlog;
 use self::group::Group;
-use self::session::LocalSession;
+use self::offsets::Offsets;
 use self::waiters::Waiters;
-use super::{
-    ByteLog, Join, Log, RawEntry, Result, Session, Settings, Sink, Timestamp, TopicError, WhenFull,
-};
+use super::{Log, Result, Settings, Timestamp, TopicError, WhenFull};
 use crate::sync::Mutex;
-use crate::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use crate::sync::atomic::Ordering::{Acquire, Release};
 use crate::sync::atomic::{AtomicBool, AtomicU64};
 
 pub(crate) use storage::{ByteStorage, Read, Storage};
-
-/// An offset for each partition, which others may read without a lock.
-type Offsets = Arc<[AtomicU64]>;
-
-fn shared_offsets(offsets: &[u64]) -> Offsets {
-    offsets.iter().copied().map(AtomicU64::new).collect()
-}
 
 /// One topic: a [`Storage`], its groups, and the sessions that wait for it to grow.
 pub(crate) struct Local<S> {
@@ -78,15 +71,6 @@ impl<S: Storage> Local<S> {
         &self.storage
     }
 
-    /// The topic is being deleted: from now on every use of it is `UnknownTopic`.
-    pub(crate) fn retire(&self) {
-        self.retired.store(true, Release);
-        self.grew.notify();
-        if let Some(backlog) = &self.backlog {
-            backlog.room.notify();
-        }
-    }
-
     /// Admits up to `count` records, and has `write` append as many as were admitted, at least one.
     /// `headroom` raises the cap on unread records for this call.
     #[inline(always)]
@@ -104,29 +88,6 @@ impl<S: Storage> Local<S> {
         };
         self.grew.notify();
         written
-    }
-
-    pub(crate) fn session(self: Arc<Self>, join: Join<'_>) -> Result<Box<dyn Session<S::Sink>>> {
-        self.check_live()?;
-        let id = self.next_id.fetch_add(1, Relaxed);
-        let Some(name) = join.group else {
-            return Ok(Box::new(LocalSession::alone(self, id, join)));
-        };
-        // Held until the member is in, so that the group cannot be reset or deleted under it.
-        let mut groups = self.groups.lock();
-        let group = match groups.get(name) {
-            Some(group) => group.clone(),
-            None => {
-                self.storage.save_group(name, join.start, true)?;
-                let group = self.new_group(name, join.start);
-                groups.entry(name.to_owned()).or_insert(group).clone()
-            }
-        };
-        let (seat, moved) = group.join(id);
-        drop(groups);
-        moved.wake();
-        let session = LocalSession::member(self, id, join, group, seat);
-        Ok(Box::new(session))
     }
 
     fn new_group(&self, name: &str, offsets: &[u64]) -> Arc<Group> {
@@ -179,8 +140,7 @@ impl<S: Storage> Local<S> {
     #[inline]
     fn check_live(&self) -> Result<()> {
         if self.retired.load(Acquire) {
-            let topic = self.name.clone();
-            return Err(TopicError::UnknownTopic { topic });
+            return Err(TopicError::unknown_topic(&self.name));
         }
         Ok(())
     }
@@ -225,7 +185,11 @@ impl<S: Storage> Log for Local<S> {
     }
 
     fn retire(&self) {
-        Local::retire(self);
+        self.retired.store(true, Release);
+        self.grew.notify();
+        if let Some(backlog) = &self.backlog {
+            backlog.room.notify();
+        }
     }
 
     fn poll_room(&self, partition: u32, waker: &Waker) -> Poll<()> {
@@ -246,37 +210,5 @@ impl<S: Storage> Log for Local<S> {
     fn when_full(&self) -> WhenFull {
         let backlog = self.backlog.as_ref();
         backlog.map_or(WhenFull::Refuse, |backlog| backlog.limit.when_full)
-    }
-}
-
-impl<S: ByteStorage> ByteLog for Local<S> {
-    fn append(&self, entries: &mut [RawEntry<'_>], time: Timestamp) -> Result<()> {
-        self.append_over(entries, time, 0)
-    }
-
-    fn append_over(
-        &self,
-        entries: &mut [RawEntry<'_>],
-        time: Timestamp,
-        headroom: u64,
-    ) -> Result<()> {
-        for mut run in entries.chunk_by_mut(|a, b| a.partition == b.partition) {
-            while let Some(partition) = run.first().map(|entry| entry.partition) {
-                let count = self.append_with(partition, run.len(), headroom, |count| {
-                    let appended = self.storage.append(partition, &mut run[..count], time);
-                    if let (Err(_), Some(backlog)) = (&appended, &self.backlog) {
-                        let kept = run.iter().take_while(|entry| entry.offset.is_some());
-                        backlog.keep(partition, kept.count());
-                    }
-                    appended.map(|()| count)
-                })?;
-                run = &mut run[count..];
-            }
-        }
-        Ok(())
-    }
-
-    fn join(self: Arc<Self>, join: Join<'_>) -> Result<Box<dyn Session<dyn Sink>>> {
-        self.session(join)
     }
 }

@@ -3,12 +3,38 @@
 use std::sync::Arc;
 use std::task::Waker;
 
-use super::group::{Group, Seat};
-use super::{Local, Offsets, Read, Storage, shared_offsets};
+use super::group::{Flags, Group};
+use super::offsets::{Offsets, shared_offsets};
+use super::{Local, Read, Storage};
 use crate::store::{Join, Polled, Position, Result, Session, TopicError};
 use crate::sync::atomic::Ordering::{Relaxed, SeqCst};
 
-pub(super) struct LocalSession<S: Storage> {
+impl<S: Storage> Local<S> {
+    pub(crate) fn session(self: Arc<Self>, join: Join<'_>) -> Result<Box<dyn Session<S::Sink>>> {
+        self.check_live()?;
+        let id = self.next_id.fetch_add(1, Relaxed);
+        let Some(name) = join.group else {
+            return Ok(Box::new(LocalSession::alone(self, id, join)));
+        };
+        // Held until the member is in, so that the group cannot be reset or deleted under it.
+        let mut groups = self.groups.lock();
+        let group = match groups.get(name) {
+            Some(group) => group.clone(),
+            None => {
+                self.storage.save_group(name, join.start, true)?;
+                let group = self.new_group(name, join.start);
+                groups.entry(name.to_owned()).or_insert(group).clone()
+            }
+        };
+        let (flags, moved) = group.join(id);
+        drop(groups);
+        moved.wake();
+        let session = LocalSession::member(self, id, join, group, flags);
+        Ok(Box::new(session))
+    }
+}
+
+struct LocalSession<S: Storage> {
     log: Arc<Local<S>>,
     id: u64,
     pull: bool,
@@ -24,26 +50,26 @@ pub(super) struct LocalSession<S: Storage> {
 enum Role {
     /// With how far it has got, for retention to wait on.
     Alone(Offsets),
-    Member(Arc<Group>, Arc<Seat>),
+    Member(Arc<Group>, Arc<Flags>),
 }
 
 impl<S: Storage> LocalSession<S> {
-    pub(super) fn alone(log: Arc<Local<S>>, id: u64, join: Join<'_>) -> Self {
+    fn alone(log: Arc<Local<S>>, id: u64, join: Join<'_>) -> Self {
         let read = shared_offsets(join.start);
         log.track(&read);
         let next = join.start.iter().copied().map(Some).collect();
         Self::new(log, id, join, Role::Alone(read), next)
     }
 
-    pub(super) fn member(
+    fn member(
         log: Arc<Local<S>>,
         id: u64,
         join: Join<'_>,
         group: Arc<Group>,
-        seat: Arc<Seat>,
+        flags: Arc<Flags>,
     ) -> Self {
         let next = vec![None; join.start.len()];
-        Self::new(log, id, join, Role::Member(group, seat), next)
+        Self::new(log, id, join, Role::Member(group, flags), next)
     }
 
     fn new(log: Arc<Local<S>>, id: u64, join: Join, role: Role, next: Vec<Option<u64>>) -> Self {
@@ -60,8 +86,8 @@ impl<S: Storage> LocalSession<S> {
     }
 
     fn adopt(&mut self) {
-        if let Role::Member(group, seat) = &self.role
-            && seat.granted.load(SeqCst)
+        if let Role::Member(group, flags) = &self.role
+            && flags.granted.load(SeqCst)
         {
             group.adopt(self.id, &mut self.next);
         }
@@ -144,7 +170,7 @@ impl<S: Storage> Session<S::Sink> for LocalSession<S> {
 
     #[inline]
     fn revoked(&self) -> bool {
-        matches!(&self.role, Role::Member(_, seat) if seat.revoked.load(SeqCst))
+        matches!(&self.role, Role::Member(_, flags) if flags.revoked.load(SeqCst))
     }
 
     fn release(&mut self) -> Result<Vec<u32>> {

@@ -44,7 +44,7 @@ impl Waiters {
     pub(super) fn forget(&self, waker: &Waker) {
         let forgotten = self.waiting.lock().remove(&waker.data().addr());
         // A waker may listen for two sessions, and one of them may still need it.
-        forgotten.into_iter().flatten().for_each(Waker::wake);
+        forgotten.into_iter().flatten().for_each(wait::wake);
     }
 
     #[inline]

@@ -85,7 +85,7 @@ fn settings_out_of_range_are_refused_by_name_and_create_nothing() {
             ("weights", new().partitions(2).weights([1])),
             ("weights", new().partitions(2).weights([0, 0])),
         ] {
-            assert_fails!(builder.create(), TopicError::InvalidSetting { setting, .. } if setting == name);
+            assert_fails!(builder.create(), TopicError::Config(error) if error.key() == name);
         }
         assert_fails!(new().open(), TopicError::UnknownTopic { .. });
     });

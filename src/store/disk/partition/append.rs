@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::Partition;
+use super::{Partition, Writer};
 use crate::store::disk::error::At;
 use crate::store::disk::format::frame::{FIRST_FRAME, Frame};
 use crate::store::disk::format::record;
@@ -16,21 +16,6 @@ use crate::store::{RawEntry, Result, Scratch, Timestamp, TopicError};
 const FRAME_BYTES: usize = 32 << 10;
 /// A large batch is written in pieces of about this size.
 const WRITE_BYTES: usize = 256 << 10;
-
-/// What only the thread that is appending uses.
-pub(super) struct Writer {
-    /// When the active segment's first record was published.
-    born: Option<Timestamp>,
-    /// The next segment's file may exist, so the active one must not grow again.
-    rolling: bool,
-}
-
-impl Writer {
-    pub(super) fn new(born: Option<Timestamp>) -> Self {
-        let rolling = false;
-        Self { born, rolling }
-    }
-}
 
 /// The entries that one append has written so far.
 #[derive(Default)]

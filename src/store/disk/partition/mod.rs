@@ -4,6 +4,7 @@
 //! never held across I/O.
 
 mod append;
+mod limits;
 mod retention;
 mod sync;
 
@@ -11,15 +12,14 @@ use std::collections::VecDeque;
 use std::ops::Range;
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::time::Instant;
 
-use self::append::Writer;
-use self::retention::{Limits, Reaper};
-use self::sync::Crowd;
+use self::limits::Limits;
 use super::cursor::Cursor;
 use super::handles::Files;
 use super::recovery::{Found, Tip};
 use super::report::Repair;
-use super::segment::Span;
+use super::segment::{Segment, Span};
 use crate::store::local::Read;
 use crate::store::{Fsync, Result, Settings, Sink, Timestamp, TopicError};
 use crate::sync::atomic::AtomicU64;
@@ -60,6 +60,42 @@ struct State {
     crowd: Option<Crowd>,
     /// Why it takes no more writes.
     failed: Option<TopicError>,
+}
+
+/// What only the thread that is appending uses.
+struct Writer {
+    /// When the active segment's first record was published.
+    born: Option<Timestamp>,
+    /// The next segment's file may exist, so the active one must not grow again.
+    rolling: bool,
+}
+
+impl Writer {
+    fn new(born: Option<Timestamp>) -> Self {
+        let rolling = false;
+        Self { born, rolling }
+    }
+}
+
+#[derive(Default)]
+struct Reaper {
+    /// Segments that readers no longer see, oldest first, whose files are yet to be removed.
+    doomed: VecDeque<Arc<Segment>>,
+    /// The oldest segment's base, and the time of its last record.
+    oldest: Option<(u64, Timestamp)>,
+}
+
+/// Who is likely to want the next fsync.
+///
+/// Publishers that an fsync lets go are usually back at once. If those that waited behind it began
+/// the next immediately, the two halves would take turns for ever. So it is put off until all are
+/// here, for at most the time that the last one took. A lone publisher never waits.
+struct Crowd {
+    /// The count of changes once they have all written.
+    changes: u64,
+    until: Instant,
+    /// Whether one of them will wake at `until`. Timers are dear, so the rest set none.
+    watched: bool,
 }
 
 impl State {

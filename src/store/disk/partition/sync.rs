@@ -5,7 +5,7 @@
 
 use std::time::{Duration, Instant};
 
-use super::{Partition, State};
+use super::{Crowd, Partition, State};
 use crate::store::disk::error::{At, is_out_of_descriptors};
 use crate::store::disk::index::STRIDE;
 use crate::store::{Result, TopicError};
@@ -13,19 +13,6 @@ use crate::sync::MutexGuard;
 
 /// The longest that a publisher waits for company, however slow the device.
 const MAX_GATHER: Duration = Duration::from_millis(5);
-
-/// Who is likely to want the next fsync.
-///
-/// Publishers that an fsync lets go are usually back at once. If those that waited behind it began
-/// the next immediately, the two halves would take turns for ever. So it is put off until all are
-/// here, for at most the time that the last one took. A lone publisher never waits.
-pub(super) struct Crowd {
-    /// The count of changes once they have all written.
-    changes: u64,
-    until: Instant,
-    /// Whether one of them will wake at `until`. Timers are dear, so the rest set none.
-    watched: bool,
-}
 
 impl Partition {
     /// Makes everything written so far durable.

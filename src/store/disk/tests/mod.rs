@@ -61,7 +61,7 @@ fn append_at(
         offset: None,
     });
     let mut entries: Vec<_> = entries.collect();
-    let outcome = log.append(&mut entries, time);
+    let outcome = log.append(&mut entries, time, 0);
     (entries.iter().map(|entry| entry.offset).collect(), outcome)
 }
 

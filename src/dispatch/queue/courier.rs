@@ -18,7 +18,7 @@ use crate::wait;
 /// disturbs the publisher. It comes to 10 µs at most.
 const LINGER: Duration = Duration::from_nanos(10);
 
-pub(crate) struct Reader {
+pub(crate) struct Courier {
     lane: Arc<Lane>,
     cursor: CursorId,
     wait: Wait,
@@ -26,7 +26,7 @@ pub(crate) struct Reader {
     /// The next delivery: which event of the first batch, and which of its recipients.
     at: usize,
     nth: usize,
-    /// Called if the reader is dropped before its cursor has left.
+    /// Called if it is dropped before its cursor has left.
     on_abandon: Option<Box<dyn FnOnce() + Send>>,
 }
 
@@ -44,7 +44,7 @@ fn recipients<'a>(batch: &'a Batch, at: usize, own: &'a Option<Member>) -> &'a [
         .map_or(own.as_slice(), |roster| &roster.members)
 }
 
-impl Reader {
+impl Courier {
     pub(crate) fn new(
         lane: Arc<Lane>,
         cursor: CursorId,
@@ -235,7 +235,7 @@ impl Reader {
     }
 }
 
-impl Drop for Reader {
+impl Drop for Courier {
     fn drop(&mut self) {
         if let Some(on_abandon) = self.on_abandon.take() {
             on_abandon();

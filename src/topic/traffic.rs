@@ -5,9 +5,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::BrokerConfig;
-use super::drain::LostCommits;
+use super::entry::Entry;
 use super::link::Link;
-use super::log::Entry;
+use super::lost_commits::LostCommits;
 use crate::delivery::{Control, Count, Hub};
 use crate::dispatch::Crew;
 use crate::store::{Result, TopicError};
@@ -21,7 +21,7 @@ const OPEN: u8 = 0;
 const DRAINING: u8 = 1;
 const CLOSED: u8 = 2;
 
-pub(super) struct Activity {
+pub(super) struct Traffic {
     pub(super) hub: Arc<Hub>,
     pub(super) crew: Arc<Crew>,
     state: AtomicU8,
@@ -38,7 +38,7 @@ pub(super) struct Activity {
     pub(super) timeout: Duration,
 }
 
-impl Activity {
+impl Traffic {
     pub(super) fn new(config: &BrokerConfig) -> Self {
         Self {
             hub: Hub::new(config.name.clone(), config.dead_letter_limit, None),
@@ -83,7 +83,7 @@ impl Activity {
         topic.publishing.under_way.fetch_add(1, SeqCst);
         let admitted = Admitted {
             topic,
-            activity: self,
+            traffic: self,
         };
         self.check_open()?;
         Ok(admitted)
@@ -142,20 +142,20 @@ impl Activity {
 
 pub(super) struct Admitted<'a> {
     topic: &'a Entry,
-    activity: &'a Activity,
+    traffic: &'a Traffic,
 }
 
 impl Drop for Admitted<'_> {
     #[inline]
     fn drop(&mut self) {
         self.topic.publishing.under_way.fetch_sub(1, SeqCst);
-        if self.activity.state.load(SeqCst) != OPEN {
-            self.activity.changed.notify();
+        if self.traffic.state.load(SeqCst) != OPEN {
+            self.traffic.changed.notify();
         }
     }
 }
 
-pub(super) struct FollowUp<'a>(&'a Activity, u64);
+pub(super) struct FollowUp<'a>(&'a Traffic, u64);
 
 impl Drop for FollowUp<'_> {
     fn drop(&mut self) {
