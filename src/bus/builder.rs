@@ -6,7 +6,7 @@ use super::core::Core;
 use super::watch::{Alert, Watch};
 use super::{BusConfig, EventBus};
 use crate::config::ConfigError;
-use crate::delivery::{DeadLetter, ErrorHook, Identity};
+use crate::delivery::{DeadLetter, ErrorHook};
 use crate::dispatch::queue::Overflow;
 use crate::dispatch::{Dispatcher, Wait};
 
@@ -15,7 +15,7 @@ impl EventBus {
     pub fn new() -> Self {
         let config = BusConfig::default();
         let dispatcher = config.named_dispatcher();
-        Self::owning(Core::new(None, config, dispatcher, None))
+        Self::owning(Core::new(config, dispatcher, None))
     }
 
     /// Begins a bus with other settings.
@@ -54,7 +54,6 @@ impl Default for EventBus {
 #[must_use = "call `.build()`"]
 pub struct BusBuilder {
     config: BusConfig,
-    name: Option<String>,
     dispatcher: Option<Arc<dyn Dispatcher>>,
     on_error: Option<ErrorHook>,
     watch: Watch,
@@ -83,12 +82,6 @@ impl BusBuilder {
         self
     }
 
-    /// Names the bus in metrics, in 1 to 4,096 bytes. The default is `bus`.
-    pub fn name(mut self, name: impl Into<String>) -> Self {
-        self.name = Some(name.into());
-        self
-    }
-
     setters! {
         workers: usize,
         capacity: usize,
@@ -104,6 +97,7 @@ impl BusBuilder {
         max_cascade: usize,
         alert_after: Duration,
         alert_queue_above: usize,
+        name: impl Into<String>,
     }
 
     /// Calls `hook` with each dead letter, on the thread of the handler that failed.
@@ -136,8 +130,7 @@ impl BusBuilder {
             .dispatcher
             .unwrap_or_else(|| self.config.named_dispatcher());
         self.config.check(dispatcher.layout().shape)?;
-        self.name.as_deref().map(Identity::check_name).transpose()?;
-        let bus = EventBus::owning(Core::new(self.name, self.config, dispatcher, self.on_error));
+        let bus = EventBus::owning(Core::new(self.config, dispatcher, self.on_error));
         self.watch.start(bus.core())?;
         Ok(bus)
     }

@@ -2,12 +2,11 @@ use std::num::NonZero;
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::config::{self, ConfigError};
-use crate::delivery::{DeadLetterQueue, Retry};
+use crate::config::{self, ConfigError, MAX_EVENTS, MAX_WAIT};
+use crate::delivery::Retry;
 use crate::dispatch::queue::{Overflow, Settings};
 use crate::dispatch::{Dispatcher, Inline, Layout, PerHandler, Pool, Ring, Shape, Sharded, Wait};
 
-const MAX_EVENTS: usize = 1 << 30;
 const MAX_RING: usize = 1 << 22;
 
 /// A bus's settings, as a flat table that any serde source can fill.
@@ -57,6 +56,8 @@ pub struct BusConfig {
     pub alert_after: Option<Duration>,
     /// The depth above which a queue is long, up to 2^30. Default: half of `capacity`.
     pub alert_queue_above: Option<usize>,
+    /// The `bus` label of its metrics, 1 to 4,096 bytes. Default: `bus`.
+    pub name: String,
 }
 
 /// The dispatchers that config can name.
@@ -103,6 +104,7 @@ impl Default for BusConfig {
             max_cascade: 1_000_000,
             alert_after: None,
             alert_queue_above: None,
+            name: "bus".to_owned(),
         }
     }
 }
@@ -139,27 +141,13 @@ impl BusConfig {
         Layout::check_workers(self.workers)?;
         check_queue(self.capacity, shape)?;
         self.retry().validate()?;
-        config::check(
-            "shutdown_timeout",
-            self.shutdown_timeout,
-            Duration::ZERO,
-            Retry::MAX_WAIT,
-        )?;
-        config::check("dead_event_limit", self.dead_event_limit, 0, MAX_EVENTS)?;
-        config::check(
-            "dead_letter_limit",
-            self.dead_letter_limit,
-            0,
-            DeadLetterQueue::MAX_LIMIT,
-        )?;
-        config::check("headroom", self.headroom, 0, MAX_EVENTS)?;
-        config::check("max_cascade", self.max_cascade, 0, MAX_EVENTS)?;
-        config::check(
-            "alert_queue_above",
-            self.alert_queue_above.unwrap_or(0),
-            0,
-            MAX_EVENTS,
-        )?;
+        config::check_name(&self.name)?;
+        config::check_wait("shutdown_timeout", self.shutdown_timeout)?;
+        config::check_events("dead_event_limit", self.dead_event_limit)?;
+        config::check_events("dead_letter_limit", self.dead_letter_limit)?;
+        config::check_events("headroom", self.headroom)?;
+        config::check_events("max_cascade", self.max_cascade)?;
+        config::check_events("alert_queue_above", self.alert_queue_above.unwrap_or(0))?;
         match self.alert_after {
             Some(after) => check_period("alert_after", after),
             None if self.alert_queue_above.is_some() => Err(ConfigError::new(
@@ -172,7 +160,7 @@ impl BusConfig {
 }
 
 pub(super) fn check_period(key: &str, period: Duration) -> Result<(), ConfigError> {
-    config::check(key, period, Duration::from_millis(1), Retry::MAX_WAIT)
+    config::check(key, period, Duration::from_millis(1), MAX_WAIT)
 }
 
 pub(super) fn check_queue(capacity: usize, shape: Shape) -> Result<(), ConfigError> {
@@ -189,30 +177,13 @@ pub(super) fn check_queue(capacity: usize, shape: Shape) -> Result<(), ConfigErr
 
 #[cfg(feature = "serde")]
 mod reading {
-    use serde::de::MapAccess;
-
     use super::*;
-    use crate::config::{Table, Value};
+    use crate::config::{Table, keys};
 
     impl<'de> serde::Deserialize<'de> for BusConfig {
         fn deserialize<D: serde::Deserializer<'de>>(source: D) -> Result<Self, D::Error> {
             config::deserialize(source)
         }
-    }
-
-    macro_rules! keys {
-        (|$value:ident| $($key:ident = $read:expr;)+) => {
-            const KEYS: &'static [&'static str] = &[$(stringify!($key)),+];
-
-            fn read<'de, M: MapAccess<'de>>(&mut self, key: &'static str, map: &mut M) -> Result<(), M::Error> {
-                Value::read(key, map, |$value| {
-                    $(if key == stringify!($key) {
-                        self.$key = $read;
-                    })+
-                    Ok(())
-                })
-            }
-        };
     }
 
     impl Table for BusConfig {
@@ -241,11 +212,12 @@ mod reading {
             max_backoff = value.duration()?;
             shutdown_timeout = value.duration()?;
             dead_event_limit = value.number(0, MAX_EVENTS)?;
-            dead_letter_limit = value.number(0, DeadLetterQueue::MAX_LIMIT)?;
+            dead_letter_limit = value.number(0, MAX_EVENTS)?;
             headroom = value.number(0, MAX_EVENTS)?;
             max_cascade = value.number(0, MAX_EVENTS)?;
             alert_after = Some(value.duration()?);
             alert_queue_above = Some(value.number(0, MAX_EVENTS)?);
+            name = value.text().to_owned();
         }
 
         fn validate(&self) -> Result<(), ConfigError> {

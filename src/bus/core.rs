@@ -3,7 +3,7 @@ use std::sync::{Arc, OnceLock};
 
 use super::registry::Registry;
 use super::{BusConfig, DeadEventQueue};
-use crate::delivery::{ErrorHook, Hub, Member, WaitError};
+use crate::delivery::{Deputy, ErrorHook, Hub, Member, WaitError};
 use crate::dispatch::queue::{Epoch, Epochs};
 use crate::dispatch::{Crew, Dispatcher};
 use crate::event::{Cause, Parcel};
@@ -22,8 +22,7 @@ pub(crate) struct Core {
     pub(super) crew: Arc<Crew>,
     /// Set when a shutdown misses its deadline, before the backlog is dropped.
     pub(super) halted: OnceLock<WaitError>,
-    /// The deadline that a background shutdown is keeping, if one has begun.
-    pub(super) kept_deadline: Mutex<Option<Option<std::time::Instant>>>,
+    pub(super) deputy: Deputy,
 }
 
 /// A publish from an inline handler, whose own inline handlers wait their turn.
@@ -37,13 +36,11 @@ pub(super) struct Deferred {
 
 impl Core {
     pub(super) fn new(
-        name: Option<String>,
         config: BusConfig,
         dispatcher: Arc<dyn Dispatcher>,
         on_error: Option<ErrorHook>,
     ) -> Arc<Self> {
-        let name = name.unwrap_or_else(|| "bus".into());
-        let hub = Hub::new(name, config.dead_letter_limit, on_error);
+        let hub = Hub::new(config.name.clone(), config.dead_letter_limit, on_error);
         Arc::new(Self {
             epochs: Epochs::new(),
             registry: Registry::new(&hub),
@@ -54,7 +51,7 @@ impl Core {
             cascades: ThreadLocal::new(),
             crew: Arc::default(),
             halted: OnceLock::new(),
-            kept_deadline: Mutex::new(None),
+            deputy: Deputy::default(),
         })
     }
 }

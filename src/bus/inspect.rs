@@ -75,7 +75,7 @@ impl Core {
 
     #[cfg(feature = "metrics")]
     pub(super) fn record_metrics(&self) {
-        self.hub.record_metrics();
+        self.hub.record_metrics(|| self.hub.stats());
         for (listing, info) in self.survey() {
             listing.subscriber.record_metrics(info.stats.queued);
         }

@@ -12,10 +12,10 @@ use tracing::{Level, Span};
 use super::core::Core;
 use super::index;
 use super::inline::Frame;
-use super::registry::{Path, Phase, Plan, Route};
+use super::registry::{Path, Plan, Route};
 use super::{PublishError, PublishErrorKind};
 use crate::delivery::{Count, Local, RedeliverError};
-use crate::dispatch::queue::{Manner, Overflow, Refusal, Reservation, Stall, Target};
+use crate::dispatch::queue::{Manner, Refusal, Reservation, Stall, Target};
 use crate::event::{Cause, DeadEvent, Envelope, Event, Kind, Parcel, View};
 use crate::{unwind, wait};
 
@@ -242,7 +242,7 @@ impl Core {
         let Some(plan) = plan else {
             return Err((cargo, Declined::ByQueue(Refusal::Stale)));
         };
-        if !admits(plan.phase, local) {
+        if !plan.phase.admits(|| local) {
             return Err((cargo, Declined::Finally(PublishErrorKind::Closed)));
         }
         if plan.may_run_inline && self.cascade_is_full(local) {
@@ -341,30 +341,14 @@ impl Core {
                 Declined::Finally(kind) => break kind,
                 Declined::ByQueue(Refusal::Stale) => {}
                 Declined::ByQueue(Refusal::Full(lane)) => {
-                    // Shutdown does not wait for a receiver, so its handlers put off waiting for one.
-                    let lenient = lane.is_pulled() && self.registry.draining.is_open();
-                    let overdrawn = terms.overdrawn.contains(&lane.id);
-                    let waits =
-                        lane.settings.overflow == Overflow::Block && (lenient || !overdrawn);
-                    let Some(manner) = manner.filter(|_| waits) else {
+                    let Some(manner) = manner else {
                         break PublishErrorKind::Full;
                     };
-                    match lane.stall(manner) {
+                    let overdrawn = terms.overdrawn.contains(&lane.id);
+                    match lane.stall(manner, overdrawn, &self.registry.draining) {
                         Stall::Over => {}
-                        Stall::Overdraw if overdrawn => break PublishErrorKind::Full,
+                        Stall::Refused => break PublishErrorKind::Full,
                         Stall::Overdraw => terms.overdrawn.push(lane.id),
-                        // Asked again, as shutdown may have begun since the wait was set up.
-                        Stall::Wait(..)
-                            if !overdrawn
-                                && lane.is_pulled()
-                                && self.registry.draining.is_open() =>
-                        {
-                            terms.overdrawn.push(lane.id);
-                        }
-                        // Shutdown notifies every lane after it opens this latch.
-                        Stall::Wait(..)
-                            if self.registry.draining.is_open()
-                                && !self.hub.local().is_inside() => {}
                         Stall::Wait(room, _edge) => {
                             terms.overdrawn.clear();
                             let late = deadline
@@ -394,7 +378,7 @@ impl Core {
         let member = self
             .registry
             .member(&listing)
-            .filter(|(_, phase)| admits(*phase, local));
+            .filter(|(_, phase)| phase.admits(|| local));
         let members = Arc::from([member.ok_or(RedeliverError::Closed)?.0]);
         let lanes = listing.group.lanes.len();
         let shard = Target::shard(shard_hash(parcel.view().event(), lanes > 1), lanes);
@@ -408,9 +392,4 @@ impl Core {
         self.run_inline(local, parcel, &[&members], None);
         Ok(())
     }
-}
-
-#[inline]
-fn admits(phase: Phase, local: &Local) -> bool {
-    phase == Phase::Open || (phase == Phase::Draining && local.is_inside())
 }

@@ -6,9 +6,7 @@ use std::task::{Context, Waker};
 use std::time::{Duration, Instant};
 
 use super::core::Core;
-use super::registry::Phase;
-use crate::delivery::WaitError;
-use crate::sync::thread;
+use crate::delivery::{Deputy, Phase, WaitError};
 use crate::wait::{self, graph};
 
 impl Core {
@@ -89,12 +87,7 @@ impl Core {
         let deadline = wait::deadline(timeout);
         self.begin_shutdown();
         if let Err(refused) = self.may_wait(blocks) {
-            let mut kept = self.kept_deadline.lock();
-            let is_sooner = kept
-                .is_none_or(|kept| deadline.is_some_and(|new| kept.is_none_or(|kept| new < kept)));
-            if is_sooner {
-                *kept = Some(deadline);
-                drop(kept);
+            if self.deputy.accepts(deadline) {
                 self.wind_down_unattended(deadline, |_| {});
             }
             return Err(refused);
@@ -145,13 +138,11 @@ impl Core {
             return then(self);
         }
         let core = self.clone();
-        let keeper = thread::Builder::new()
-            .name("typebus shutdown".into())
-            .spawn(move || {
-                let _logged = wait::block_on(core.wind_down(deadline, true));
-                then(&core);
-            });
-        if keeper.is_err() {
+        let started = Deputy::start(move || {
+            let _logged = wait::block_on(core.wind_down(deadline, true));
+            then(&core);
+        });
+        if started.is_err() {
             self.halt();
             then(self);
         }

@@ -2,19 +2,18 @@ use std::any::{TypeId, type_name};
 use std::fmt;
 use std::panic::Location;
 use std::sync::{Arc, Weak};
-use std::time::Duration;
 
 use super::config::check_queue;
 use super::core::Core;
 use super::enrol::Own;
 use super::registry::{Listing, Placement};
 use super::{Receiver, SubscribeError};
-use crate::config::ConfigError;
+use crate::config::{self, ConfigError};
 #[cfg(feature = "tokio")]
 use crate::delivery::AsyncHandler;
 use crate::delivery::{
     self, Attempt, Callee, Control, Filter, Handler, HandlerMut, HandlerOnce, Identity, Member,
-    Outcome, RedeliverError, Retry, Subscriber, Subscription,
+    Outcome, RedeliverError, Retry, Subscriber, Subscription, only_async, retry_methods,
 };
 use crate::dispatch::queue::{Overflow, Settings};
 use crate::dispatch::{Dispatcher, Layout, Shape};
@@ -101,23 +100,7 @@ impl<E: Event + ?Sized> SubscriptionBuilder<E> {
         self
     }
 
-    /// Tries for each delivery, the first included. Later events wait, so order holds.
-    pub fn attempts(mut self, attempts: u32) -> Self {
-        self.retry.attempts = attempts;
-        self
-    }
-
-    /// The wait before the second try. It doubles up to `max_backoff`.
-    pub fn backoff(mut self, backoff: Duration) -> Self {
-        self.retry.backoff = backoff;
-        self
-    }
-
-    /// The longest wait between two tries.
-    pub fn max_backoff(mut self, max_backoff: Duration) -> Self {
-        self.retry.max_backoff = max_backoff;
-        self
-    }
+    retry_methods!();
 
     /// Runs this handler on another dispatcher than the bus's.
     ///
@@ -153,13 +136,6 @@ impl<E: Event + ?Sized> SubscriptionBuilder<E> {
             Some(earlier) => Box::new(move |event| earlier(event) && keep(event)),
             None => Box::new(keep),
         });
-        self
-    }
-
-    /// Fails an async handler's attempt, and drops its future, after this long.
-    #[cfg(feature = "tokio")]
-    pub fn timeout(mut self, timeout: Duration) -> Self {
-        self.retry.timeout = Some(timeout);
         self
     }
 
@@ -352,18 +328,10 @@ impl<E: Event + ?Sized> SubscriptionBuilder<E> {
         self.identity
             .name
             .as_deref()
-            .map(Identity::check_name)
-            .transpose()?;
-        for (key, is_set) in [
-            ("timeout", self.retry.timeout.is_some()),
-            ("concurrency", self.concurrency.is_some()),
-        ] {
-            if is_set && form != Form::Async {
-                return Err(ConfigError::new(
-                    key,
-                    "it applies only to `subscribe_async`",
-                ));
-            }
+            .map_or(Ok(()), config::check_name)?;
+        if form != Form::Async {
+            only_async("timeout", self.retry.timeout)?;
+            only_async("concurrency", self.concurrency)?;
         }
         let dispatcher = self.dispatcher.as_ref().unwrap_or(&self.core.dispatcher);
         let mut layout = match (form, &self.dispatcher) {
@@ -373,7 +341,7 @@ impl<E: Event + ?Sized> SubscriptionBuilder<E> {
             (_, Some(own)) => (**own).layout(),
         };
         if let Some(calls) = self.concurrency {
-            crate::config::check("concurrency", calls, 1, Layout::MAX_WORKERS)?;
+            config::check("concurrency", calls, 1, Layout::MAX_WORKERS)?;
             layout.shape = Shape::Sharded(calls);
         }
         check_queue(self.queue.capacity, layout.shape)?;

@@ -125,8 +125,6 @@ struct Letters {
 const ENDED: u64 = 0;
 
 impl DeadLetterQueue {
-    pub(crate) const MAX_LIMIT: usize = 1 << 30;
-
     pub(super) fn new(limit: usize) -> Self {
         Self {
             limit,

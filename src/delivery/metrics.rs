@@ -31,11 +31,7 @@ macro_rules! report {
 }
 
 impl Hub {
-    pub(crate) fn record_metrics(&self) {
-        self.record_metrics_of(|| self.stats());
-    }
-
-    pub(crate) fn record_metrics_of(&self, stats: impl FnOnce() -> super::BusStats) {
+    pub(crate) fn record_metrics(&self, stats: impl FnOnce() -> super::BusStats) {
         let mut recorded = self.recorded.lock();
         let now = stats();
         let then = mem::replace(&mut *recorded, now);

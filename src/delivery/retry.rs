@@ -1,6 +1,6 @@
 use std::time::Duration;
 
-use crate::config::{self, ConfigError};
+use crate::config::{self, ConfigError, MAX_WAIT};
 
 /// How often, and how patiently, one delivery is tried.
 #[derive(Clone, Copy, Debug)]
@@ -14,8 +14,6 @@ pub(crate) struct Retry {
 
 impl Retry {
     pub(crate) const MAX_ATTEMPTS: u32 = 1_000_000;
-    /// The longest wait that any setting may ask for: a year.
-    pub(crate) const MAX_WAIT: Duration = Duration::from_secs(365 * 24 * 3600);
 
     pub(crate) const fn new(attempts: u32) -> Self {
         Self {
@@ -28,15 +26,10 @@ impl Retry {
 
     pub(crate) fn validate(&self) -> Result<(), ConfigError> {
         config::check("attempts", self.attempts, 1, Self::MAX_ATTEMPTS)?;
-        config::check("backoff", self.backoff, Duration::ZERO, Self::MAX_WAIT)?;
-        config::check(
-            "max_backoff",
-            self.max_backoff,
-            Duration::ZERO,
-            Self::MAX_WAIT,
-        )?;
-        let timeout = self.timeout.unwrap_or(Self::MAX_WAIT);
-        config::check("timeout", timeout, Duration::from_nanos(1), Self::MAX_WAIT)
+        config::check_wait("backoff", self.backoff)?;
+        config::check_wait("max_backoff", self.max_backoff)?;
+        let timeout = self.timeout.unwrap_or(MAX_WAIT);
+        config::check("timeout", timeout, Duration::from_nanos(1), MAX_WAIT)
     }
 
     /// The wait after `failures` failed attempts.
@@ -47,6 +40,43 @@ impl Retry {
         doubled.min(self.max_backoff)
     }
 }
+
+/// Refuses a setting that only an async handler can have.
+pub(crate) fn only_async<T>(key: &str, setting: Option<T>) -> Result<(), ConfigError> {
+    let refusal = || ConfigError::new(key, "it applies only to `subscribe_async`");
+    setting.map_or(Ok(()), |_| Err(refusal()))
+}
+
+/// The setters of a builder that has a `retry` field.
+macro_rules! retry_methods {
+    () => {
+        /// Tries for each event, the first included, 1 to 1,000,000. Later events wait, so order holds.
+        pub fn attempts(mut self, attempts: u32) -> Self {
+            self.retry.attempts = attempts;
+            self
+        }
+
+        /// The wait before the second try. It doubles up to [`max_backoff`](Self::max_backoff).
+        pub fn backoff(mut self, backoff: std::time::Duration) -> Self {
+            self.retry.backoff = backoff;
+            self
+        }
+
+        /// The longest wait between two tries, up to a year.
+        pub fn max_backoff(mut self, max_backoff: std::time::Duration) -> Self {
+            self.retry.max_backoff = max_backoff;
+            self
+        }
+
+        /// Fails an async handler's attempt, and drops its future, after this long.
+        #[cfg(feature = "tokio")]
+        pub fn timeout(mut self, timeout: std::time::Duration) -> Self {
+            self.retry.timeout = Some(timeout);
+            self
+        }
+    };
+}
+pub(crate) use retry_methods;
 
 #[cfg(test)]
 mod tests {

@@ -3,7 +3,6 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use super::{Count, DeadLetter, ErrorHook, Hub, Retry, SubscriptionStats, Undelivered};
-use crate::config::{self, ConfigError};
 use crate::event::Cause;
 use crate::sync::next_id;
 use crate::unwind;
@@ -17,12 +16,6 @@ pub(crate) struct Identity {
     /// The event type, or the topic.
     pub(crate) hears: std::borrow::Cow<'static, str>,
     pub(crate) site: &'static Location<'static>,
-}
-
-impl Identity {
-    pub(crate) fn check_name(name: &str) -> Result<(), ConfigError> {
-        config::check("name (its length in bytes)", name.len(), 1, 4096)
-    }
 }
 
 /// One subscription's settings and record. It holds no user code, so anything may keep it.

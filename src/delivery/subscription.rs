@@ -85,8 +85,8 @@ impl Subscription {
         &self.subscriber.name
     }
 
-    /// A copy of this subscriber's dead letters, oldest first. They outlast `shutdown`, but go with
-    /// the last handle of the bus or broker.
+    /// A copy of this subscriber's dead letters, oldest first. They outlast `shutdown`, but on a
+    /// bus they go with its last handle.
     pub fn dead_letters(&self) -> Vec<DeadLetter> {
         self.subscriber.hub.dead_letters.of(self.subscriber.id)
     }

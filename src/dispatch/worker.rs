@@ -203,7 +203,7 @@ impl Seat {
     #[inline]
     pub(crate) fn turn_is_over(&self, now: Option<Stamp>) -> bool {
         let events = self.begun_this_turn();
-        events >= self.allowance().into()
+        events >= self.allowance.load(Ordering::Relaxed).into()
             || (events > 0
                 && now.is_some_and(|now| now.0 != self.turn_began.1.load(Ordering::Relaxed)))
     }
@@ -223,18 +223,9 @@ impl Seat {
         }
     }
 
-    pub(crate) fn allowance(&self) -> u32 {
-        self.allowance.load(Ordering::Relaxed)
-    }
-
     #[inline(always)]
-    pub(crate) fn begun(&self) -> u64 {
+    fn begun(&self) -> u64 {
         self.begun.get()
-    }
-
-    #[inline(always)]
-    pub(crate) fn begin_event(&self) {
-        self.begin_events(1);
     }
 
     #[inline(always)]
@@ -243,8 +234,12 @@ impl Seat {
     }
 
     /// How many more events this turn may begin.
+    #[inline]
     pub(crate) fn allowance_left(&self) -> usize {
-        let events = self.begun_this_turn();
-        u64::from(self.allowance()).saturating_sub(events) as usize
+        if self.has_own_thread() {
+            return usize::MAX;
+        }
+        let allowance = u64::from(self.allowance.load(Ordering::Relaxed));
+        allowance.saturating_sub(self.begun_this_turn()) as usize
     }
 }

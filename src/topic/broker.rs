@@ -164,8 +164,7 @@ impl Broker {
     /// handler stops after its current record, and a group's backlog stays for its next member.
     pub fn shutdown(&self, timeout: Duration) -> Result<()> {
         if self.catalog().would_deadlock() {
-            self.catalog().shut_down_later(timeout, |_| ());
-            return Err(WaitError::WouldDeadlock.into());
+            return Err(self.catalog().delegate_shutdown(timeout));
         }
         wait::block_on(self.shutdown_async(timeout))
     }
@@ -179,8 +178,7 @@ impl Broker {
     /// Once polled it refuses publishes for good. If it is dropped, call it again to finish.
     pub async fn shutdown_async(&self, timeout: Duration) -> Result<()> {
         if self.catalog().traffic.in_handler() {
-            self.catalog().shut_down_later(timeout, |_| ());
-            return Err(WaitError::WouldDeadlock.into());
+            return Err(self.catalog().delegate_shutdown(timeout));
         }
         self.catalog().shutdown(wait::deadline(timeout)).await
     }
@@ -217,7 +215,7 @@ impl Broker {
         use crate::delivery::Control;
 
         let traffic = &self.catalog().traffic;
-        traffic.hub.record_metrics_of(|| self.stats());
+        traffic.hub.record_metrics(|| self.stats());
         for link in traffic.links() {
             link.subscriber.record_metrics(link.queued());
         }
@@ -230,7 +228,7 @@ impl Drop for Owner {
         catalog.leaving.store(true, SeqCst);
         if !catalog.traffic.is_closed() {
             if catalog.would_deadlock() {
-                return catalog.shut_down_later(self.shutdown_timeout, Catalog::release);
+                return catalog.shut_down_unattended(self.shutdown_timeout, Catalog::release);
             }
             catalog.shut_down_and_log(self.shutdown_timeout);
         }

@@ -6,7 +6,6 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use crate::config::{self, ConfigError};
-use crate::delivery::{DeadLetterQueue, Identity, Retry};
 use crate::store::{Fsync, Settings};
 
 /// Where a broker keeps its topics.
@@ -79,7 +78,7 @@ impl Default for BrokerConfig {
 impl BrokerConfig {
     pub(super) fn validate(&self) -> Result<(), ConfigError> {
         let (least, day) = (Duration::from_millis(1), Duration::from_secs(24 * 3600));
-        Identity::check_name(&self.name)?;
+        config::check_name(&self.name)?;
         if let Fsync::Every(period) = self.fsync {
             config::check("fsync", period, least, day)?;
         }
@@ -90,18 +89,8 @@ impl BrokerConfig {
             Settings::MAX_RECORD_BYTES,
         )?;
         config::check("timeout", self.timeout, least, day)?;
-        config::check(
-            "shutdown_timeout",
-            self.shutdown_timeout,
-            Duration::ZERO,
-            Retry::MAX_WAIT,
-        )?;
-        config::check(
-            "dead_letter_limit",
-            self.dead_letter_limit,
-            0,
-            DeadLetterQueue::MAX_LIMIT,
-        )
+        config::check_wait("shutdown_timeout", self.shutdown_timeout)?;
+        config::check_events("dead_letter_limit", self.dead_letter_limit)
     }
 }
 
@@ -127,7 +116,7 @@ mod table {
     use serde::de::{self, Deserialize, Deserializer, MapAccess};
 
     use super::*;
-    use crate::config::{Table, Value};
+    use crate::config::{Table, Value, keys};
 
     impl<'de> Deserialize<'de> for BrokerConfig {
         fn deserialize<D: Deserializer<'de>>(source: D) -> Result<Self, D::Error> {
@@ -137,28 +126,22 @@ mod table {
 
     impl Table for BrokerConfig {
         const NAME: &'static str = "BrokerConfig";
-        const KEYS: &'static [&'static str] = &[
-            "store",
-            "name",
-            "path",
-            "fsync",
-            "bootstrap_servers",
-            "properties",
-            "max_record_bytes",
-            "timeout",
-            "shutdown_timeout",
-            "dead_letter_limit",
-        ];
 
-        fn read<'de, M: MapAccess<'de>>(
-            &mut self,
-            key: &'static str,
-            map: &mut M,
-        ) -> Result<(), M::Error> {
-            match key {
-                "properties" => map.next_value_seed(Properties("", &mut self.properties)),
-                _ => Value::read(key, map, |value| self.set(key, &value)),
-            }
+        keys! { |value|
+            store = value.choice(&[
+                ("memory", StoreKind::Memory),
+                ("disk", StoreKind::Disk),
+                ("kafka", StoreKind::Kafka),
+            ])?;
+            name = value.text().to_owned();
+            path = Some(value.text().into());
+            fsync = fsync(&value)?;
+            bootstrap_servers = Some(value.text().to_owned());
+            max_record_bytes = value.number(1, Settings::MAX_RECORD_BYTES)?;
+            timeout = value.duration()?;
+            shutdown_timeout = value.duration()?;
+            dead_letter_limit = value.number(0, config::MAX_EVENTS)?;
+            @properties = |table| Properties("", table);
         }
 
         fn validate(&self) -> Result<(), ConfigError> {
@@ -166,34 +149,10 @@ mod table {
         }
     }
 
-    impl BrokerConfig {
-        fn set(&mut self, key: &str, value: &Value) -> Result<(), ConfigError> {
-            use StoreKind::{Disk, Kafka, Memory};
-
-            match key {
-                "store" => {
-                    self.store =
-                        value.choice(&[("memory", Memory), ("disk", Disk), ("kafka", Kafka)])?
-                }
-                "name" => self.name = value.text().to_owned(),
-                "path" => self.path = Some(value.text().into()),
-                "fsync" => {
-                    let word = value.choice(&[("always", Fsync::Always), ("never", Fsync::Never)]);
-                    let fsync = word.or_else(|_| value.duration().map(Fsync::Every));
-                    self.fsync = fsync.map_err(|_| {
-                        value.refuse("always, never, or a period such as \"100ms\"")
-                    })?;
-                }
-                "bootstrap_servers" => self.bootstrap_servers = Some(value.text().to_owned()),
-                "max_record_bytes" => {
-                    self.max_record_bytes = value.number(1, Settings::MAX_RECORD_BYTES)?
-                }
-                "timeout" => self.timeout = value.duration()?,
-                "shutdown_timeout" => self.shutdown_timeout = value.duration()?,
-                _ => self.dead_letter_limit = value.number(0, DeadLetterQueue::MAX_LIMIT)?,
-            }
-            Ok(())
-        }
+    fn fsync(value: &Value) -> Result<Fsync, ConfigError> {
+        let word = value.choice(&[("always", Fsync::Always), ("never", Fsync::Never)]);
+        let fsync = word.or_else(|_| value.duration().map(Fsync::Every));
+        fsync.map_err(|_| value.refuse("always, never, or a period such as \"100ms\""))
     }
 
     /// Reads what lies under a dotted name. TOML makes nested tables of `sasl.username = ".."`.
@@ -254,13 +213,10 @@ mod table {
             while let Some(key) = map.next_key::<String>()? {
                 let dot = if self.0.is_empty() { "" } else { "." };
                 let name = format!("{}{dot}{}", self.0, key.trim());
-                config::check(
-                    "properties (the length of a name)",
-                    name.len(),
-                    1,
-                    MAX_PROPERTY_NAME,
-                )
-                .map_err(de::Error::custom)?;
+                if !(1..=MAX_PROPERTY_NAME).contains(&name.len()) {
+                    let problem = format!("a name is 1 to {MAX_PROPERTY_NAME} bytes long");
+                    return Err(de::Error::custom(ConfigError::new("properties", problem)));
+                }
                 map.next_value_seed(Properties(&name, self.1))?;
             }
             Ok(())

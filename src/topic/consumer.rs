@@ -3,7 +3,6 @@
 use std::fmt;
 use std::panic::Location;
 use std::sync::Arc;
-use std::time::Duration;
 
 use super::failure::Failures;
 use super::feed::Feed;
@@ -14,7 +13,11 @@ use super::policy::{Commit, Gap, OnFailure, Policy};
 use super::runner::{Call, Commits, Relay, Runner, Settle};
 use super::traffic::Traffic;
 use super::{Broker, Pattern, Reader, Start, Topic, names};
-use crate::delivery::{Attempt, DeadLetter, Handler, Identity, Retry, Subscriber, Subscription};
+use crate::config;
+use crate::delivery::{
+    Attempt, DeadLetter, Handler, Identity, Retry, Subscriber, Subscription, only_async,
+    retry_methods,
+};
 use crate::dispatch::{Dispatcher, PerHandler, Seat, Worker};
 use crate::event::Event;
 use crate::store::{Record, Result, TopicError};
@@ -52,6 +55,8 @@ impl<E: Event> Pattern<E> {
 }
 
 /// Describes a subscription to a [`Topic`] or a [`Pattern`], or a [`Reader`] of a topic.
+///
+/// By default a record gets 3 attempts with no wait between them, and a backoff grows to 30 s at most.
 #[must_use = "call `subscribe` or `reader`"]
 pub struct Consumer<E, S = Topic<E>> {
     source: S,
@@ -116,30 +121,7 @@ impl<E: Event, S> Consumer<E, S> {
         self
     }
 
-    /// How many times a record is tried, the first included. The default is 3.
-    pub fn attempts(mut self, attempts: u32) -> Self {
-        self.retry.attempts = attempts;
-        self
-    }
-
-    /// The wait before the second try, which then doubles. The default is none.
-    pub fn backoff(mut self, backoff: Duration) -> Self {
-        self.retry.backoff = backoff;
-        self
-    }
-
-    /// The longest wait between tries. The default is 30 seconds.
-    pub fn max_backoff(mut self, max_backoff: Duration) -> Self {
-        self.retry.max_backoff = max_backoff;
-        self
-    }
-
-    /// Fails an attempt of an async handler that takes longer than this.
-    #[cfg(feature = "tokio")]
-    pub fn timeout(mut self, timeout: Duration) -> Self {
-        self.retry.timeout = Some(timeout);
-        self
-    }
+    retry_methods!();
 
     /// What to do after a record's last attempt.
     pub fn on_failure(mut self, on_failure: OnFailure) -> Self {
@@ -179,6 +161,7 @@ impl<E: Event, S> Consumer<E, S> {
     /// name is too long or taken, no thread to be had, or a failure of the store.
     #[track_caller]
     pub fn subscribe(self, handler: impl Handler<Record<E>>) -> Result<Subscription> {
+        only_async("timeout", self.retry.timeout)?;
         self.launch(move |record: &Record<E>| Attempt::call(|| handler(record)))
     }
 
@@ -220,7 +203,7 @@ impl<E: Event, S> Consumer<E, S> {
 
     fn check(&self) -> Result<()> {
         self.group.as_deref().map_or(Ok(()), names::check)?;
-        self.name.as_deref().map_or(Ok(()), Identity::check_name)?;
+        self.name.as_deref().map_or(Ok(()), config::check_name)?;
         self.retry.validate()?;
         self.broker().catalog().traffic.check_open()
     }

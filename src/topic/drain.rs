@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use super::catalog::Catalog;
 use super::link::{Ends, Probe, total_backlog};
-use crate::delivery::{Control, WaitError};
+use crate::delivery::{Control, Deputy, Phase, WaitError};
 use crate::store::{Result, TopicError};
 use crate::sync::atomic::Ordering::SeqCst;
 use crate::sync::{Mutex, thread};
@@ -93,12 +93,12 @@ impl Catalog {
 
     async fn drain_and_close(&self, deadline: Option<Instant>) -> Result<()> {
         let traffic = &self.traffic;
-        traffic.begin_draining();
+        traffic.enter(Phase::Draining);
         let quiet = wait::until(deadline, self.appends_ended()).await;
         let mut ends = None;
         let flushed = self.flush_noting(deadline, &mut ends).await;
 
-        traffic.close();
+        traffic.enter(Phase::Closed);
         let links = traffic.links();
         for link in &links {
             link.subscriber.aborted.open();
@@ -127,16 +127,23 @@ impl Catalog {
         closed.and(flushed).and(ended.map_err(TopicError::from))
     }
 
-    /// For a caller that cannot wait: another thread keeps the deadline, and `then` goes on.
-    pub(super) fn shut_down_later(self: &Arc<Self>, timeout: Duration, then: fn(&Self)) {
-        self.traffic.begin_draining();
+    /// Refuses to wait for a shutdown, which another thread sees through.
+    pub(super) fn delegate_shutdown(self: &Arc<Self>, timeout: Duration) -> TopicError {
+        self.traffic.enter(Phase::Draining);
+        if self.traffic.deputy.accepts(wait::deadline(timeout)) {
+            self.shut_down_unattended(timeout, |_| ());
+        }
+        WaitError::WouldDeadlock.into()
+    }
+
+    pub(super) fn shut_down_unattended(self: &Arc<Self>, timeout: Duration, then: fn(&Self)) {
+        self.traffic.enter(Phase::Draining);
         let catalog = self.clone();
-        let keeper = thread::Builder::new().name("typebus shutdown".into());
-        let work = move || {
+        let started = Deputy::start(move || {
             catalog.shut_down_and_log(timeout);
             then(&catalog);
-        };
-        if keeper.spawn(work).is_err() {
+        });
+        if started.is_err() {
             self.traffic.links().iter().for_each(|link| link.cancel());
         }
     }

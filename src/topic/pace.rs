@@ -14,9 +14,9 @@ const GATHER: Duration = Duration::from_micros(8);
 
 pub(super) struct Pace {
     seat: Arc<Seat>,
-    /// The clock, and the seat's count of events, when this turn began.
-    turn: (Stamp, u64),
-    turn_over: bool,
+    /// When progress was last marked, or the last wait ended.
+    since: Stamp,
+    pause_due: bool,
     small_batch: bool,
 }
 
@@ -24,33 +24,31 @@ impl Pace {
     pub(super) fn new(seat: Arc<Seat>) -> Self {
         Self {
             seat,
-            turn: (Stamp::now(), 0),
-            turn_over: false,
+            since: Stamp::now(),
+            pause_due: false,
             small_batch: false,
         }
     }
 
-    pub(super) fn begin_turn(&mut self) {
-        self.turn = (Stamp::now(), self.seat.begun());
+    pub(super) fn resume(&mut self) {
+        self.since = Stamp::now();
     }
 
-    /// Counts a record, and returns whether the turn is over. A turn lasts a few milliseconds, so
-    /// even a slow handler's progress is marked often.
+    /// Counts a record, and returns whether to pause: when its turn is over, and every few
+    /// milliseconds, so that even a slow handler's progress is marked often.
     #[inline]
     pub(super) fn count_record(&mut self) -> bool {
-        self.seat.begin_event();
-        let (began, before) = self.turn;
-        self.turn_over =
-            self.seat.begun() - before >= u64::from(self.seat.allowance()) || Stamp::now() != began;
-        self.turn_over
+        self.seat.begin_events(1);
+        self.pause_due = self.seat.allowance_left() == 0 || Stamp::now() != self.since;
+        self.pause_due
     }
 
     pub(super) async fn share_thread(&mut self) {
-        if std::mem::take(&mut self.turn_over) {
+        if std::mem::take(&mut self.pause_due) {
             if !self.seat.has_own_thread() {
                 wait::yield_now().await;
             }
-            self.begin_turn();
+            self.resume();
         }
     }
 

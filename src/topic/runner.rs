@@ -226,7 +226,7 @@ impl<E: Event, C: Call<E>> Runner<E, C> {
         poll_fn(|cx| {
             // Whatever woke it may call for a review.
             if std::mem::replace(&mut waited, true) {
-                self.pace.begin_turn();
+                self.pace.resume();
                 return Poll::Ready(Ok(Verdict::Pass));
             }
             if self.poll_feeds(cx)? {

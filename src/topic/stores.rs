@@ -3,7 +3,6 @@
 use std::sync::Arc;
 
 use super::{BrokerConfig, StoreKind};
-use crate::config::ConfigError;
 use crate::store::{ByteStore, Result};
 
 /// `None` is the memory store.
@@ -14,12 +13,11 @@ pub(super) fn open(config: &BrokerConfig) -> Result<Option<Arc<dyn ByteStore>>> 
         StoreKind::Disk => {
             use crate::store::disk::DiskStore;
 
-            let missing = || ConfigError::new("path", "the disk store needs a directory");
+            let missing =
+                || crate::store::TopicError::invalid("path", "the disk store needs a directory");
             let path = config.path.as_deref().ok_or_else(missing)?;
             Ok(Some(Arc::new(DiskStore::open(path, config.fsync)?)))
         }
-        #[cfg(not(feature = "disk"))]
-        StoreKind::Disk => not_built("disk"),
         #[cfg(feature = "kafka")]
         StoreKind::Kafka => {
             use crate::store::kafka::{KafkaOptions, KafkaStore};
@@ -31,14 +29,12 @@ pub(super) fn open(config: &BrokerConfig) -> Result<Option<Arc<dyn ByteStore>>> 
                 max_record_bytes: config.max_record_bytes,
             })?)))
         }
-        #[cfg(not(feature = "kafka"))]
-        StoreKind::Kafka => not_built("kafka"),
+        #[cfg(not(all(feature = "disk", feature = "kafka")))]
+        missing => {
+            let feature = format!("{missing:?}").to_lowercase();
+            let problem =
+                format!("this program was built without it; enable typebus's `{feature}` feature");
+            Err(crate::store::TopicError::invalid("store", problem))
+        }
     }
-}
-
-#[allow(dead_code, reason = "with every feature, every store is built")]
-fn not_built<T>(feature: &str) -> Result<T> {
-    let problem =
-        format!("this program was built without it; enable typebus's `{feature}` feature");
-    Err(ConfigError::new("store", problem).into())
 }

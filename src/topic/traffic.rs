@@ -8,7 +8,7 @@ use super::BrokerConfig;
 use super::entry::Entry;
 use super::link::Link;
 use super::lost_commits::LostCommits;
-use crate::delivery::{Control, Count, Hub};
+use crate::delivery::{Control, Count, Deputy, Hub, Phase};
 use crate::dispatch::Crew;
 use crate::store::{Result, TopicError};
 use crate::sync::Mutex;
@@ -16,16 +16,12 @@ use crate::sync::atomic::Ordering::SeqCst;
 use crate::sync::atomic::{AtomicU8, AtomicU64};
 use crate::wait::Signal;
 
-const OPEN: u8 = 0;
-/// Only handlers may publish.
-const DRAINING: u8 = 1;
-const CLOSED: u8 = 2;
-
 pub(super) struct Traffic {
     pub(super) hub: Arc<Hub>,
     pub(super) crew: Arc<Crew>,
-    state: AtomicU8,
-    /// Notified when `state` changes, and after that when an append ends.
+    pub(super) deputy: Deputy,
+    phase: AtomicU8,
+    /// Notified when `phase` changes, and after that when an append ends.
     pub(super) changed: Signal,
     /// Notified when a feed begins to wait for its bus.
     pub(super) stalled: Arc<Signal>,
@@ -43,7 +39,8 @@ impl Traffic {
         Self {
             hub: Hub::new(config.name.clone(), config.dead_letter_limit, None),
             crew: Arc::default(),
-            state: AtomicU8::new(OPEN),
+            deputy: Deputy::default(),
+            phase: AtomicU8::new(Phase::Open as u8),
             changed: Signal::default(),
             stalled: Arc::default(),
             lost_commits: LostCommits::default(),
@@ -55,30 +52,31 @@ impl Traffic {
     }
 
     #[inline]
+    fn phase(&self) -> Phase {
+        Phase::ALL[usize::from(self.phase.load(SeqCst))]
+    }
+
+    /// Moves shutdown on to `phase`.
+    pub(super) fn enter(&self, phase: Phase) {
+        self.hub.dead_letters.keep_apart();
+        self.phase.fetch_max(phase as u8, SeqCst);
+        self.changed.notify();
+    }
+
+    #[inline]
     pub(super) fn check_open(&self) -> Result<()> {
-        match self.state.load(SeqCst) {
-            OPEN => Ok(()),
-            DRAINING if self.in_handler() => Ok(()),
-            _ => Err(TopicError::Closed),
+        match self.phase().admits(|| self.hub.local()) {
+            true => Ok(()),
+            false => Err(TopicError::Closed),
         }
     }
 
     pub(super) fn is_closed(&self) -> bool {
-        self.state.load(SeqCst) == CLOSED
+        self.phase() == Phase::Closed
     }
 
-    pub(super) fn begin_draining(&self) {
-        self.state.fetch_max(DRAINING, SeqCst);
-        self.changed.notify();
-    }
-
-    pub(super) fn close(&self) {
-        self.state.store(CLOSED, SeqCst);
-        self.changed.notify();
-    }
-
-    /// Lets an append to a store of bytes begin. It counts itself before it looks at the state, and
-    /// shutdown changes the state before it looks at the count, so shutdown misses none that succeeds.
+    /// Lets an append to a store of bytes begin. It counts itself before it looks at the phase, and
+    /// shutdown changes the phase before it looks at the count, so shutdown misses none that succeeds.
     pub(super) fn admit<'a>(&'a self, topic: &'a Entry) -> Result<Admitted<'a>> {
         topic.publishing.under_way.fetch_add(1, SeqCst);
         let admitted = Admitted {
@@ -118,7 +116,7 @@ impl Traffic {
         }
     }
 
-    /// The state is checked under the lock, so shutdown sees every subscription that is added.
+    /// The phase is checked under the lock, so shutdown sees every subscription that is added.
     pub(super) fn add(&self, link: &Arc<Link>) -> Result<()> {
         let mut links = self.links.lock();
         self.check_open()?;
@@ -149,7 +147,7 @@ impl Drop for Admitted<'_> {
     #[inline]
     fn drop(&mut self) {
         self.topic.publishing.under_way.fetch_sub(1, SeqCst);
-        if self.traffic.state.load(SeqCst) != OPEN {
+        if self.traffic.phase() != Phase::Open {
             self.traffic.changed.notify();
         }
     }

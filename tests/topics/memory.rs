@@ -4,9 +4,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use typebus::dispatch::Pool;
-use typebus::{Broker, Event, Position, Reader, Record, Start, Topic};
+use typebus::{Broker, Event, Position, Reader, Record, Start, Topic, TopicError};
 
-use crate::suite::{earliest, take};
+use crate::suite::{assert_fails, earliest, take};
 use crate::support::{LONG, Seen, eventually, within_deadline};
 
 /// Neither `Clone`, `Debug` nor serde. The count of its `Arc` shows how many are alive.
@@ -143,4 +143,42 @@ fn a_handler_may_drop_the_last_handle() {
         assert_eq!(seen.wait_for(3), [0, 1, 2]);
         sub.unwrap().join(LONG).unwrap();
     });
+}
+
+#[test]
+fn shutdown_evicts_no_dead_letter() {
+    within_deadline(|| {
+        let broker = Broker::from_config(toml::from_str("dead_letter_limit = 2").unwrap()).unwrap();
+        let ticks = broker.topic::<Tick>("ticks").create().unwrap();
+        let fail = |_: &Record<Tick>| anyhow::bail!("no");
+        let subscriptions = [(); 3].map(|()| ticks.subscribe(fail).unwrap());
+        ticks.publish_batch(&mut vec![Tick, Tick]).unwrap();
+        broker.shutdown(LONG).unwrap();
+        assert_eq!(subscriptions.map(|each| each.dead_letters().len()), [2; 3]);
+    });
+}
+
+#[test]
+#[cfg(target_os = "linux")]
+fn a_handler_that_asks_for_shutdown_again_and_again_starts_one_thread() {
+    within_deadline(|| {
+        let (broker, threads) = (Broker::in_memory(), Seen::new());
+        let ticks = broker.topic::<Tick>("ticks").create().unwrap();
+        let (own, counted) = (broker.clone(), threads.clone());
+        let _asking = ticks.subscribe(move |_| {
+            (0..2000).for_each(|_| _ = own.shutdown(LONG));
+            counted.push(std::fs::read_dir("/proc/self/task").unwrap().count());
+        });
+        ticks.publish(Tick).unwrap();
+        // The other tests' threads are counted too.
+        assert!(threads.wait_for(1)[0] < 2000);
+        broker.shutdown(LONG).unwrap();
+    });
+}
+
+#[test]
+fn a_timeout_is_refused_for_a_handler_that_it_could_not_cut_short() {
+    let ticks = Broker::in_memory().topic::<Tick>("ticks").create().unwrap();
+    let refused = ticks.consumer().timeout(LONG).subscribe(|_| {});
+    assert_fails!(refused, TopicError::Config(error) if error.key() == "timeout");
 }

@@ -19,21 +19,13 @@ use group::{GroupKey, Rank};
 pub(super) use plan::{Path, Plan, Route};
 
 use super::index::TypeIndex;
-use crate::delivery::{Hub, Local, Member};
+use crate::delivery::{Hub, Local, Member, Phase};
 use crate::dispatch::Seat;
 use crate::dispatch::queue::Epochs;
 use crate::event::Kind;
 use crate::lease::{Leased, Threads};
 use crate::sync::{Mutex, MutexGuard};
 use crate::wait::{Hold, Latch};
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Phase {
-    Open,
-    /// Only handlers may publish.
-    Draining,
-    Closed,
-}
 
 pub(super) struct Registry {
     routes: DashMap<TypeId, Arc<Route>>,

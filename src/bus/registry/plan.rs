@@ -5,8 +5,8 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
-use super::{Phase, Roll};
-use crate::delivery::{Local, Member};
+use super::Roll;
+use crate::delivery::{Local, Member, Phase};
 use crate::dispatch::queue::Target;
 use crate::event::{DeadEvent, Event, Kind};
 use crate::lease::Leased;

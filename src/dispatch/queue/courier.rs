@@ -105,7 +105,7 @@ impl Courier {
                 if shares_thread && seat.turn_is_over(now) {
                     break Pause::TurnOver;
                 }
-                seat.begin_event();
+                seat.begin_events(1);
             }
             let (view, roster) = (parcel.view(), batch.roster(at));
             let members = roster.map_or(self.hand.member.as_slice(), |roster| &roster.members);
@@ -131,12 +131,7 @@ impl Courier {
 
             // In a burst, the events up to the next reading of the clock go in one call.
             if let (Some(_), [member]) = (now, members) {
-                let allowed = if shares_thread {
-                    seat.allowance_left()
-                } else {
-                    usize::MAX
-                };
-                let parcels = batch.run(at, seat.activity.unclocked().min(allowed));
+                let parcels = batch.run(at, seat.activity.unclocked().min(seat.allowance_left()));
                 let run = Run {
                     activity: &seat.activity,
                     finished,
@@ -146,7 +141,7 @@ impl Courier {
                 seat.begin_events(done);
                 at += done;
                 if !matches!(other, Attempt::Done) {
-                    seat.begin_event();
+                    seat.begin_events(1);
                     break Pause::Detour(Some(other));
                 }
             }

@@ -2,11 +2,11 @@
 
 use std::sync::Arc;
 
-use super::Lane;
 use super::lane::{Audience, Drive};
+use super::{Lane, Overflow};
 use crate::sync::{patience, thread};
 use crate::wait::graph::{self, Actors, Waiting};
-use crate::wait::{Listener, Signal};
+use crate::wait::{Latch, Listener, Signal};
 
 /// How a publisher would wait.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -17,8 +17,10 @@ pub(crate) enum Manner {
 }
 
 pub(crate) enum Stall {
-    /// There is room now.
+    /// It is worth offering the event again now.
     Over,
+    /// The policy rules out waiting, or the headroom is used up too.
+    Refused,
     /// Waiting could deadlock, so the lane's headroom may be used.
     Overdraw,
     /// Wait for the listener, and keep the edge until then.
@@ -26,11 +28,23 @@ pub(crate) enum Stall {
 }
 
 impl Lane {
-    pub(crate) fn is_pulled(&self) -> bool {
-        matches!(self.drive, Drive::Receiver(_))
+    /// `overdrawn` says that the headroom is full too. `draining` opens when shutdown begins.
+    pub(crate) fn stall(&self, manner: Manner, overdrawn: bool, draining: &Latch) -> Stall {
+        // Shutdown does not wait for a receiver, so its handlers put off waiting for one.
+        let puts_off = || matches!(self.drive, Drive::Receiver(_)) && draining.is_open();
+        if self.settings.overflow != Overflow::Block || (overdrawn && !puts_off()) {
+            return Stall::Refused;
+        }
+        // Shutdown opens the latch and then notifies every lane, so it is read once the wait is set up.
+        match self.prepare_to_wait(manner) {
+            Stall::Overdraw if overdrawn => Stall::Refused,
+            Stall::Wait(..) if !overdrawn && puts_off() => Stall::Overdraw,
+            Stall::Wait(..) if draining.is_open() && !self.hub.local().is_inside() => Stall::Over,
+            stall => stall,
+        }
     }
 
-    pub(crate) fn stall(&self, manner: Manner) -> Stall {
+    fn prepare_to_wait(&self, manner: Manner) -> Stall {
         let blocks = manner != Manner::Async;
         if blocks
             && matches!(&self.drive, Drive::Workers(dispatcher, _) if dispatcher.needs_current_thread())
