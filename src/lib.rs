@@ -34,6 +34,8 @@
 //! `serde` (default) reads configs and has the codecs. `tokio` adds async handlers, `metrics` the
 //! `metrics` facade, and `disk` and `kafka` those stores.
 
+#![cfg_attr(docsrs, feature(doc_cfg))]
+
 mod bridge;
 mod bus;
 mod config;
