@@ -4,7 +4,7 @@
 use std::sync::mpsc;
 use std::time::Duration;
 
-use typebus::dispatch::{Ring, Wait};
+use typebus::dispatch::{Ring, WaitStrategy};
 use typebus::{Event, EventBus, Overflow};
 
 const QUOTES: u64 = 1_000_000;
@@ -16,9 +16,9 @@ struct Quote {
 impl Event for Quote {}
 
 fn main() -> anyhow::Result<()> {
-    // `Wait::Spin` is quicker still, given a spare core for each subscriber.
+    // `WaitStrategy::Spin` is quicker still, given a spare core for each subscriber.
     let bus = EventBus::builder()
-        .dispatcher(Ring::new(Wait::Park))
+        .dispatcher(Ring::new(WaitStrategy::Park))
         .capacity(4096)
         .build()?;
 

@@ -39,7 +39,7 @@ impl<E: Event + Clone> Topic<E> {
     /// It is a subscription of the bus, with the bus's dispatcher and retries, so an event that the
     /// topic refuses is a dead letter there. Each record gets a `bridge.bus` header.
     ///
-    /// Under [`WhenFull::Wait`](crate::WhenFull::Wait) it waits for room, except while this topic's
+    /// Under [`WhenFull::Block`](crate::WhenFull::Block) it waits for room, except while this topic's
     /// feed is waiting for `bus`. Then it may pass the cap by up to 1,000,000 records.
     ///
     /// # Errors

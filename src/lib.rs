@@ -20,6 +20,19 @@
 //! | a slow subscriber | fills its bounded queue, then the [`Overflow`] policy acts | only lags |
 //! | swapped in config | the [dispatcher](dispatch) | the store: memory, disk, Kafka |
 //!
+//! ```
+//! use std::time::Duration;
+//! use typebus::{Broker, Start};
+//!
+//! let broker = Broker::in_memory();
+//! let chat = broker.topic::<String>("chat").create()?;
+//! chat.publish("said before anyone listened".to_owned())?;
+//! let late = chat.consumer().group("archive").start(Start::Earliest);
+//! let _sub = late.subscribe(|line| println!("{}", line.event()))?;
+//! broker.shutdown(Duration::from_secs(10))?;
+//! # Ok::<(), anyhow::Error>(())
+//! ```
+//!
 //! # Before you start
 //!
 //! - A [`Subscription`] ends when it is dropped. Keep it, or `detach` it.
@@ -33,10 +46,12 @@
 //!
 //! `serde` (default) reads configs and has the codecs. `tokio` adds async handlers, `metrics` the
 //! `metrics` facade, and `disk` and `kafka` those stores.
+//!
+//! The API names types of anyhow 1, serde 1, tokio 1 and futures-core 0.3, and reports to tracing 0.1
+//! and metrics 0.25.
 
 #![cfg_attr(docsrs, feature(doc_cfg))]
 
-mod bridge;
 mod bus;
 mod config;
 mod delivery;
@@ -45,12 +60,21 @@ mod event;
 mod lease;
 #[cfg(all(test, shuttle))]
 mod models;
-#[cfg_attr(not(feature = "disk"), allow(dead_code, unused_imports))]
+#[cfg_attr(
+    not(feature = "disk"),
+    allow(dead_code, unused_imports, reason = "the disk store uses the rest")
+)]
 mod store;
 mod sync;
 mod topic;
 mod unwind;
 mod wait;
+
+// Last, so that rustdoc lists its methods after those of the types that it extends.
+mod bridge;
+
+/// The error type of handlers and codecs.
+pub use anyhow;
 
 pub use bus::{
     Alert, AlertKind, BusBuilder, BusConfig, DeadEventQueue, DispatcherKind, EventBus,
@@ -73,8 +97,8 @@ pub use store::disk::{
 };
 pub use store::{Fsync, Headers, Position, Record, TopicError, WhenFull};
 pub use topic::{
-    AppendError, Broker, BrokerConfig, Codec, Commit, Consumer, Gap, Lag, Message, OnFailure,
-    Origin, Pattern, Reader, Start, StoreKind, Topic, TopicBuilder,
+    Broker, BrokerConfig, Codec, Commit, Consumer, Gap, Lag, Message, OnFailure, Origin, Pattern,
+    Reader, Start, StoreKind, Topic, TopicBuilder, TopicPublishError,
 };
 
 /// Compiles and runs the manual's examples.

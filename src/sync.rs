@@ -46,10 +46,16 @@ impl<T> Mutex<T> {
 }
 
 #[derive(Debug, Default)]
-#[cfg_attr(not(all(feature = "disk", feature = "kafka")), allow(dead_code))]
+#[cfg_attr(
+    not(all(feature = "disk", feature = "kafka")),
+    allow(dead_code, reason = "for those stores")
+)]
 pub(crate) struct Condvar(imp::Condvar);
 
-#[cfg_attr(not(all(feature = "disk", feature = "kafka")), allow(dead_code))]
+#[cfg_attr(
+    not(all(feature = "disk", feature = "kafka")),
+    allow(dead_code, reason = "for those stores")
+)]
 impl Condvar {
     /// Waits for a notification, or until `deadline` if there is one. May wake for no reason.
     pub(crate) fn wait<'a, T>(

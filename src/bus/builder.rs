@@ -8,7 +8,7 @@ use super::{BusConfig, EventBus};
 use crate::config::ConfigError;
 use crate::delivery::{DeadLetter, ErrorHook};
 use crate::dispatch::queue::Overflow;
-use crate::dispatch::{Dispatcher, Wait};
+use crate::dispatch::{Dispatcher, WaitStrategy};
 
 impl EventBus {
     /// A bus that runs handlers on the publisher's thread, and starts none of its own.
@@ -86,7 +86,7 @@ impl BusBuilder {
         workers: usize,
         capacity: usize,
         overflow: Overflow,
-        wait: Wait,
+        wait: WaitStrategy,
         attempts: u32,
         backoff: Duration,
         max_backoff: Duration,

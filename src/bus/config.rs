@@ -5,7 +5,9 @@ use std::time::Duration;
 use crate::config::{self, ConfigError, MAX_EVENTS, MAX_WAIT};
 use crate::delivery::Retry;
 use crate::dispatch::queue::{Overflow, Settings};
-use crate::dispatch::{Dispatcher, Inline, Layout, PerHandler, Pool, Ring, Shape, Sharded, Wait};
+use crate::dispatch::{
+    Dispatcher, Inline, Layout, PerHandler, Pool, Ring, Shape, Sharded, WaitStrategy,
+};
 
 const MAX_RING: usize = 1 << 22;
 
@@ -23,7 +25,7 @@ const MAX_RING: usize = 1 << 22;
 ///
 /// Every key is optional, and an unknown one is refused. Case, spaces, `-` and `_` do not matter in
 /// keys and words, and numbers may be quoted. A duration needs its unit, and is at most a year.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct BusConfig {
     /// Where handlers run. Default: `sync`.
@@ -35,7 +37,7 @@ pub struct BusConfig {
     /// What a publish does about a full queue. Default: `block`.
     pub overflow: Overflow,
     /// What a ring's subscribers do while there is nothing to read. Default: `park`.
-    pub wait: Wait,
+    pub wait: WaitStrategy,
     /// Tries for each delivery, the first included, 1 to 1,000,000. Default: 1.
     pub attempts: u32,
     /// The wait before the second try. It doubles up to `max_backoff`. Default: none.
@@ -93,7 +95,7 @@ impl Default for BusConfig {
             workers: CORES.min(Layout::MAX_WORKERS),
             capacity: 1024,
             overflow: Overflow::Block,
-            wait: Wait::Park,
+            wait: WaitStrategy::Park,
             attempts,
             backoff,
             max_backoff,
@@ -206,7 +208,7 @@ mod reading {
                 ("drop_oldest", Overflow::DropOldest),
                 ("caller_runs", Overflow::CallerRuns),
             ])?;
-            wait = value.choice(&[("park", Wait::Park), ("yield", Wait::Yield), ("spin", Wait::Spin)])?;
+            wait = value.choice(&[("park", WaitStrategy::Park), ("yield", WaitStrategy::Yield), ("spin", WaitStrategy::Spin)])?;
             attempts = value.number(1, Retry::MAX_ATTEMPTS)?;
             backoff = value.duration()?;
             max_backoff = value.duration()?;

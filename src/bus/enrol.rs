@@ -7,7 +7,7 @@ use super::core::Core;
 use super::registry::{Listing, Placement};
 use crate::delivery::{Control, Member};
 use crate::dispatch::queue::Courier;
-use crate::dispatch::{Shape, Wait, Worker};
+use crate::dispatch::{Shape, WaitStrategy, Worker};
 use crate::wait::graph::Actors;
 
 impl Core {
@@ -32,7 +32,7 @@ impl Core {
         let wait = if let Shape::Ring(wait) = placement.layout.shape {
             wait
         } else {
-            Wait::Park
+            WaitStrategy::Park
         };
         // All are made before any starts, so that a failure drops the rest, which clears up after them.
         let workers: Vec<_> = (listing.cursors().enumerate())
@@ -54,7 +54,7 @@ impl Core {
             .try_for_each(|worker| dispatcher.start(worker));
         started
             .inspect_err(|_| own.cancel())
-            .map_err(SubscribeError::Start)?;
+            .map_err(SubscribeError::Spawn)?;
         Ok(listing)
     }
 }

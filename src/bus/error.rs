@@ -74,10 +74,8 @@ pub enum SubscribeError {
     Closed,
     /// The dispatcher could not start a worker.
     #[error("cannot subscribe: the dispatcher could not start a worker: {0}")]
-    Start(io::Error),
+    Spawn(io::Error),
     /// An async handler has no runtime to run on.
-    #[error(
-        "an async handler needs a tokio runtime: subscribe from inside one, or name one with `.dispatcher(Tokio::new(handle))`"
-    )]
+    #[error("{}", crate::delivery::NO_RUNTIME)]
     NoRuntime,
 }

@@ -44,6 +44,18 @@ pub struct EventBus {
 /// A handle that publishes and subscribes, but does not keep the bus running.
 ///
 /// Once the bus has shut down, a publish fails as `Closed`.
+///
+/// ```
+/// use typebus::EventBus;
+///
+/// let bus = EventBus::new();
+/// let weak = bus.downgrade();
+/// let _to_bytes = bus.subscribe::<String>(move |text| Ok(weak.publish(text.clone().into_bytes())?));
+/// let bytes = bus.receiver::<Vec<u8>>();
+/// bus.publish("hi".to_owned())?;
+/// assert_eq!(*bytes.try_recv()?, b"hi");
+/// # anyhow::Ok(())
+/// ```
 #[derive(Clone)]
 pub struct WeakBus {
     core: Arc<Core>,
@@ -81,6 +93,9 @@ macro_rules! publish_and_subscribe {
 
         /// As [`subscribe`](Self::subscribe), for a closure that changes its own state. It is never
         /// called twice at once, on any dispatcher.
+        ///
+        /// # Panics
+        /// As `subscribe`.
         #[track_caller]
         pub fn subscribe_mut<E: Event + ?Sized>(
             &self,
@@ -90,6 +105,9 @@ macro_rules! publish_and_subscribe {
         }
 
         /// As [`subscribe`](Self::subscribe), for one event and one attempt.
+        ///
+        /// # Panics
+        /// As `subscribe`.
         #[track_caller]
         pub fn subscribe_once<E: Event + ?Sized>(
             &self,
@@ -103,6 +121,9 @@ macro_rules! publish_and_subscribe {
         /// first event after the owner has gone is skipped, and cancels the subscription.
         ///
         /// Name the event in the closure: `bus.subscribe_weak(&cache, |cache, e: &Changed| ..)`.
+        ///
+        /// # Panics
+        /// As `subscribe`.
         #[track_caller]
         pub fn subscribe_weak<E: Event + ?Sized, T: Send + Sync + ?Sized + 'static, O: Outcome>(
             &self,
@@ -206,6 +227,7 @@ macro_rules! publish_and_subscribe {
         }
 
         /// A handle that publishes `E` and does not own the bus.
+        #[must_use]
         pub fn publisher<E: Event>(&self) -> Publisher<E> {
             Publisher::new(&self.core)
         }
@@ -240,6 +262,7 @@ impl EventBus {
     }
 
     /// A handle that does not own the bus.
+    #[must_use]
     pub fn downgrade(&self) -> WeakBus {
         WeakBus {
             core: self.core.clone(),
@@ -262,6 +285,9 @@ impl EventBus {
     ///
     /// # Errors
     /// [`WaitError::Timeout`], or [`WaitError::WouldDeadlock`] from this bus's handlers.
+    ///
+    /// # Cancel safety
+    /// Dropping the future only stops the wait.
     pub async fn flush_async(&self, timeout: Duration) -> Result<(), WaitError> {
         self.core.flush(timeout, false).await
     }

@@ -13,6 +13,16 @@ use crate::event::Event;
 /// Publishes one event type, with its route looked up once. It does not own the bus.
 ///
 /// It follows later subscriptions and cancellations, and is what a handler captures to publish.
+///
+/// ```
+/// use typebus::EventBus;
+///
+/// let bus = EventBus::new();
+/// let (lines, heard) = (bus.publisher::<String>(), bus.receiver::<String>());
+/// std::thread::spawn(move || lines.publish("from a thread".to_owned()));
+/// assert_eq!(*heard.recv()?, "from a thread");
+/// # anyhow::Ok(())
+/// ```
 pub struct Publisher<E> {
     core: Arc<Core>,
     route: Arc<Route>,

@@ -6,6 +6,8 @@ use std::sync::mpsc::{RecvError, RecvTimeoutError, TryRecvError};
 use std::task::{Context, Poll, Waker, ready};
 use std::time::Duration;
 
+use futures_core::Stream;
+
 use super::registry::Listing;
 use crate::delivery::{self, Attempt, Count, Member, Subscription, SubscriptionStats};
 use crate::dispatch::queue::{Drive, Pulled};
@@ -114,6 +116,12 @@ impl<E: Event + ?Sized> Receiver<E> {
         std::iter::from_fn(|| self.try_recv().ok())
     }
 
+    /// Only the `Stream`. A receiver is an `Iterator` too, which makes `next`, `map` and the like
+    /// ambiguous wherever a `StreamExt` is in scope.
+    pub fn into_stream(self) -> impl Stream<Item = Arc<E>> + Send + Sync + Unpin {
+        self
+    }
+
     /// Gets no later event. The receiver ends once what was published before has been read.
     pub fn cancel(&self) {
         self.subscription.cancel();
@@ -177,7 +185,7 @@ impl<E: Event + ?Sized> Iterator for Receiver<E> {
     }
 }
 
-impl<E: Event + ?Sized> futures_core::Stream for Receiver<E> {
+impl<E: Event + ?Sized> Stream for Receiver<E> {
     type Item = Arc<E>;
 
     fn poll_next(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Arc<E>>> {

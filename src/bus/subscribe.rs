@@ -104,7 +104,7 @@ impl<E: Event + ?Sized> SubscriptionBuilder<E> {
 
     /// Runs this handler on another dispatcher than the bus's.
     ///
-    /// Subscriptions that are given clones of one dispatcher, or of one `Arc`, share its queues.
+    /// Subscriptions that are given clones of one built-in dispatcher, or of one `Arc`, share its queues.
     pub fn dispatcher(mut self, dispatcher: impl Dispatcher) -> Self {
         self.dispatcher = Some(Arc::new(dispatcher));
         self
@@ -335,7 +335,7 @@ impl<E: Event + ?Sized> SubscriptionBuilder<E> {
         }
         let dispatcher = self.dispatcher.as_ref().unwrap_or(&self.core.dispatcher);
         let mut layout = match (form, &self.dispatcher) {
-            (Form::Receiver, _) => Layout::per_subscription(),
+            (Form::Receiver, _) => Layout::per_handler(),
             // Asked through its `Arc`, the bus's dispatcher is known again by its address.
             (_, None) => dispatcher.layout(),
             (_, Some(own)) => (**own).layout(),

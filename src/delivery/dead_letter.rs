@@ -12,6 +12,18 @@ pub(crate) trait Undelivered: std::any::Any + Send + Sync {
 }
 
 /// An event that one subscriber failed to handle, in every attempt. Clones are cheap.
+///
+/// ```
+/// use typebus::EventBus;
+///
+/// let bus = EventBus::new();
+/// let _mail = bus.on::<String>().name("mail").subscribe(|_| anyhow::bail!("no server"))?;
+/// bus.publish("hello".to_owned())?;
+/// for letter in bus.dead_letters().drain() {
+///     assert_eq!((letter.subscriber(), &*letter.error().to_string()), ("mail", "no server"));
+/// }
+/// # anyhow::Ok(())
+/// ```
 #[derive(Clone)]
 pub struct DeadLetter(Arc<Letter<dyn Undelivered>>);
 

@@ -1,5 +1,8 @@
 use std::sync::Arc;
 
+pub(crate) const NO_RUNTIME: &str = "an async handler needs a tokio runtime: subscribe from inside \
+    one, or name one with `.dispatcher(Tokio::new(handle))`";
+
 /// What a handler returns: `()` or `anyhow::Result<()>`.
 ///
 /// The trait is sealed: with one kind of `Result`, `?` in a closure needs no annotation.

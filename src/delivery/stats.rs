@@ -3,6 +3,7 @@
 /// A delivery is one event for one subscriber. Whenever the bus is idle,
 /// `accepted = delivered + failed + dropped + skipped + queued`, exactly.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize))]
 #[non_exhaustive]
 pub struct BusStats {
     /// Publishes that returned `Ok`.
@@ -27,6 +28,7 @@ pub struct BusStats {
 
 /// What has happened to one subscription's deliveries. The fields are those of [`BusStats`].
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize))]
 #[non_exhaustive]
 pub struct SubscriptionStats {
     /// Events in its queue, the one being handled included.

@@ -22,6 +22,17 @@ pub(crate) trait Control: Send + Sync + 'static {
 }
 
 /// A handler's place on a bus or a topic. Dropping it cancels the subscription.
+///
+/// ```
+/// use typebus::EventBus;
+///
+/// let bus = EventBus::new();
+/// let for_now = bus.subscribe::<String>(|text| println!("{text}"));
+/// bus.subscribe::<String>(|text| eprintln!("{text}")).detach(); // lasts as long as the bus
+/// drop(for_now);
+/// assert_eq!(bus.subscribers().len(), 1);
+/// # anyhow::Ok(())
+/// ```
 #[must_use = "dropping a Subscription cancels it: keep it in a variable, or call `.detach()`"]
 pub struct Subscription {
     subscriber: Arc<Subscriber>,

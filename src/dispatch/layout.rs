@@ -13,9 +13,9 @@ pub struct Layout {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Shape {
     Inline,
-    PerSubscription,
+    PerHandler,
     Sharded(usize),
-    Ring(Wait),
+    Ring(WaitStrategy),
 }
 
 /// What makes two dispatcher values the same dispatcher.
@@ -44,8 +44,8 @@ impl Layout {
     }
 
     /// One worker for each subscription.
-    pub fn per_subscription() -> Self {
-        Self::of(Shape::PerSubscription)
+    pub fn per_handler() -> Self {
+        Self::of(Shape::PerHandler)
     }
 
     /// `shards` workers (1 to 4,096) for all subscriptions. An event's key chooses one.
@@ -56,7 +56,7 @@ impl Layout {
     /// One worker for each subscription, behind a preallocated ring that takes events without a lock.
     ///
     /// `wait` applies to workers that have a thread of their own.
-    pub fn ring(wait: Wait) -> Self {
+    pub fn ring(wait: WaitStrategy) -> Self {
         Self::of(Shape::Ring(wait))
     }
 
@@ -82,7 +82,7 @@ impl Layout {
 /// What a ring's subscriber does while there is nothing to read.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
-pub enum Wait {
+pub enum WaitStrategy {
     /// Sleeps, after looking for a few microseconds. An idle bus uses no CPU.
     #[default]
     Park,

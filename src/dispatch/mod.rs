@@ -29,7 +29,7 @@ use std::sync::Arc;
 #[cfg(feature = "tokio")]
 pub use self::tokio::Tokio;
 pub(crate) use crew::Crew;
-pub use layout::{Layout, Wait};
+pub use layout::{Layout, WaitStrategy};
 pub(crate) use layout::{Shape, Sharing};
 pub use manual::Manual;
 pub use pool::Pool;
@@ -65,7 +65,7 @@ pub use worker::{Turn, Worker};
 pub trait Dispatcher: Send + Sync + 'static {
     /// How events are queued. The answer must not change.
     fn layout(&self) -> Layout {
-        Layout::per_subscription()
+        Layout::per_handler()
     }
 
     /// Sets one worker going, with [`Worker::spawn`] or [`Worker::on_ready`].

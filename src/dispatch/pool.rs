@@ -79,7 +79,7 @@ impl Dispatcher for Pool {
             // A layout that the bus refuses for the same reason, when it is built.
             return Layout::sharded(self.0.size);
         }
-        Layout::per_subscription().or_shared(Sharing::of(&self.0))
+        Layout::per_handler().or_shared(Sharing::of(&self.0))
     }
 
     fn start(&self, worker: Worker) -> io::Result<()> {

@@ -3,7 +3,7 @@
 use std::io;
 use std::sync::Arc;
 
-use super::{Dispatcher, Layout, Sharing, Wait, Worker};
+use super::{Dispatcher, Layout, Sharing, WaitStrategy, Worker};
 use crate::sync::thread;
 
 macro_rules! on_own_threads {
@@ -36,7 +36,7 @@ on_own_threads!(Inline, "sync", |_| Layout::inline());
 #[derive(Clone, Copy, Debug, Default)]
 pub struct PerHandler;
 
-on_own_threads!(PerHandler, "per_handler", |_| Layout::per_subscription()
+on_own_threads!(PerHandler, "per_handler", |_| Layout::per_handler()
     .or_shared(Sharing::OwnThreads));
 
 /// A fixed number of threads, of which an event's key chooses one.
@@ -59,12 +59,12 @@ on_own_threads!(Sharded, "sharded", |this| Layout::sharded(*this.0)
 /// Each subscription has a thread, and reads its event type's preallocated ring.
 ///
 /// Publishing takes no lock while the ring is the event's only queue and its readers are awake.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Ring(Wait);
+#[derive(Clone, Debug, Default)]
+pub struct Ring(WaitStrategy);
 
 impl Ring {
     /// A ring whose subscribers `wait` in this way.
-    pub fn new(wait: Wait) -> Self {
+    pub fn new(wait: WaitStrategy) -> Self {
         Self(wait)
     }
 }

@@ -10,6 +10,16 @@ use super::{Dispatcher, Layout, Sharing, Worker};
 ///
 /// The bus never blocks a thread that the runtime needs: there `publish` takes a full queue's
 /// headroom, and `flush` is refused. Use `publish_async` and `flush_async`, or `spawn_blocking`.
+///
+/// ```
+/// use typebus::{EventBus, dispatch::Tokio};
+///
+/// let runtime = tokio::runtime::Runtime::new()?;
+/// let bus = EventBus::builder().dispatcher(Tokio::new(runtime.handle().clone())).build()?;
+/// let _sub = bus.subscribe_async::<String>(|text| async move { println!("{text}") });
+/// runtime.block_on(bus.publish_async("hello".to_owned()))?;
+/// # anyhow::Ok(())
+/// ```
 #[derive(Clone, Debug)]
 pub struct Tokio {
     runtime: Handle,
@@ -21,7 +31,7 @@ impl Tokio {
     pub fn new(runtime: Handle) -> Self {
         Self {
             runtime,
-            layout: Layout::per_subscription(),
+            layout: Layout::per_handler(),
         }
     }
 

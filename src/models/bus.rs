@@ -1,10 +1,12 @@
 //! The bus's guarantees, through its public API.
 
+use std::io;
 use std::ops::Range;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use super::{FOREVER, Notes, Number, check};
-use crate::dispatch::{Dispatcher, Inline, PerHandler, Ring, Sharded};
+use crate::dispatch::{Dispatcher, Inline, Layout, PerHandler, Ring, Sharded, Worker};
 use crate::sync::thread;
 use crate::wait::{Latch, block_on};
 use crate::{Event, EventBus, PublishErrorKind};
@@ -52,6 +54,7 @@ fn await_events(bus: &EventBus, count: usize) -> Arc<Latch> {
     latch
 }
 
+/// Guards `end_relay` in `Lane::take`, and `room.notify` in `Lane::unlock`.
 #[test]
 fn a_publish_wakes_every_worker_and_a_take_wakes_the_publisher() {
     check_queued(1, |bus| {
@@ -62,6 +65,7 @@ fn a_publish_wakes_every_worker_and_a_take_wakes_the_publisher() {
     });
 }
 
+/// Guards the loop in `Log::next_idle`, which passes over a cursor that has no waker.
 #[test]
 fn a_cancelled_worker_does_not_take_a_wake_up_with_it() {
     check_queued(2, |bus| {
@@ -74,6 +78,65 @@ fn a_cancelled_worker_does_not_take_a_wake_up_with_it() {
     });
 }
 
+/// Shares `PerHandler`'s lanes. It runs a worker until that sleeps, and drops it when it is woken.
+struct Fickle;
+
+impl Dispatcher for Fickle {
+    fn layout(&self) -> Layout {
+        PerHandler.layout()
+    }
+
+    fn start(&self, worker: Worker) -> io::Result<()> {
+        let has_run = AtomicBool::new(false);
+        worker.on_ready(move |turn| {
+            if !has_run.swap(true, Relaxed) {
+                turn.run();
+            }
+        });
+        Ok(())
+    }
+}
+
+/// Guards `end_relay` in `Lane::leave`. A worker that is only cancelled ends the relay in its last take.
+#[test]
+fn a_dropped_worker_does_not_take_a_wake_up_with_it() {
+    check(SCHEDULES, || {
+        let bus = EventBus::builder().dispatcher(PerHandler).build().unwrap();
+        let done = await_events(&bus, 1);
+        let doomed = bus.on().dispatcher(Fickle).subscribe(|_: &Number| {});
+        bus.publish(Number(0)).unwrap();
+        block_on(done.opened());
+        doomed.unwrap().join(FOREVER).unwrap();
+        bus.shutdown(FOREVER).unwrap();
+        assert_eq!((bus.stats().delivered, bus.stats().dropped), (1, 1));
+    });
+}
+
+/// Guards the waking of both lanes in `RoomInTwo::fill`.
+#[test]
+fn two_lanes_get_every_event_in_one_order() {
+    check_on(PerHandler, 2, |bus| {
+        // A capacity of its own gives each a lane of its own.
+        let lanes = [1, 2].map(|capacity| {
+            let (seen, done) = (Notes::default(), Arc::<Latch>::default());
+            let (noted, last) = (seen.clone(), done.clone());
+            let handler = move |number: &Number| {
+                if noted.push(number.0) == 4 {
+                    last.open();
+                }
+            };
+            let subscription = bus.on().capacity(capacity).subscribe(handler);
+            subscription.unwrap().detach();
+            (seen, done)
+        });
+        let publishers = [0..2, 2..4].map(|numbers| publish_aside(bus, numbers));
+        lanes.iter().for_each(|(_, done)| block_on(done.opened()));
+        publishers.into_iter().for_each(|t| t.join().unwrap());
+        assert_eq!(lanes[0].0.read(), lanes[1].0.read());
+    });
+}
+
+/// Guards `make_stale` in `Registry::cancel`, and `seal` in `Log::leave`.
 #[test]
 fn a_cancelled_subscriber_gets_earlier_events_and_no_later_one() {
     fn model(bus: &EventBus) {
@@ -110,6 +173,7 @@ fn stick(bus: &EventBus) -> (Notes, Arc<Latch>) {
     (seen, gate)
 }
 
+/// Guards `room.notify` in `Core::begin_shutdown`.
 #[test]
 fn shutdown_wakes_a_publisher_that_a_stuck_handler_blocks() {
     check_queued(1, |bus| {
@@ -138,6 +202,7 @@ fn chain(bus: &EventBus) -> Notes {
     seen
 }
 
+/// Guards the wait for `outside_publishes_done` in `Core::drain`.
 #[test]
 fn shutdown_finishes_every_publish_that_it_did_not_refuse() {
     fn model(bus: &EventBus) {
@@ -155,6 +220,7 @@ fn shutdown_finishes_every_publish_that_it_did_not_refuse() {
     check_queued(4, model);
 }
 
+/// Guards `set_epoch` in `Courier::work`, and the range of older epochs in `Epochs::past`.
 #[test]
 fn flush_waits_for_follow_ups_while_another_flush_runs() {
     check_queued(4, |bus| {
@@ -171,6 +237,7 @@ fn flush_waits_for_follow_ups_while_another_flush_runs() {
     });
 }
 
+/// Guards the search for a circle in `graph::add`.
 #[test]
 fn handlers_that_fill_each_others_queues_do_not_deadlock() {
     check_queued(1, |bus| {
@@ -192,6 +259,7 @@ fn handlers_that_fill_each_others_queues_do_not_deadlock() {
     });
 }
 
+/// Guards the wait for claimed cells in `Ring::freeze`.
 #[test]
 fn a_ring_keeps_one_order_while_it_freezes_and_opens() {
     fn model(bus: &EventBus) {
@@ -214,6 +282,7 @@ fn a_ring_keeps_one_order_while_it_freezes_and_opens() {
     }
 }
 
+/// Guards the subtraction of `waiting` in `Stop::open_ring`.
 #[test]
 fn a_ring_admits_exactly_its_capacity() {
     check_on(Ring::default(), 4, |bus| {
@@ -233,6 +302,7 @@ fn a_ring_admits_exactly_its_capacity() {
     });
 }
 
+/// Guards `skip` in `Ring::open`.
 #[test]
 fn a_claim_that_a_new_subscriber_overtakes_counts_that_subscriber() {
     check(5 * SCHEDULES, || {

@@ -69,12 +69,41 @@ fn check_hand_over(first_leaves: bool) {
     });
 }
 
+/// Guards the return for a `busy` partition in `State::hand_over`.
 #[test]
 fn a_member_that_joins_goes_on_where_the_owner_stopped() {
     check_hand_over(false);
 }
 
+/// Guards `moved.wake` in `Group::leave`.
 #[test]
 fn a_member_that_leaves_hands_over_every_record_once() {
     check_hand_over(true);
+}
+
+/// Guards the check of `revoked` in `Group::pick_up`.
+#[test]
+fn a_reader_does_not_pin_a_partition_that_it_has_lost() {
+    check(1_000, || {
+        let broker = Broker::in_memory();
+        let topic = broker.topic("numbers").partitions(4).create().unwrap();
+        let join = || {
+            let consumer = topic.consumer().group("group").start(Start::Earliest);
+            consumer.reader().unwrap()
+        };
+        // The last partition is the first to move, each time.
+        topic.publish_to(3, Number(0)).unwrap();
+        let mut first = join();
+        let polling = thread::spawn(move || {
+            first.poll(1, Duration::ZERO).unwrap();
+            first.commit().unwrap();
+            first
+        });
+        dawdle(10);
+        let second = join();
+        // Nobody has a record in hand now, so partitions move without another poll.
+        let readers = [polling.join().unwrap(), second, join(), join()];
+        assert_eq!(readers.each_ref().map(|r| r.assignment().len()), [1; 4]);
+        broker.shutdown(FOREVER).unwrap();
+    });
 }

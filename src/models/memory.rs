@@ -48,6 +48,7 @@ fn join_all<const N: usize>(threads: [thread::JoinHandle<()>; N]) {
     threads.into_iter().for_each(|t| t.join().unwrap());
 }
 
+/// Guards the second load in `Leased::lease`, and `collect` in the drop of a `Lease`.
 #[test]
 fn a_replaced_value_lives_until_its_last_lease_ends_and_no_longer() {
     check(3_000, || {
@@ -74,6 +75,7 @@ fn a_replaced_value_lives_until_its_last_lease_ends_and_no_longer() {
     });
 }
 
+/// Guards the count of `owners` and `arena::share` in `Parcel::clone`.
 #[test]
 fn the_last_owner_of_a_parcel_drops_its_event_and_frees_its_chunk() {
     check(2_000, || {
@@ -98,6 +100,7 @@ fn the_last_owner_of_a_parcel_drops_its_event_and_frees_its_chunk() {
     });
 }
 
+/// Guards the check of the lap in `filling`.
 #[test]
 fn a_collector_takes_each_parcel_once() {
     check(1_000, || {
@@ -125,6 +128,7 @@ fn a_collector_takes_each_parcel_once() {
     });
 }
 
+/// Guards the clone of the event's `Arc` in `View::share`.
 #[test]
 fn a_shared_view_keeps_its_event_after_the_parcel_has_gone() {
     check(1_000, || {

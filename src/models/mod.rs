@@ -6,7 +6,8 @@
 //! interrupted.
 //!
 //! A model sets no timer and uses no `Pool`, since those need real threads. It asserts outside its
-//! handlers, whose panics the bus would contain.
+//! handlers, whose panics the bus would contain. Its comment names a line that it guards: break that
+//! line, and the model fails.
 
 mod bus;
 mod group;

@@ -7,6 +7,7 @@ use super::Headers;
 
 /// Where a record is in its topic.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 pub struct Position {
     /// The partition, from 0.
     pub partition: u32,

@@ -4,6 +4,7 @@ use std::sync::Arc;
 /// Named values that travel with a record, in the order they were added.
 ///
 /// A name may repeat, as on Kafka. Cloning copies nothing, and empty headers allocate nothing.
+/// Names that begin with `dlq.`, `bridge.` or `typebus.` are reserved for this crate.
 ///
 /// ```
 /// use typebus::Headers;

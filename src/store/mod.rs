@@ -107,7 +107,7 @@ pub(crate) trait Log: Send + Sync {
 
     /// What an append that was refused as `Full` should do.
     fn when_full(&self) -> WhenFull {
-        WhenFull::Refuse
+        WhenFull::Reject
     }
 }
 

@@ -14,6 +14,21 @@ use crate::event::Key;
 ///
 /// A record is a handle: cloning copies no event. It keeps alive the records that it is stored
 /// with, at most 1,024, so to keep a few events for long, copy them out.
+///
+/// Its own methods, such as `key`, hide an event's of the same name: reach those through
+/// [`event`](Self::event).
+///
+/// ```
+/// use std::time::Duration;
+/// use typebus::Broker;
+///
+/// let lines = Broker::in_memory().topic::<String>("lines").create()?;
+/// let mut reader = lines.consumer().reader()?;
+/// let position = lines.publish("hello".to_owned())?;
+/// let records = reader.poll(1, Duration::from_secs(10))?;
+/// assert_eq!((records[0].position(), records[0].len()), (position, 5));
+/// # anyhow::Ok(())
+/// ```
 pub struct Record<E> {
     chunk: Arc<Chunk<E>>,
     index: usize,

@@ -57,17 +57,18 @@ pub(crate) struct UntilRead {
 }
 
 /// What a publish does when a partition holds as many unread records as it may.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum WhenFull {
-    /// Wait for the slowest reader.
-    Wait,
+    /// Wait for the slowest reader. A wait that runs out is
+    /// [`TopicError::Timeout`](super::TopicError::Timeout).
+    Block,
     /// Fail with [`TopicError::Full`](super::TopicError::Full).
-    Refuse,
+    Reject,
 }
 
 /// When the disk store forces what it has written onto the device.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Fsync {
     /// Before a publish or commit returns.

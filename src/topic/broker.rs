@@ -149,6 +149,9 @@ impl Broker {
     ///
     /// # Errors
     /// As for `flush`.
+    ///
+    /// # Cancel safety
+    /// Dropping the future only stops the wait.
     pub async fn flush_async(&self, timeout: Duration) -> Result<()> {
         if self.catalog().traffic.in_handler() {
             return Err(WaitError::WouldDeadlock.into());

@@ -29,6 +29,15 @@ impl Broker {
 /// Retention, segments and replication are fixed when the topic is made: a topic that exists keeps
 /// its own. Retention removes a whole segment at a time, from each partition by itself. By default
 /// memory keeps the newest 1,000,000 records, and disk 7 days; any `retain_` call replaces that.
+///
+/// ```
+/// use typebus::Broker;
+///
+/// let broker = Broker::in_memory();
+/// let lines = broker.topic::<String>("lines").partitions(4).retain_records(10_000).raw().create()?;
+/// assert_eq!(lines.partitions(), 4);
+/// # anyhow::Ok(())
+/// ```
 #[must_use = "call `create` or `open`"]
 pub struct TopicBuilder<E> {
     broker: Broker,

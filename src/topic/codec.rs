@@ -1,5 +1,7 @@
 //! How events become bytes, for the stores that keep bytes.
 
+use std::sync::Arc;
+
 use anyhow::{Result, bail};
 
 /// Turns events into bytes and back. The memory store never calls it.
@@ -55,6 +57,31 @@ pub trait Codec<E>: Send + Sync + 'static {
         bail!("the value is null")
     }
 }
+
+/// So that a codec can be chosen at run time, or shared between topics.
+macro_rules! through {
+    ($($pointer:ident),+) => {$(
+        impl<E, C: Codec<E> + ?Sized> Codec<E> for $pointer<C> {
+            fn encode(&self, event: &E, out: &mut Vec<u8>) -> Result<()> {
+                (**self).encode(event, out)
+            }
+
+            fn encoded<'a>(&self, event: &'a E) -> Option<&'a [u8]> {
+                (**self).encoded(event)
+            }
+
+            fn decode(&self, bytes: &[u8]) -> Result<E> {
+                (**self).decode(bytes)
+            }
+
+            fn decode_null(&self) -> Result<E> {
+                (**self).decode_null()
+            }
+        }
+    )+};
+}
+
+through!(Box, Arc);
 
 /// Text and bytes as they are.
 pub(super) struct Raw;
@@ -145,7 +172,7 @@ macro_rules! codec_methods {
                 self.codec(crate::topic::codec::Json)
             }
 
-            /// Stores events in the compact binary [postcard](https://docs.rs/postcard) format. It
+            /// Stores events in the compact binary `postcard` format. It
             /// has no field names, so old records stop decoding if the type changes.
             pub fn postcard(self) -> Self {
                 self.codec(crate::topic::codec::Postcard)

@@ -9,7 +9,7 @@ use crate::config::{self, ConfigError};
 use crate::store::{Fsync, Settings};
 
 /// Where a broker keeps its topics.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum StoreKind {
     /// In this process.
@@ -32,7 +32,7 @@ pub enum StoreKind {
 /// let broker = Broker::from_config(config)?;
 /// # anyhow::Ok(())
 /// ```
-#[derive(Clone, PartialEq, Eq)]
+#[derive(Clone, PartialEq)]
 #[non_exhaustive]
 pub struct BrokerConfig {
     /// `memory` (the default), `disk` or `kafka`.

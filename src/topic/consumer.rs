@@ -15,12 +15,14 @@ use super::traffic::Traffic;
 use super::{Broker, Pattern, Reader, Start, Topic, names};
 use crate::config;
 use crate::delivery::{
-    Attempt, DeadLetter, Handler, Identity, Retry, Subscriber, Subscription, only_async,
-    retry_methods,
+    self, Attempt, DeadLetter, Handler, HandlerMut, Identity, Retry, Subscriber, Subscription,
+    only_async, retry_methods,
 };
 use crate::dispatch::{Dispatcher, PerHandler, Seat, Worker};
 use crate::event::Event;
 use crate::store::{Record, Result, TopicError};
+
+const RETRY: Retry = Retry::new(3);
 
 impl<E: Event> Topic<E> {
     /// Calls `handler`, on a thread of its own, with every record published from now on.
@@ -57,6 +59,20 @@ impl<E: Event> Pattern<E> {
 /// Describes a subscription to a [`Topic`] or a [`Pattern`], or a [`Reader`] of a topic.
 ///
 /// By default a record gets 3 attempts with no wait between them, and a backoff grows to 30 s at most.
+///
+/// ```
+/// use std::time::Duration;
+/// use typebus::{Broker, Start};
+///
+/// let broker = Broker::in_memory();
+/// let orders = broker.topic::<String>("orders").partitions(4).create()?;
+/// orders.publish("two apples".to_owned())?;
+///
+/// let billing = orders.consumer().group("billing").start(Start::Earliest).attempts(5);
+/// let _billing = billing.subscribe(|order| println!("{}: {}", order.position(), order.event()))?;
+/// broker.shutdown(Duration::from_secs(10))?;
+/// # anyhow::Ok(())
+/// ```
 #[must_use = "call `subscribe` or `reader`"]
 pub struct Consumer<E, S = Topic<E>> {
     source: S,
@@ -79,11 +95,36 @@ impl<E: Event> Consumer<E> {
     /// Starts reading. Only `group` and `start` apply to a reader.
     ///
     /// # Errors
-    /// An invalid group name or start, a deleted topic, a broker that is shut down, or a failure of
-    /// the store.
+    /// An option that only a handler can use, an invalid group name or start, a deleted topic, a
+    /// broker that is shut down, or a failure of the store.
     pub fn reader(self) -> Result<Reader<E>> {
+        if let Some(key) = self.handler_option() {
+            let problem = "it applies only to a handler, and a reader has none";
+            return Err(TopicError::invalid(key, problem));
+        }
         self.check()?;
         Reader::new(self.source, self.group, self.start)
+    }
+
+    /// The first option, of those that a reader would ignore, that is not at its default.
+    fn handler_option(&self) -> Option<&'static str> {
+        let (retry, policy) = (&self.retry, &self.policy);
+        let options = [
+            ("name", self.name.is_some()),
+            ("attempts", retry.attempts != RETRY.attempts),
+            ("backoff", retry.backoff != RETRY.backoff),
+            ("max_backoff", retry.max_backoff != RETRY.max_backoff),
+            ("timeout", retry.timeout.is_some()),
+            ("commit", self.commits.when != Commit::default()),
+            ("on_failure", policy.on_failure != OnFailure::default()),
+            ("on_error", policy.on_error.is_some()),
+            ("on_gap", policy.on_gap.is_some()),
+            ("dispatcher", self.dispatcher.is_some()),
+        ];
+        options
+            .into_iter()
+            .find(|option| option.1)
+            .map(|option| option.0)
     }
 }
 
@@ -95,7 +136,7 @@ impl<E: Event, S> Consumer<E, S> {
             name: None,
             group: None,
             start: Start::default(),
-            retry: Retry::new(3),
+            retry: RETRY,
             commits: Commits::default(),
             policy: Policy::default(),
             dispatcher: None,
@@ -165,18 +206,30 @@ impl<E: Event, S> Consumer<E, S> {
         self.launch(move |record: &Record<E>| Attempt::call(|| handler(record)))
     }
 
-    /// As [`subscribe`](Self::subscribe), awaiting each call. Unless it names a dispatcher, it runs
-    /// as a task of the current Tokio runtime, or with none on a thread of its own.
+    /// As [`subscribe`](Self::subscribe), for a closure that changes its own state.
     ///
     /// # Errors
     /// As for `subscribe`.
+    #[track_caller]
+    pub fn subscribe_mut(self, mut handler: impl HandlerMut<Record<E>>) -> Result<Subscription> {
+        only_async("timeout", self.retry.timeout)?;
+        let call = move |record: &Record<E>| Attempt::call(|| handler(record));
+        self.launch(delivery::exclusive(call))
+    }
+
+    /// As [`subscribe`](Self::subscribe), awaiting each call. Unless it names a dispatcher, it runs
+    /// as a task of the current Tokio runtime.
+    ///
+    /// # Errors
+    /// [`TopicError::NoRuntime`] if there is neither, or as for `subscribe`.
     #[cfg(feature = "tokio")]
     #[track_caller]
     pub fn subscribe_async(
         mut self,
         handler: impl crate::delivery::AsyncHandler<Record<E>>,
     ) -> Result<Subscription> {
-        if let (None, Ok(runtime)) = (&self.dispatcher, tokio::runtime::Handle::try_current()) {
+        if self.dispatcher.is_none() {
+            let runtime = tokio::runtime::Handle::try_current().or(Err(TopicError::NoRuntime))?;
             self = self.dispatcher(crate::dispatch::Tokio::new(runtime));
         }
         self.launch(move |record: &Record<E>| Attempt::start(|| handler(Arc::new(record.clone()))))

@@ -10,7 +10,7 @@ use crate::sync::atomic::AtomicU64;
 use crate::sync::next_id;
 
 /// Where a consumer starts. A group that has a commit resumes there instead.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Start {
     /// After everything published so far.

@@ -6,7 +6,7 @@ use std::fmt;
 use crate::event::Key;
 use crate::store::{Headers, TopicError};
 
-/// An event with a key, a partition or headers of its own. Any event converts into one.
+/// An event with a key, a partition or headers of its own.
 ///
 /// ```
 /// use typebus::{Broker, Message};
@@ -67,19 +67,15 @@ impl<E> Message<E> {
     }
 }
 
-impl<E> From<E> for Message<E> {
-    #[inline]
-    fn from(event: E) -> Self {
-        Self::new(event)
-    }
-}
-
 /// A publish to a topic failed. It holds the event and the cause.
 ///
 /// The record was not written, unless the cause is [`TopicError::Indeterminate`].
-pub struct AppendError<E>(pub(super) Box<(TopicError, E)>);
+///
+/// `?` turns it into a [`TopicError`] where the function returns one. An `anyhow::Error` keeps it
+/// whole, so downcast that to this type.
+pub struct TopicPublishError<E>(pub(super) Box<(TopicError, E)>);
 
-impl<E> AppendError<E> {
+impl<E> TopicPublishError<E> {
     /// Why it failed.
     pub fn error(&self) -> &TopicError {
         &self.0.0
@@ -91,25 +87,27 @@ impl<E> AppendError<E> {
     }
 }
 
-impl<E> From<AppendError<E>> for TopicError {
-    fn from(failed: AppendError<E>) -> Self {
+impl<E> From<TopicPublishError<E>> for TopicError {
+    fn from(failed: TopicPublishError<E>) -> Self {
         failed.0.0
     }
 }
 
-impl<E> fmt::Debug for AppendError<E> {
+impl<E> fmt::Debug for TopicPublishError<E> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("AppendError").field(self.error()).finish()
+        f.debug_tuple("TopicPublishError")
+            .field(self.error())
+            .finish()
     }
 }
 
-impl<E> fmt::Display for AppendError<E> {
+impl<E> fmt::Display for TopicPublishError<E> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.error().fmt(f)
     }
 }
 
-impl<E> Error for AppendError<E> {
+impl<E> Error for TopicPublishError<E> {
     fn source(&self) -> Option<&(dyn Error + 'static)> {
         self.error().source()
     }

@@ -8,7 +8,10 @@ mod broker;
 mod builder;
 mod catalog;
 mod codec;
-#[cfg_attr(not(any(feature = "disk", feature = "kafka")), allow(dead_code))]
+#[cfg_attr(
+    not(any(feature = "disk", feature = "kafka")),
+    allow(dead_code, reason = "only those stores keep bytes")
+)]
 mod coded;
 mod config;
 mod consumer;
@@ -46,7 +49,7 @@ pub use dead_letters::Origin;
 pub use entry::Start;
 pub(crate) use failure::Halt;
 pub use handle::{Lag, Topic};
-pub use message::{AppendError, Message};
+pub use message::{Message, TopicPublishError};
 pub use pattern::Pattern;
 pub use policy::{Commit, Gap, OnFailure};
 pub use reader::Reader;

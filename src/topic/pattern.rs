@@ -22,6 +22,15 @@ impl Broker {
 }
 
 /// The topics of type `E` whose names match a pattern, now or later. See [`Broker::matching`].
+///
+/// ```
+/// use typebus::Broker;
+///
+/// let broker = Broker::in_memory();
+/// let _all = broker.matching::<String>("logs.*").subscribe(|line| println!("{}", line.topic()))?;
+/// broker.topic("logs.web").create()?.publish("started".to_owned())?;
+/// # anyhow::Ok(())
+/// ```
 #[must_use = "call `subscribe` or `consumer`"]
 pub struct Pattern<E> {
     pub(super) broker: Broker,

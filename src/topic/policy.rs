@@ -5,7 +5,7 @@ use std::ops::Range;
 use crate::delivery::ErrorHook;
 
 /// What a subscription does when a record has failed in every attempt.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum OnFailure {
     /// Make it a dead letter, commit it, and go on.
@@ -16,7 +16,7 @@ pub enum OnFailure {
 }
 
 /// When a member of a group commits a record.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Commit {
     /// Once it is handled, so a crash repeats records and loses none.

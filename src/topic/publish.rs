@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use super::dead_letters::original_headers;
 use super::log::Backend;
-use super::{AppendError, Message, Topic};
+use super::{Message, Topic, TopicPublishError};
 use crate::event::{Event, Key};
 use crate::store::{
     Headers, Outgoing, Position, Record, Result, Stored, Timestamp, TopicError, Value, WhenFull,
@@ -19,7 +19,12 @@ const RETRY_SLICE: usize = 256;
 /// How far a bus's forwarder may pass the cap of a partition whose feed is waiting for that bus.
 const HEADROOM: u64 = 1_000_000;
 
-type Published<E> = Result<Position, AppendError<E>>;
+/// How long a publish may wait for room. With `None` it does not wait.
+type Patience = Option<Duration>;
+
+const FOREVER: Patience = Some(Duration::MAX);
+
+type Published<E> = Result<Position, TopicPublishError<E>>;
 
 impl<E: Event> Topic<E> {
     /// Appends the event to its key's partition, or with no key to the next in turn, and waits until
@@ -35,7 +40,7 @@ impl<E: Event> Topic<E> {
     #[inline]
     pub fn publish(&self, event: E) -> Published<E> {
         let Backend::Memory(log) = &self.log.backend else {
-            return self.publish_one(event.into(), Duration::MAX);
+            return self.publish_one(Message::new(event), FOREVER);
         };
         // The usual case moves the event once, straight into its slot.
         let mut key = event.key().map(Key::into_owned);
@@ -74,15 +79,15 @@ impl<E: Event> Topic<E> {
     /// # Errors
     /// As for `publish`.
     pub fn try_publish(&self, event: E) -> Published<E> {
-        self.publish_one(event.into(), Duration::ZERO)
+        self.publish_one(Message::new(event), None)
     }
 
     /// As [`publish`](Self::publish), but waits for room no longer than `timeout`.
     ///
     /// # Errors
-    /// As for `publish`.
+    /// [`TopicError::Timeout`], or as for `publish`.
     pub fn publish_timeout(&self, event: E, timeout: Duration) -> Published<E> {
-        self.publish_one(event.into(), timeout)
+        self.publish_one(Message::new(event), Some(timeout))
     }
 
     /// As [`publish`](Self::publish), to this partition whatever the key.
@@ -98,7 +103,7 @@ impl<E: Event> Topic<E> {
     /// # Errors
     /// [`TopicError::PartitionOutOfRange`], or as for `publish`.
     pub fn publish_message(&self, message: Message<E>) -> Published<E> {
-        self.publish_one(message, Duration::MAX)
+        self.publish_one(message, FOREVER)
     }
 
     /// Publishes all the events, which on disk and Kafka is far faster than one by one, and returns
@@ -114,7 +119,7 @@ impl<E: Event> Topic<E> {
         for (entry, event) in entries.iter_mut().zip(events.drain(..)) {
             entry.value = Some(Value::Own(event));
         }
-        if let Err(error) = self.send(&mut entries, Duration::MAX) {
+        if let Err(error) = self.send(&mut entries, FOREVER) {
             events.extend(entries.into_iter().filter_map(unsent));
             return Err(error);
         }
@@ -134,7 +139,7 @@ impl<E: Event> Topic<E> {
             entry.value = Some(Value::Own(message.event));
             envelopes.push((message.key, message.partition, message.headers));
         }
-        if let Err(error) = self.send(&mut entries, Duration::MAX) {
+        if let Err(error) = self.send(&mut entries, FOREVER) {
             for (entry, (key, partition, headers)) in entries.into_iter().zip(envelopes) {
                 messages.extend(unsent(entry).map(|event| Message {
                     event,
@@ -168,11 +173,11 @@ impl<E: Event> Topic<E> {
         if !self.waits() {
             return Ok(self.publish(event).map(drop)?);
         }
-        let (mut entry, traffic) = ([self.prepare(event.into())], &self.log.traffic);
+        let (mut entry, traffic) = ([self.prepare(Message::new(event))], &self.log.traffic);
         let deadline = wait::deadline(traffic.limit_in_handler(Duration::MAX));
         loop {
-            let (full, partition) = match self.log.append(&mut entry) {
-                Err(full @ TopicError::Full { partition }) => (full, partition),
+            let partition = match self.log.append(&mut entry) {
+                Err(TopicError::Full { partition }) => partition,
                 sent => return sent,
             };
             let stalled = Listener::new(&*traffic.stalled);
@@ -183,20 +188,26 @@ impl<E: Event> Topic<E> {
             {
                 return self.log.append_over(&mut entry, HEADROOM);
             }
-            self.block_for(deadline, wait::unless(stalled, self.log.room(partition)))
-                .ok_or(full)?;
+            let room = wait::unless(stalled, self.log.room(partition));
+            self.await_room(partition, deadline, room)?;
         }
     }
 
-    /// `None` at the deadline, and at once on a thread that a subscription needs.
-    fn block_for<T>(&self, deadline: Option<Instant>, room: impl Future<Output = T>) -> Option<T> {
+    /// A thread that a subscription needs does not wait.
+    fn await_room(
+        &self,
+        partition: u32,
+        deadline: Option<Instant>,
+        room: impl Future,
+    ) -> Result<()> {
         if self.log.traffic.needs_current_thread() {
-            return None;
+            return Err(TopicError::Full { partition });
         }
-        wait::block_on(wait::until(deadline, room))
+        let came = wait::block_on(wait::until(deadline, room));
+        came.map(drop).ok_or(TopicError::Timeout { partition })
     }
 
-    fn publish_one(&self, message: Message<E>, patience: Duration) -> Published<E> {
+    fn publish_one(&self, message: Message<E>, patience: Patience) -> Published<E> {
         let mut entry = self.prepare(message);
         let sent = self.send(slice::from_mut(&mut entry), patience);
         conclude(entry, sent)
@@ -237,22 +248,22 @@ impl<E: Event> Topic<E> {
         }
     }
 
-    fn send(&self, entries: &mut [Outgoing<E>], patience: Duration) -> Result<()> {
+    fn send(&self, entries: &mut [Outgoing<E>], patience: Patience) -> Result<()> {
         let topic = &self.log.entry;
         let astray = entries.iter().position(|e| e.partition >= topic.partitions);
         let (valid, rest) = entries.split_at_mut(astray.unwrap_or(entries.len()));
-        match self.log.append(valid) {
-            Err(TopicError::Full { .. }) if self.waits() && !patience.is_zero() => {
+        match (self.log.append(valid), patience) {
+            (Err(TopicError::Full { .. }), Some(patience)) if self.waits() => {
                 self.send_when_room(valid, patience)?;
             }
-            sent => sent?,
+            (sent, _) => sent?,
         }
         rest.first()
             .map_or(Ok(()), |e| topic.check_partition(e.partition))
     }
 
     fn waits(&self) -> bool {
-        self.log.entry.log.when_full() == WhenFull::Wait
+        self.log.entry.log.when_full() == WhenFull::Block
     }
 
     #[cold]
@@ -261,9 +272,8 @@ impl<E: Event> Topic<E> {
         for slice in entries.chunks_mut(RETRY_SLICE) {
             loop {
                 match self.log.append(slice) {
-                    Err(full @ TopicError::Full { partition }) => {
-                        self.block_for(deadline, self.log.room(partition))
-                            .ok_or(full)?;
+                    Err(TopicError::Full { partition }) => {
+                        self.await_room(partition, deadline, self.log.room(partition))?;
                     }
                     sent => break sent?,
                 }
@@ -284,13 +294,16 @@ impl<E: Event> Topic<E> {
     /// In memory, dropping the future unfinished publishes nothing. On disk and on Kafka the write
     /// runs on Tokio's blocking pool, and once begun it goes on.
     pub async fn publish_async(&self, event: E) -> Published<E> {
-        self.publish_message_async(event.into()).await
+        self.publish_message_async(Message::new(event)).await
     }
 
     /// As [`publish_async`](Self::publish_async), with the message's key, partition and headers.
     ///
     /// # Errors
     /// [`TopicError::PartitionOutOfRange`], or as for [`publish`](Self::publish).
+    ///
+    /// # Cancel safety
+    /// As for `publish_async`.
     pub async fn publish_message_async(&self, message: Message<E>) -> Published<E> {
         let mut entry = self.prepare(message);
         let deadline = wait::deadline(self.log.traffic.limit_in_handler(Duration::MAX));
@@ -303,7 +316,7 @@ impl<E: Event> Topic<E> {
                         .await
                         .is_none()
                     {
-                        return conclude(entry, sent);
+                        return conclude(entry, Err(TopicError::Timeout { partition }));
                     }
                 }
                 sent => return conclude(entry, sent),
@@ -320,7 +333,7 @@ impl<E: Event> Topic<E> {
             .codec()
             .and_then(|_| tokio::runtime::Handle::try_current().ok());
         let Some(runtime) = runtime else {
-            let sent = self.send(slice::from_mut(&mut entry), Duration::ZERO);
+            let sent = self.send(slice::from_mut(&mut entry), None);
             return (entry, sent);
         };
         // Shared, so that the event comes back even if the runtime never runs the closure.
@@ -329,7 +342,7 @@ impl<E: Event> Topic<E> {
             (self.clone(), slot.clone(), self.log.traffic.in_handler());
         let sending = runtime.spawn_blocking(move || {
             let mut entry = shared.lock().take().expect("it is taken once");
-            let mut send = || topic.send(slice::from_mut(&mut entry), Duration::ZERO);
+            let mut send = || topic.send(slice::from_mut(&mut entry), None);
             let sent = if in_handler {
                 topic.log.traffic.hub.inside(send)
             } else {
@@ -362,6 +375,6 @@ fn conclude<E>(entry: Outgoing<E>, sent: Result<()>) -> Published<E> {
     position(&entry).ok_or_else(|| {
         let error = sent.expect_err("an entry with no offset has failed");
         let event = unsent(entry).expect("a store takes only what it acknowledges");
-        AppendError(Box::new((error, event)))
+        TopicPublishError(Box::new((error, event)))
     })
 }

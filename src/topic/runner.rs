@@ -296,7 +296,7 @@ impl<E: Event, C: Call<E>> Runner<E, C> {
         let (mut next, mut delivered) = (at.offset, 0);
         let bus = self.commits.relay.as_ref().map(|relay| relay.bus);
         // Each wait for the bus lets its forwarder pass the cap, so that one's own records cause none.
-        let mut must_settle = feed.topic().log.when_full() != WhenFull::Wait;
+        let mut must_settle = feed.topic().log.when_full() != WhenFull::Block;
         let verdict = match feed.batch.front_mut().expect("`at` is its position") {
             Fetched::Undecodable(bad) => {
                 let (topic, letters) = (&feed.gauge.topic.name, feed.letters.as_ref());

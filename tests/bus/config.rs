@@ -29,12 +29,13 @@ fn it_takes_what_people_type() {
         ("overflow", "Drop-Oldest"),
         ("backoff", "500ms"),
         ("max-backoff", "2 s"),
+        ("Name", "shop"),
     ];
     let config =
         BusConfig::deserialize(MapDeserializer::<_, Error>::new(environment.into_iter())).unwrap();
     assert_eq!(
-        (config.capacity, config.overflow),
-        (4096, Overflow::DropOldest)
+        (config.capacity, config.overflow, &*config.name),
+        (4096, Overflow::DropOldest, "shop")
     );
     assert_eq!(
         (config.backoff, config.max_backoff),

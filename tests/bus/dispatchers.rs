@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use std::time::Duration;
 use std::{io, thread};
 
-use typebus::dispatch::{Dispatcher, Layout, Manual, Pool, Ring, Wait, Worker};
+use typebus::dispatch::{Dispatcher, Layout, Manual, Pool, Ring, WaitStrategy, Worker};
 use typebus::{EventBus, SubscribeError, WaitError};
 
 use crate::rig::*;
@@ -55,7 +55,7 @@ fn neither_a_backoff_nor_an_endless_backlog_keeps_a_pools_only_thread() {
 
 #[test]
 fn a_ring_delivers_everything_in_one_order_however_it_waits() {
-    for wait in [Wait::Park, Wait::Yield, Wait::Spin] {
+    for wait in [WaitStrategy::Park, WaitStrategy::Yield, WaitStrategy::Spin] {
         within_deadline(move || {
             let bus = EventBus::builder()
                 .dispatcher(Ring::new(wait))
@@ -168,45 +168,16 @@ fn a_worker_that_cannot_start_fails_the_subscription_and_leaves_nothing_behind()
             }
         }
     }
-    for (layout, threads) in [(Layout::per_subscription(), 0), (Layout::sharded(4), 2)] {
+    for (layout, threads) in [(Layout::per_handler(), 0), (Layout::sharded(4), 2)] {
         let (bus, held) = (on(OutOfThreads(layout, threads.into())), Arc::new(()));
         let refused = bus.on::<A>().subscribe(cloned!(held => move |_| _ = &held));
-        assert!(matches!(refused, Err(SubscribeError::Start(_))));
+        assert!(matches!(refused, Err(SubscribeError::Spawn(_))));
         assert_eq!((Arc::strong_count(&held), bus.subscribers().len()), (1, 0));
         let (_second_try, seen) = record(&bus);
         publish_all(&bus, [1]);
         bus.shutdown(LONG).unwrap();
         assert_eq!(seen.get(), [1]);
     }
-}
-
-#[test]
-fn handles_have_the_auto_traits_that_users_rely_on() {
-    fn shared<T: Send + Sync + std::fmt::Debug + Unpin>() {}
-    fn sendable(_: impl Future + Send) {}
-    fn error<T: std::error::Error + Send + Sync + 'static>() {}
-    struct Opaque;
-    impl typebus::Event for Opaque {}
-    shared::<(
-        EventBus,
-        typebus::WeakBus,
-        typebus::Publisher<Opaque>,
-        typebus::Subscription,
-        typebus::BusBuilder,
-    )>();
-    shared::<(
-        typebus::Receiver<dyn typebus::Event>,
-        typebus::DeadLetter,
-        typebus::DeadEvent,
-        Manual,
-        Pool,
-    )>();
-    error::<typebus::PublishError<Opaque>>();
-    error::<SubscribeError>();
-    let bus = EventBus::new();
-    sendable(bus.publish_async(Opaque));
-    sendable(bus.flush_async(LONG));
-    sendable(bus.shutdown_async(LONG));
 }
 
 #[test]

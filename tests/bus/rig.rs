@@ -4,7 +4,9 @@ use std::io;
 use std::sync::{Arc, mpsc};
 use std::thread;
 
-use typebus::dispatch::{Dispatcher, Manual, PerHandler, Pool, Ring, Sharded, Tokio, Wait, Worker};
+use typebus::dispatch::{
+    Dispatcher, Manual, PerHandler, Pool, Ring, Sharded, Tokio, WaitStrategy, Worker,
+};
 use typebus::{BusBuilder, BusStats, Event, EventBus, Key, Subscription};
 
 use crate::support::{LONG, Latch, Seen};
@@ -42,7 +44,7 @@ impl On {
             Self::PerHandler => Box::new(PerHandler),
             Self::Sharded => Box::new(Sharded::new(THREADS)),
             Self::Pool => Box::new(Pool::new(THREADS)),
-            Self::Ring => Box::new(Ring::new(Wait::Park)),
+            Self::Ring => Box::new(Ring::new(WaitStrategy::Park)),
             Self::Manual => pumped(),
             Self::Tokio => on_tokio(true, Tokio::new),
             Self::TokioSharded => on_tokio(true, |runtime| Tokio::sharded(runtime, THREADS)),

@@ -134,7 +134,9 @@ fn a_receiver_of_a_supertype_is_a_stream_on_any_executor() {
             let first = receiver.recv_async().await.unwrap().number();
             (
                 first,
-                StreamExt::map(receiver, |e| e.number())
+                receiver
+                    .into_stream()
+                    .map(|e| e.number())
                     .collect::<Vec<_>>()
                     .await,
             )

@@ -32,14 +32,14 @@ fn flip(file: &Path, byte: usize) {
 #[track_caller]
 fn place(error: Option<TopicError>) -> (PathBuf, usize) {
     match error {
-        Some(TopicError::Damaged { file, offset, .. }) => (file, offset as usize),
+        Some(TopicError::Damaged { file, byte, .. }) => (file, byte as usize),
         other => panic!("expected damage, got {other:?}"),
     }
 }
 
 fn verify(dir: impl AsRef<Path>) -> Vec<(PathBuf, usize)> {
     let found = DiskDir::open(dir).unwrap().verify().unwrap().into_iter();
-    found.map(|it| (it.file, it.offset as usize)).collect()
+    found.map(|it| (it.file, it.byte as usize)).collect()
 }
 
 #[test]

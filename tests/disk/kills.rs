@@ -26,7 +26,7 @@ fn a_directory_has_one_owner_and_is_free_once_that_is_killed() {
         let dir = tempfile::tempdir().unwrap();
         let mut child = Child::start(this_binary(), dir.path());
         assert_eq!(child.hear().unwrap(), "holding");
-        assert_fails!(Broker::open(&dir), TopicError::Locked { path } if path == dir.path());
+        assert_fails!(Broker::open(&dir), TopicError::Locked { path, .. } if path == dir.path());
         child.kill();
         assert_eq!(texts(&notes(&dir).1), ["held"]);
     });

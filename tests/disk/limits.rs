@@ -93,7 +93,7 @@ fn set_mode(path: &Path, dirs: u32, files: u32) {
 }
 
 fn is_refused_and_can_be_inspected(dir: &Path) {
-    assert_fails!(Broker::open(dir), TopicError::ReadOnly { path } if path == dir);
+    assert_fails!(Broker::open(dir), TopicError::ReadOnly { path, .. } if path == dir);
     let stored = DiskDir::open(dir).unwrap();
     assert_eq!(stored.verify().unwrap(), []);
     assert_eq!(stored.read("notes", at(0, 29), 9).unwrap()[0].value, b"29");

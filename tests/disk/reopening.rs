@@ -137,7 +137,7 @@ fn by_default_a_topic_keeps_seven_days() {
 #[test]
 fn a_cap_on_unread_records_holds_after_a_reopen() {
     let dir = tempfile::tempdir().unwrap();
-    let topic = builder(&Broker::open(&dir).unwrap()).retain_until_read(3, WhenFull::Refuse);
+    let topic = builder(&Broker::open(&dir).unwrap()).retain_until_read(3, WhenFull::Reject);
     write(&topic.create().unwrap(), 0..3);
     let refused = notes(&dir).1.publish(String::new()).unwrap_err();
     assert!(matches!(refused.error(), TopicError::Full { .. }));

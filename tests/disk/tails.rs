@@ -28,8 +28,8 @@ fn survives(files: &Snapshot, tear: impl FnOnce(&mut Vec<u8>), kept: &[&str]) ->
     let [
         Repair::Trimmed {
             file,
-            offset,
-            bytes,
+            byte: offset,
+            removed: bytes,
             synced_records_lost,
             ..
         },

@@ -60,7 +60,7 @@ fn what_the_cluster_cannot_do_is_refused_and_makes_no_topic() {
     let topic = || text(&cluster, &broker, "refused");
     for refused in [
         topic().retain_records(10),
-        topic().retain_until_read(10, WhenFull::Wait),
+        topic().retain_until_read(10, WhenFull::Block),
     ] {
         assert!(matches!(
             refused.create(),
@@ -130,7 +130,7 @@ fn a_group_that_retention_overtook_is_told_the_gap_and_goes_on_at_the_oldest_rec
     let mut reader = member("pull").reader().unwrap();
     let gap = reader.poll(10, LONG).unwrap_err();
     assert!(
-        matches!(&gap, TopicError::Gap { partition: 0, missed } if *missed == (5..100)),
+        matches!(&gap, TopicError::Gap { partition: 0, missed, .. } if *missed == (5..100)),
         "{gap}"
     );
     assert_eq!(take(&mut reader, 1)[0].offset(), 100);

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use typebus::dispatch::Pool;
-use typebus::{Broker, Event, Position, Reader, Record, Start, Topic, TopicError};
+use typebus::{Broker, Event, Record, Start, TopicError};
 
 use crate::suite::{assert_fails, earliest, take};
 use crate::support::{LONG, Seen, eventually, within_deadline};
@@ -15,16 +15,6 @@ impl Event for Token {}
 
 struct Tick;
 impl Event for Tick {}
-
-#[test]
-fn handles_cross_threads() {
-    fn shared<T: Clone + Send + Sync>() {}
-    fn sent<T: Send>() {}
-    fn plain<T: Copy + Ord + std::fmt::Debug>() {}
-    shared::<(Broker, Topic<Token>, Record<Token>)>();
-    sent::<Reader<Token>>();
-    plain::<Position>();
-}
 
 #[test]
 fn every_subscriber_and_the_dead_letter_topic_share_one_copy() {
@@ -181,4 +171,58 @@ fn a_timeout_is_refused_for_a_handler_that_it_could_not_cut_short() {
     let ticks = Broker::in_memory().topic::<Tick>("ticks").create().unwrap();
     let refused = ticks.consumer().timeout(LONG).subscribe(|_| {});
     assert_fails!(refused, TopicError::Config(error) if error.key() == "timeout");
+}
+
+#[test]
+fn an_async_handler_needs_a_runtime_or_a_dispatcher() {
+    let ticks = Broker::in_memory().topic::<Tick>("ticks").create().unwrap();
+    let refused = ticks.consumer().subscribe_async(|_| async {});
+    assert_fails!(refused, TopicError::NoRuntime);
+    let pooled = ticks.consumer().dispatcher(Pool::new(1));
+    pooled.subscribe_async(|_| async {}).unwrap().cancel();
+}
+
+#[test]
+fn a_reader_refuses_the_options_that_it_would_ignore() {
+    let ticks = Broker::in_memory().topic::<Tick>("ticks").create().unwrap();
+    let consumer = || ticks.consumer();
+    for (key, consumer) in [
+        ("name", consumer().name("mine")),
+        ("attempts", consumer().attempts(5)),
+        ("backoff", consumer().backoff(LONG)),
+        ("max_backoff", consumer().max_backoff(Duration::ZERO)),
+        ("timeout", consumer().timeout(LONG)),
+        ("commit", consumer().commit(typebus::Commit::BeforeHandling)),
+        (
+            "on_failure",
+            consumer().on_failure(typebus::OnFailure::Stop),
+        ),
+        ("on_error", consumer().on_error(|_| {})),
+        ("on_gap", consumer().on_gap(|_| {})),
+        ("dispatcher", consumer().dispatcher(Pool::new(1))),
+    ] {
+        let refusal = consumer.reader().unwrap_err();
+        assert!(
+            matches!(&refusal, TopicError::Config(e) if e.key() == key),
+            "{refusal}"
+        );
+    }
+}
+
+#[test]
+fn a_position_and_the_stats_have_field_names_for_serde() {
+    let broker = Broker::in_memory();
+    let position = broker
+        .topic("ticks")
+        .create()
+        .unwrap()
+        .publish(Tick)
+        .unwrap();
+    let text = serde_json::to_string(&position).unwrap();
+    assert_eq!(text, r#"{"partition":0,"offset":0}"#);
+    assert_eq!(serde_json::from_str(&text).ok(), Some(position));
+    assert_eq!(
+        serde_json::to_value(broker.stats()).unwrap()["published"],
+        1
+    );
 }

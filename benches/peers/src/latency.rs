@@ -8,7 +8,7 @@ use std::{hint, thread};
 use crossbeam::channel::bounded;
 use crossbeam::utils::CachePadded;
 use disruptor::Producer;
-use typebus::dispatch::{Dispatcher, PerHandler, Pool, Ring, Wait};
+use typebus::dispatch::{Dispatcher, PerHandler, Pool, Ring, WaitStrategy};
 
 use crate::race::{Lap, Row, Section};
 use crate::work::{CAPACITY, Sums, Tick, bus_on};
@@ -16,12 +16,12 @@ use crate::work::{CAPACITY, Sums, Tick, bus_on};
 pub fn round_trip_section() -> Section {
     let rows = vec![
         Row::new("`ring`, spin, round trip", Some(1.0), |lap| {
-            round_trip(lap, ours(Ring::new(Wait::Spin)))
+            round_trip(lap, ours(Ring::new(WaitStrategy::Spin)))
         })
         .rival("disruptor", |lap| round_trip(lap, disruptor))
         .also("crossbeam", |lap| round_trip(lap, crossbeam)),
         Row::new("`ring`, park, round trip", Some(1.0), |lap| {
-            round_trip(lap, ours(Ring::new(Wait::Park)))
+            round_trip(lap, ours(Ring::new(WaitStrategy::Park)))
         })
         .rival("typebus `per_handler`", |lap| {
             round_trip(lap, ours(PerHandler))
@@ -40,7 +40,7 @@ pub fn trickle_section() -> Section {
     .rival("crossbeam", |lap| trickle(lap, crossbeam))
     .also("typebus `pool`", |lap| trickle(lap, ours(Pool::new(2))))
     .also("typebus `ring`, spin", |lap| {
-        trickle(lap, ours(Ring::new(Wait::Spin)))
+        trickle(lap, ours(Ring::new(WaitStrategy::Spin)))
     });
     Section {
         name: "trickle",

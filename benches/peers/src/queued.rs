@@ -6,7 +6,7 @@ use std::thread;
 use crossbeam::channel::bounded;
 use disruptor::Producer;
 use tokio::sync::{Semaphore, broadcast};
-use typebus::dispatch::{Dispatcher, PerHandler, Pool, Ring, Sharded, Tokio, Wait};
+use typebus::dispatch::{Dispatcher, PerHandler, Pool, Ring, Sharded, Tokio, WaitStrategy};
 use typebus::{Event, EventBus};
 
 use crate::java;
@@ -77,7 +77,7 @@ pub fn ring_section() -> Section {
             format!("`ring`, yield, {publishers} to {consumers}"),
             Some(1.0),
             move |lap| {
-                ours(lap, Ring::new(Wait::Yield), publishers, consumers);
+                ours(lap, Ring::new(WaitStrategy::Yield), publishers, consumers);
             },
         )
         .rival("disruptor", move |lap| {

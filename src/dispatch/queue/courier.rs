@@ -9,7 +9,7 @@ use super::batch::Batch;
 use super::lane::{Hand, Taken};
 use super::{CursorId, Lane};
 use crate::delivery::{Attempt, Count, Member, Run};
-use crate::dispatch::Wait;
+use crate::dispatch::WaitStrategy;
 use crate::event::Cause;
 use crate::sync::{patience, spin_loop, thread};
 use crate::wait;
@@ -21,7 +21,7 @@ const LINGER: Duration = Duration::from_nanos(10);
 pub(crate) struct Courier {
     lane: Arc<Lane>,
     cursor: CursorId,
-    wait: Wait,
+    wait: WaitStrategy,
     hand: Hand,
     /// The next delivery: which event of the first batch, and which of its recipients.
     at: usize,
@@ -48,7 +48,7 @@ impl Courier {
     pub(crate) fn new(
         lane: Arc<Lane>,
         cursor: CursorId,
-        wait: Wait,
+        wait: WaitStrategy,
         on_abandon: impl FnOnce() + Send + 'static,
     ) -> Self {
         let on_abandon = Some(Box::new(on_abandon) as _);
@@ -176,8 +176,8 @@ impl Courier {
     /// Waits for batches. Returns false at the end.
     async fn refill(&mut self, streaming: bool) -> bool {
         let own_thread = self.cursor.seat.has_own_thread();
-        let sleeps = !own_thread || self.wait == Wait::Park;
-        if streaming && self.wait != Wait::Spin && !self.hand.behind {
+        let sleeps = !own_thread || self.wait == WaitStrategy::Park;
+        if streaming && self.wait != WaitStrategy::Spin && !self.hand.behind {
             self.linger();
         }
         let mut look_first = own_thread;
@@ -221,9 +221,9 @@ impl Courier {
             looks = looks.saturating_add(1);
             match self.wait {
                 // Not even a pause instruction, which would add its length to the latency.
-                Wait::Spin => {}
-                Wait::Park if looks <= closely => spin_loop(),
-                Wait::Park if looks > closely + patience(32) => return,
+                WaitStrategy::Spin => {}
+                WaitStrategy::Park if looks <= closely => spin_loop(),
+                WaitStrategy::Park if looks > closely + patience(32) => return,
                 _ => thread::yield_now(),
             }
         }

@@ -5,10 +5,10 @@ use std::path::Path;
 
 use crate::store::{Result, TopicError};
 
-pub(super) fn damaged(file: &Path, offset: u64, reason: impl ToString) -> TopicError {
+pub(super) fn damaged(file: &Path, byte: u64, reason: impl ToString) -> TopicError {
     TopicError::Damaged {
         file: file.to_owned(),
-        offset,
+        byte,
         reason: reason.to_string(),
     }
 }

@@ -242,12 +242,12 @@ impl Found {
             let index = &segment.index.0;
             noted.and_then(|()| index.get()?.sync().at("sync", index.path()))?;
         }
-        let bytes = tail.file_len - tail.sound;
-        if bytes > 0 || lost.is_some() {
+        let removed = tail.file_len - tail.sound;
+        if removed > 0 || lost.is_some() {
             repairs.push(Repair::Trimmed {
                 file: path.to_owned(),
-                offset: tail.sound,
-                bytes,
+                byte: tail.sound,
+                removed,
                 synced_records_lost: lost.map_or(0, |lost| lost.next.saturating_sub(tail.tip.next)),
             });
         }

@@ -16,9 +16,9 @@ pub enum Repair {
         /// The segment.
         file: PathBuf,
         /// The byte at which it was cut.
-        offset: u64,
+        byte: u64,
         /// How many bytes were removed.
-        bytes: u64,
+        removed: u64,
         /// How many records are gone that were known to have been synced. A crash or power cut
         /// leaves this at 0. Otherwise something else cut the file, or the device ignores fsync.
         synced_records_lost: u64,
@@ -44,13 +44,13 @@ impl fmt::Display for Repair {
         match self {
             Self::Trimmed {
                 file,
-                offset,
-                bytes,
+                byte,
+                removed,
                 synced_records_lost: lost,
             } => {
                 write!(
                     f,
-                    "trimmed {bytes} torn bytes from {file:?} at byte {offset}"
+                    "trimmed {removed} torn bytes from {file:?} at byte {byte}"
                 )?;
                 if *lost > 0 {
                     write!(f, ", where {lost} synced records are missing")?;
@@ -79,7 +79,7 @@ pub struct Damage {
     /// The file that is damaged or missing.
     pub file: PathBuf,
     /// The byte at which the bad header, frame or commit begins.
-    pub offset: u64,
+    pub byte: u64,
     /// What is wrong there.
     pub reason: String,
 }
@@ -89,15 +89,7 @@ impl Damage {
     pub(super) fn catch<T>(result: Result<T>) -> Result<Result<T, Self>> {
         match result {
             Ok(value) => Ok(Ok(value)),
-            Err(TopicError::Damaged {
-                file,
-                offset,
-                reason,
-            }) => Ok(Err(Self {
-                file,
-                offset,
-                reason,
-            })),
+            Err(TopicError::Damaged { file, byte, reason }) => Ok(Err(Self { file, byte, reason })),
             Err(other) => Err(other),
         }
     }
@@ -105,7 +97,7 @@ impl Damage {
 
 impl fmt::Display for Damage {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        super::error::damaged(&self.file, self.offset, &self.reason).fmt(f)
+        super::error::damaged(&self.file, self.byte, &self.reason).fmt(f)
     }
 }
 

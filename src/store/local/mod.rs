@@ -209,6 +209,6 @@ impl<S: Storage> Log for Local<S> {
 
     fn when_full(&self) -> WhenFull {
         let backlog = self.backlog.as_ref();
-        backlog.map_or(WhenFull::Refuse, |backlog| backlog.limit.when_full)
+        backlog.map_or(WhenFull::Reject, |backlog| backlog.limit.when_full)
     }
 }

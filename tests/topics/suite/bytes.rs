@@ -24,7 +24,8 @@ impl Codec<Order> for Picky {
 }
 
 fn picky(fx: &Fixture) -> Topic<Order> {
-    fx.builder("orders").codec(Picky).create().unwrap()
+    let chosen: Box<dyn Codec<Order>> = Box::new(Picky);
+    fx.builder("orders").codec(chosen).create().unwrap()
 }
 
 /// The first `count` values of the group's dead-letter topic, each with its attempts.
@@ -91,7 +92,7 @@ fn an_event_that_cannot_be_encoded_is_handed_back_with_the_rest_of_its_batch() {
     run(|fx| {
         let mut batch = vec![order(1), order(666), order(2)];
         let published = picky(fx).publish_batch(&mut batch);
-        assert_fails!(published, TopicError::Encode { reason } if reason.contains("unwritable"));
+        assert_fails!(published, TopicError::Encode { reason, .. } if reason.contains("unwritable"));
         assert_eq!(batch, [order(666), order(2)]);
     });
 }

@@ -120,7 +120,7 @@ fn a_commit_for_a_partition_that_went_and_came_back_is_refused() {
         drop(b);
 
         settle(std::slice::from_mut(&mut a), &[2]);
-        assert_fails!(a.commit(), TopicError::Fenced { partition } if partition == moved);
+        assert_fails!(a.commit(), TopicError::Fenced { partition, .. } if partition == moved);
         assert_eq!(sorted(fx.commits(&orders, "g")), [10, 50]);
         orders.publish_to(moved, order(1)).unwrap();
         assert_eq!(take(&mut a, 1)[0].position(), at(moved, 50));

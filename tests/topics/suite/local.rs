@@ -26,7 +26,7 @@ fn a_reader_that_retention_overtakes_is_told_the_gap_and_goes_on() {
         assert_eq!(orders.lag("absent").unwrap()[0].records, 100);
 
         for mut reader in [open, orders.consumer().group("absent").reader().unwrap()] {
-            assert_fails!(reader.poll(10, LONG), TopicError::Gap { partition: 0, missed } if missed == (5..100));
+            assert_fails!(reader.poll(10, LONG), TopicError::Gap { partition: 0, missed, .. } if missed == (5..100));
             assert_eq!(ids(&take(&mut reader, 100)), list(100..200));
         }
         assert_eq!(ids(&held), list(0..5));
@@ -80,14 +80,14 @@ fn old_records_expire_with_no_further_traffic_and_offsets_go_on() {
 #[test]
 fn until_read_refuses_at_the_cap_until_the_slowest_reader_moves() {
     run(|fx| {
-        let orders = fx.builder("orders").retain_until_read(4, WhenFull::Refuse);
+        let orders = fx.builder("orders").retain_until_read(4, WhenFull::Reject);
         let orders = orders.segment_records(2).create().unwrap();
         let mut alone = orders.consumer().reader().unwrap();
         let mut member = fx.member(&orders, "g").reader().unwrap();
         let mut batch = (0..6).map(order).collect();
         assert_fails!(
             orders.publish_batch(&mut batch),
-            TopicError::Full { partition: 0 }
+            TopicError::Full { partition: 0, .. }
         );
         assert_eq!(batch, [order(4), order(5)]);
 
@@ -113,7 +113,7 @@ fn until_read_refuses_at_the_cap_until_the_slowest_reader_moves() {
 #[test]
 fn until_read_makes_the_publisher_wait_and_loses_nothing() {
     run(|fx| {
-        let orders = fx.builder("orders").retain_until_read(16, WhenFull::Wait);
+        let orders = fx.builder("orders").retain_until_read(16, WhenFull::Block);
         let (orders, seen) = (orders.create().unwrap(), [Seen::new(), Seen::new()]);
         let _alone = orders.subscribe(note(&seen[0])).unwrap();
         let _member = fx.member(&orders, "g").subscribe(note(&seen[1])).unwrap();
@@ -132,19 +132,19 @@ fn until_read_makes_the_publisher_wait_and_loses_nothing() {
 #[test]
 fn a_publisher_that_waits_for_room_gives_up_at_its_timeout_or_at_shutdown() {
     run(|fx| {
-        let orders = fx.builder("orders").retain_until_read(1, WhenFull::Wait);
+        let orders = fx.builder("orders").retain_until_read(1, WhenFull::Block);
         let orders = orders.create().unwrap();
         publish(&orders, [0]);
         assert_fails!(orders.try_publish(order(1)), TopicError::Full { .. });
         assert_fails!(
             orders.publish_timeout(order(1), BRIEF),
-            TopicError::Full { .. }
+            TopicError::Timeout { .. }
         );
         std::thread::scope(|scope| {
             let waiting = scope.spawn(|| orders.publish(order(1)));
             assert_fails!(
                 orders.publish_timeout(order(2), BRIEF),
-                TopicError::Full { .. }
+                TopicError::Timeout { .. }
             );
             fx.broker.shutdown(LONG).unwrap();
             assert_fails!(waiting.join().unwrap(), TopicError::Closed);
@@ -155,7 +155,7 @@ fn a_publisher_that_waits_for_room_gives_up_at_its_timeout_or_at_shutdown() {
 #[test]
 fn a_publisher_that_waits_for_room_goes_on_when_unread_records_expire() {
     run(|fx| {
-        let orders = fx.builder("orders").retain_until_read(1, WhenFull::Wait);
+        let orders = fx.builder("orders").retain_until_read(1, WhenFull::Block);
         let orders = orders.retain_for(5 * BRIEF).create().unwrap();
         publish(&orders, [0]);
         assert_eq!(orders.publish_timeout(order(1), LONG).unwrap(), at(0, 1));
@@ -214,7 +214,7 @@ fn a_partition_waits_while_its_dead_letter_cannot_be_written() {
             .topic::<Order>(fx.dead_letter_topic(&orders, "g"))
             .json();
         let letters = letters
-            .retain_until_read(1, WhenFull::Refuse)
+            .retain_until_read(1, WhenFull::Reject)
             .create()
             .unwrap();
         let noted = note(&seen);
@@ -286,7 +286,7 @@ fn both_directions_of_a_bridge_get_through_a_topic_that_waits_when_full() {
     // With the small queue the feed waits for room on the bus, and with the large for its handlers.
     for capacity in [2, 64] {
         run(move |fx| {
-            let orders = fx.builder("orders").retain_until_read(8, WhenFull::Wait);
+            let orders = fx.builder("orders").retain_until_read(8, WhenFull::Block);
             let orders = orders.create().unwrap();
             let bus = EventBus::builder()
                 .dispatcher(PerHandler)

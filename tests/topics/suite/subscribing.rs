@@ -126,3 +126,18 @@ fn an_async_handler_keeps_order_retries_and_is_fed_by_an_async_publish() {
         runtime.block_on(fx.broker.shutdown_async(LONG)).unwrap();
     });
 }
+
+#[test]
+fn a_handler_may_change_its_own_state() {
+    run(|fx| {
+        let (orders, totals) = (fx.orders(1), Seen::new());
+        let (noted, mut total) = (totals.clone(), 0);
+        let _sub = orders.consumer().subscribe_mut(move |order| {
+            total += order.id;
+            noted.push(total);
+        });
+        publish(&orders, 1..5);
+        fx.flush();
+        assert_eq!(totals.get(), [1, 3, 6, 10]);
+    });
+}

@@ -13,7 +13,7 @@ pub(crate) const LEN: usize = PREAMBLE + block_len(8);
 pub(crate) fn encode(settings: &Settings) -> Vec<u8> {
     let keep = settings.retention.unwrap_or_default();
     let nanos = |age: Duration| age.as_nanos().try_into().unwrap_or(u64::MAX);
-    let waits = |until: UntilRead| u64::from(until.when_full == WhenFull::Wait);
+    let waits = |until: UntilRead| u64::from(until.when_full == WhenFull::Block);
     let numbers = [
         Some(settings.partitions.into()),
         keep.records,
@@ -36,7 +36,7 @@ pub(crate) fn decode(bytes: &[u8], path: &Path) -> Result<Settings> {
     let numbers = numbers.map(|number| (number != 0).then_some(number));
     let [partitions, records, bytes, age, cap, waits, segment @ ..] = numbers;
     let partitions = partitions.filter(|&count| count <= Settings::MAX_PARTITIONS.into());
-    let when_full = waits.map_or(WhenFull::Refuse, |_| WhenFull::Wait);
+    let when_full = waits.map_or(WhenFull::Reject, |_| WhenFull::Block);
     Ok(Settings {
         partitions: partitions.ok_or_else(|| bad("the partition count is impossible"))? as u32,
         retention: Some(Retention {

@@ -176,7 +176,7 @@ fn a_hole_in_what_was_never_synced_is_a_torn_tail() {
     assert_eq!(values(&log), [b"a"]);
     assert!(matches!(
         store.repairs(),
-        [Repair::Trimmed { offset: 77, .. }]
+        [Repair::Trimmed { byte: 77, .. }]
     ));
 }
 
@@ -185,7 +185,7 @@ fn a_hole_in_what_a_later_frame_knows_was_synced_is_damage() {
     let refused = open(&hole_after_a_crash(Fsync::Always), Fsync::Always).err();
     assert!(matches!(
         refused,
-        Some(TopicError::Damaged { offset: 77, .. })
+        Some(TopicError::Damaged { byte: 77, .. })
     ));
 }
 

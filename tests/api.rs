@@ -1,0 +1,69 @@
+//! The traits that programs may rely on. A change of a private field could take one away unseen, so
+//! these tests fail by not compiling.
+
+use std::error::Error;
+use std::fmt::Debug;
+use std::hash::Hash;
+use std::panic::{RefUnwindSafe, UnwindSafe};
+use std::time::Duration;
+
+use typebus::dispatch::*;
+use typebus::*;
+
+/// Neither `Debug`, `Clone` nor `Unpin`.
+struct Opaque(std::marker::PhantomPinned);
+impl Event for Opaque {}
+
+fn plain<T: Send + Sync + Unpin + UnwindSafe + RefUnwindSafe + Debug + Clone>() {}
+fn shared<T: Send + Sync + Unpin + Debug>() {}
+fn sent<T: Send + Unpin + Debug>() {}
+fn error<T: Error + Send + Sync + 'static>() {}
+fn copied<T: Copy + Eq + Hash>() {}
+fn cloned<T: Clone>() {}
+fn send(_: impl Send) {}
+
+macro_rules! pin {
+    ($check:ident: $($type:ty),+) => { $($check::<$type>();)+ };
+}
+
+#[test]
+fn every_public_type_has_its_auto_traits() {
+    pin!(plain: Alert, AlertKind, BrokerConfig, BusConfig, BusStats, Commit, ConfigError, Damage,
+        DiskDir, DispatcherKind, Fsync, Gap<'_>, Headers, Inline, Key<'_>, Lag, Layout, OnFailure,
+        Origin<'_>, Overflow, PerHandler, Position, PublishErrorKind, RedeliverError, Repair, Ring,
+        Salvaged, Sharded, Start, StoreKind, StoredGroup, StoredPartition, StoredRecord, StoredTopic,
+        SubscriberInfo, SubscriptionStats, WaitStrategy, WaitError, WhenFull, Message<String>,
+        PublishError<String>);
+    pin!(shared: DeadEventQueue, DeadLetterQueue, Pool, Tokio, Turn, TopicPublishError<Opaque>, Broker,
+        BusBuilder, Consumer<Opaque>, Consumer<Opaque, Pattern<Opaque>>, DeadEvent, DeadLetter,
+        EventBus, Manual, Pattern<Opaque>, Publisher<Opaque>, Receiver<Opaque>, Receiver<dyn Event>,
+        Record<String>, SubscribeError, Subscription, SubscriptionBuilder<dyn Event>,
+        Supertypes<Opaque>, Topic<Opaque>, TopicBuilder<Opaque>, TopicError, WeakBus);
+    pin!(cloned: Broker, DeadLetter, EventBus, Manual, Pool, Publisher<Opaque>, Record<Opaque>, Tokio,
+        Topic<Opaque>, TopicError, WeakBus);
+    pin!(copied: Commit, DispatcherKind, Fsync, Layout, OnFailure, Overflow, Position,
+        PublishErrorKind, Start, StoreKind, WaitStrategy, WhenFull);
+    pin!(sent: Reader<Opaque>, Worker);
+    pin!(error: TopicPublishError<Opaque>, ConfigError, PublishError<Opaque>, RedeliverError,
+        SubscribeError, TopicError, WaitError);
+}
+
+#[test]
+fn futures_and_iterators_cross_threads() {
+    let _never_run =
+        |bus: EventBus, broker: Broker, topic: Topic<Opaque>, event: fn() -> Opaque| {
+            let (timeout, receiver) = (Duration::ZERO, bus.receiver::<dyn Event>());
+            send(bus.publish_async(event()));
+            send(bus.downgrade().publish_async(event()));
+            send(bus.publisher().publish_async(event()));
+            send((bus.flush_async(timeout), bus.shutdown_async(timeout)));
+            send((broker.flush_async(timeout), broker.shutdown_async(timeout)));
+            send(topic.publish_async(event()));
+            send(topic.publish_message_async(Message::new(event())));
+            send((
+                receiver.recv_async(),
+                receiver.try_iter(),
+                Headers::new().iter(),
+            ));
+        };
+}
