@@ -58,6 +58,8 @@ mod delivery;
 pub mod dispatch;
 mod event;
 mod lease;
+#[cfg(all(doctest, feature = "disk", feature = "metrics", feature = "tokio"))]
+mod manual;
 #[cfg(all(test, shuttle))]
 mod models;
 #[cfg_attr(
@@ -100,23 +102,3 @@ pub use topic::{
     Broker, BrokerConfig, Codec, Commit, Consumer, Gap, Lag, Message, OnFailure, Origin, Pattern,
     Reader, Start, StoreKind, Topic, TopicBuilder, TopicPublishError,
 };
-
-/// Compiles and runs the manual's examples.
-#[cfg(doctest)]
-mod manual {
-    macro_rules! pages {
-        ($($name:ident: $path:literal),+) => {$(
-            #[doc = include_str!($path)]
-            mod $name {}
-        )+};
-    }
-
-    pages! {
-        readme: "../README.md",
-        async_calls: "../docs/async.md",
-        configuration: "../docs/configuration.md",
-        dispatchers: "../docs/dispatchers.md",
-        observability: "../docs/observability.md",
-        testing: "../docs/testing.md"
-    }
-}

@@ -53,11 +53,3 @@ pub use message::{Message, TopicPublishError};
 pub use pattern::Pattern;
 pub use policy::{Commit, Gap, OnFailure};
 pub use reader::Reader;
-
-#[cfg(doctest)]
-#[doc = include_str!("../../docs/topics.md")]
-struct Manual;
-
-#[cfg(doctest)]
-#[doc = include_str!("../../docs/kafka.md")]
-struct KafkaManual;

@@ -37,7 +37,3 @@ mod verify;
 pub use inspect::{DiskDir, StoredGroup, StoredPartition, StoredRecord, StoredTopic};
 pub use report::{Damage, Repair, Salvaged};
 pub(crate) use store::DiskStore;
-
-#[cfg(doctest)]
-#[doc = include_str!("../../../docs/disk.md")]
-struct Manual;
