@@ -12,6 +12,7 @@
 mod bus;
 mod group;
 mod memory;
+mod topic;
 
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;

@@ -24,7 +24,7 @@ pub(super) struct Finder<E> {
     /// The topics that have been looked at.
     known: HashSet<u64>,
     opened: Listener<Arc<Signal>>,
-    /// Whether the last look failed, and must be repeated.
+    /// Whether the last look failed or may be out of date, and must be repeated.
     behind: bool,
     /// When to ask the store for topics that other processes have made.
     rescan: Option<Instant>,
@@ -70,6 +70,11 @@ impl<E: Event> Finder<E> {
             topics.retain(|topic| glob.matches(&topic.name));
             Some(topics)
         })
+    }
+
+    /// Has the next `refresh` look, since a topic can be published to before it is announced.
+    pub(super) fn look_again(&mut self) {
+        self.behind = true;
     }
 
     /// Adds a feed for each topic that has appeared, from its first record.

@@ -171,6 +171,7 @@ impl<E: Event, C: Call<E>> Runner<E, C> {
         if self.seen != generation {
             self.seen = generation;
             self.stop = self.link.take_requests(&mut self.probes);
+            self.finder.iter_mut().for_each(Finder::look_again);
             if self.redeliver().await == Verdict::End {
                 return Ok(Verdict::End);
             }
