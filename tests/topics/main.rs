@@ -4,6 +4,7 @@ mod config;
 #[path = "suite/local.rs"]
 mod local_suite;
 mod memory;
+mod races;
 mod seeing;
 mod suite;
 #[path = "../support/mod.rs"]

@@ -83,13 +83,12 @@ impl Backlog {
         limit.saturating_add(headroom).saturating_sub(admitted)
     }
 
-    /// Trims nothing, since more readers may be about to follow.
+    /// Trims nothing, since more readers may be about to follow. It may make room, and wakes nobody.
     pub(super) fn track(&self, storage: &impl Storage, reader: &Offsets) {
         self.readers.lock().push(reader.clone());
         for partition in 0..self.partitions.len() as u32 {
             self.find_floor(storage, partition);
         }
-        self.room.notify();
     }
 
     pub(super) fn untrack(&self, storage: &impl Storage, reader: &Offsets) {

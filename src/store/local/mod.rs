@@ -115,9 +115,11 @@ impl<S: Storage> Local<S> {
         if let Some(old) = old {
             self.untrack(&old.commits);
         }
+        self.wake_publishers();
         Ok(())
     }
 
+    /// Call `wake_publishers` afterwards, once no lock is held.
     fn track(&self, reader: &Offsets) {
         if let Some(backlog) = &self.backlog {
             backlog.track(&self.storage, reader);
@@ -127,6 +129,12 @@ impl<S: Storage> Local<S> {
     fn untrack(&self, reader: &Offsets) {
         if let Some(backlog) = &self.backlog {
             backlog.untrack(&self.storage, reader);
+        }
+    }
+
+    fn wake_publishers(&self) {
+        if let Some(backlog) = &self.backlog {
+            backlog.room.notify();
         }
     }
 
@@ -187,9 +195,7 @@ impl<S: Storage> Log for Local<S> {
     fn retire(&self) {
         self.retired.store(true, Release);
         self.grew.notify();
-        if let Some(backlog) = &self.backlog {
-            backlog.room.notify();
-        }
+        self.wake_publishers();
     }
 
     fn poll_room(&self, partition: u32, waker: &Waker) -> Poll<()> {

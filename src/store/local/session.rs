@@ -29,6 +29,7 @@ impl<S: Storage> Local<S> {
         let (flags, moved) = group.join(id);
         drop(groups);
         moved.wake();
+        self.wake_publishers();
         let session = LocalSession::member(self, id, join, group, flags);
         Ok(Box::new(session))
     }
@@ -57,6 +58,7 @@ impl<S: Storage> LocalSession<S> {
     fn alone(log: Arc<Local<S>>, id: u64, join: Join<'_>) -> Self {
         let read = shared_offsets(join.start);
         log.track(&read);
+        log.wake_publishers();
         let next = join.start.iter().copied().map(Some).collect();
         Self::new(log, id, join, Role::Alone(read), next)
     }
