@@ -13,6 +13,7 @@ use crate::store::{Result, TopicError};
 use crate::sync::atomic::AtomicU64;
 use crate::sync::atomic::Ordering::{Relaxed, SeqCst};
 use crate::sync::{Mutex, thread};
+use crate::wait::graph::Actor;
 use crate::wait::{self, Hold, Signal};
 
 /// How long a cancel waits for a remote store to say where the subscription ends.
@@ -71,6 +72,8 @@ pub(super) struct Link {
     pattern: Option<Matches>,
     /// Notified when the runner has something to look at other than records.
     pub(super) changed: Signal,
+    /// If it is a feed: its bus, and its worker.
+    relay: Option<(u64, Actor)>,
     /// The bus that its runner is waiting for, or 0.
     awaited_bus: AtomicU64,
     stalled: Arc<Signal>,
@@ -96,6 +99,7 @@ impl Link {
         subscriber: Arc<Subscriber>,
         group: Option<String>,
         pattern: Option<Matches>,
+        relay: Option<(u64, Actor)>,
         stalled: Arc<Signal>,
         remote: bool,
         dispatcher: Arc<dyn Dispatcher>,
@@ -105,6 +109,7 @@ impl Link {
             group,
             pattern,
             changed: Signal::default(),
+            relay,
             awaited_bus: AtomicU64::new(0),
             stalled,
             this: this.clone(),
@@ -140,8 +145,18 @@ impl Link {
 
     /// Whether it reads `topic`, and can go no further until `bus` does.
     pub(super) fn is_stalled(&self, topic: &Entry, bus: u64) -> bool {
-        let reads = |gauge: &Gauge| gauge.topic.id == topic.id;
-        self.awaited_bus.load(SeqCst) == bus && self.state.lock().gauges.iter().any(reads)
+        self.awaited_bus.load(SeqCst) == bus && self.reads(topic)
+    }
+
+    /// Its worker, if it feeds `topic` to `bus`.
+    pub(super) fn feeder(&self, topic: &Entry, bus: u64) -> Option<Actor> {
+        let (fed, worker) = self.relay?;
+        (fed == bus && self.reads(topic)).then_some(worker)
+    }
+
+    fn reads(&self, topic: &Entry) -> bool {
+        let gauges = &self.state.lock().gauges;
+        gauges.iter().any(|gauge| gauge.topic.id == topic.id)
     }
 
     pub(super) fn probe(&self, probe: Probe) {
@@ -173,6 +188,7 @@ impl Link {
 
     pub(super) fn add_gauge(&self, gauge: Gauge) {
         self.state.lock().gauges.push(gauge);
+        self.stalled.notify();
     }
 
     pub(super) fn remove_gauge(&self, topic: &Entry) {

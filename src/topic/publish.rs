@@ -11,7 +11,7 @@ use crate::event::{Event, Key};
 use crate::store::{
     Headers, Outgoing, Position, Record, Result, Stored, Timestamp, TopicError, Value, WhenFull,
 };
-use crate::wait::{self, Listener};
+use crate::wait::{self, Listener, graph};
 
 /// How many records are offered again each time that a full partition has room.
 const RETRY_SLICE: usize = 256;
@@ -188,6 +188,10 @@ impl<E: Event> Topic<E> {
             {
                 return self.log.append_over(&mut entry, HEADROOM);
             }
+            // An inline handler can block a feed's thread on this handler's queue, with no stall.
+            let feeds = links.iter();
+            let feeds = feeds.filter_map(|link| link.feeder(&self.log.entry, bus));
+            let _waiting = graph::wait_for_work(false, || feeds.collect());
             let room = wait::unless(stalled, self.log.room(partition));
             self.await_room(partition, deadline, room)?;
         }

@@ -4,12 +4,13 @@ use std::pin::pin;
 use std::sync::Arc;
 use std::task::{Context, Wake, Waker};
 
-use typebus::{Broker, Event, Start, Topic, WhenFull};
+use typebus::dispatch::{Inline, PerHandler};
+use typebus::{Broker, Event, EventBus, Start, Topic, WhenFull};
 
-use crate::support::{Seen, within_deadline};
+use crate::support::{LONG, Seen, within_deadline};
 
 #[derive(Clone)]
-struct Step(#[allow(dead_code)] u32);
+struct Step(u32);
 impl Event for Step {}
 
 /// It holds `Step(0)`, and has room for no more.
@@ -44,4 +45,32 @@ fn a_publisher_that_a_new_group_wakes_may_ask_for_the_groups() {
             assert!(publish.poll(&mut cx).is_ready());
         });
     }
+}
+
+/// The bus has had `earlier` events by the time that the feed starts.
+fn follow_up_on_a_feeds_thread(earlier: u64) {
+    let bus = EventBus::builder().dispatcher(PerHandler).capacity(1usize);
+    let (bus, broker) = (bus.build().unwrap(), Broker::in_memory());
+    let (steps, weak) = (full_topic(&broker), bus.downgrade());
+    let _out = steps.forward_from(&bus).unwrap();
+    let follow_up = move |step: &Step| {
+        if step.0 == 0 {
+            (1..5).for_each(|n| weak.publish(Step(n)).unwrap());
+        }
+    };
+    let _inline = bus.on().dispatcher(Inline).subscribe(follow_up).unwrap();
+    (0..earlier).for_each(|_| bus.publish(Step(9)).unwrap());
+    let feed = steps.consumer().group("feed").start(Start::Earliest);
+    let _in = feed.forward_to(&bus).unwrap();
+
+    broker.flush(LONG).unwrap();
+    assert_eq!(steps.offsets().unwrap()[0].end, 5 + earlier);
+    assert_eq!(bus.stats().failed, 0);
+}
+
+#[test]
+fn an_inline_handler_on_a_feeds_thread_does_not_deadlock_with_the_forwarder() {
+    within_deadline(|| follow_up_on_a_feeds_thread(0));
+    // The forwarder is waiting already.
+    within_deadline(|| follow_up_on_a_feeds_thread(2));
 }
