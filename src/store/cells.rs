@@ -10,6 +10,7 @@ use std::sync::Arc;
 
 use crate::sync::atomic::AtomicBool;
 use crate::sync::atomic::Ordering::{Acquire, Release};
+use crate::unwind;
 
 /// Invariant: once `full` is set, `value` is initialised and is not written again.
 struct Cell<T> {
@@ -33,8 +34,11 @@ impl<T> Cell<T> {
 impl<T> Drop for Cell<T> {
     fn drop(&mut self) {
         if *self.full.get_mut() {
+            // One by one, since two destructors that panic together abort the process.
             // SAFETY: by the invariant, and nothing follows a drop.
-            unsafe { self.value.get_mut().assume_init_drop() };
+            unwind::contain("an event's destructor", || unsafe {
+                self.value.get_mut().assume_init_drop();
+            });
         }
     }
 }

@@ -9,6 +9,7 @@ use std::time::SystemTime;
 use super::cells::Cells;
 use super::{Headers, Position, Timestamp};
 use crate::event::Key;
+use crate::unwind;
 
 /// An event in a topic, with where and when it was published. It derefs to the event.
 ///
@@ -50,6 +51,15 @@ pub(crate) enum Slots<E> {
         encoded: Vec<u8>,
         spans: Vec<Option<Range<usize>>>,
     },
+}
+
+impl<E> Drop for Chunk<E> {
+    fn drop(&mut self) {
+        if let Slots::Decoded { records, .. } = &mut self.slots {
+            // One by one, since two destructors that panic together abort the process.
+            records.drain(..).for_each(unwind::discard);
+        }
+    }
 }
 
 pub(crate) struct Stored<E> {

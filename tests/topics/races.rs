@@ -1,4 +1,4 @@
-//! Waits and wake-ups that cross from a topic to user code, or to a bus.
+//! Where a topic meets other code: wakers, destructors and a bus.
 
 use std::pin::pin;
 use std::sync::Arc;
@@ -73,4 +73,39 @@ fn an_inline_handler_on_a_feeds_thread_does_not_deadlock_with_the_forwarder() {
     within_deadline(|| follow_up_on_a_feeds_thread(0));
     // The forwarder is waiting already.
     within_deadline(|| follow_up_on_a_feeds_thread(2));
+}
+
+#[cfg_attr(feature = "disk", derive(serde::Serialize, serde::Deserialize))]
+struct Bomb {
+    /// Serde leaves it out, so it is false in a decoded one.
+    #[cfg_attr(feature = "disk", serde(skip))]
+    is_dud: bool,
+}
+impl Event for Bomb {}
+
+impl Drop for Bomb {
+    fn drop(&mut self) {
+        assert!(self.is_dud, "in a destructor");
+    }
+}
+
+#[test]
+fn a_segment_of_events_whose_destructors_panic_does_not_end_the_process() {
+    let bombs = Broker::in_memory().topic("bombs").segment_records(2);
+    let bombs = bombs.retain_records(2).create().unwrap();
+    (0..4).for_each(|_| assert!(bombs.publish(Bomb { is_dud: false }).is_ok()));
+    assert_eq!(bombs.offsets().unwrap()[0], 2..4);
+}
+
+#[cfg(feature = "disk")]
+#[test]
+fn a_batch_of_decoded_events_whose_destructors_panic_does_not_end_the_process() {
+    let dir = tempfile::tempdir().unwrap();
+    let broker = Broker::open(dir.path()).unwrap();
+    let bombs = broker.topic::<Bomb>("bombs").json().create().unwrap();
+    (0..2).for_each(|_| assert!(bombs.publish(Bomb { is_dud: true }).is_ok()));
+    let consumer = bombs.consumer().start(Start::Earliest);
+    let _all = consumer.subscribe(|_| {}).unwrap();
+    broker.flush(LONG).unwrap();
+    assert_eq!(broker.stats().delivered, 2);
 }
