@@ -54,7 +54,7 @@ fn await_events(bus: &EventBus, count: usize) -> Arc<Latch> {
     latch
 }
 
-/// Guards `end_relay` in `Lane::take`, and `room.notify` in `Lane::unlock`.
+/// Guards `end_relay` and the freeze of the ring in `Lane::take`, and `room.notify` in `Lane::unlock`.
 #[test]
 fn a_publish_wakes_every_worker_and_a_take_wakes_the_publisher() {
     check_queued(1, |bus| {
@@ -112,7 +112,7 @@ fn a_dropped_worker_does_not_take_a_wake_up_with_it() {
     });
 }
 
-/// Guards the waking of both lanes in `RoomInTwo::fill`.
+/// Guards the waking of both lanes in `RoomInTwo::fill`, and that it holds both locks.
 #[test]
 fn two_lanes_get_every_event_in_one_order() {
     check_on(PerHandler, 2, |bus| {
@@ -173,7 +173,7 @@ fn stick(bus: &EventBus) -> (Notes, Arc<Latch>) {
     (seen, gate)
 }
 
-/// Guards `room.notify` in `Core::begin_shutdown`.
+/// Guards `room.notify` in `Core::begin_shutdown`, and the last look at `draining` in `Lane::stall`.
 #[test]
 fn shutdown_wakes_a_publisher_that_a_stuck_handler_blocks() {
     check_queued(1, |bus| {

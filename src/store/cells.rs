@@ -122,6 +122,7 @@ mod tests {
         assert_eq!(Arc::strong_count(&alive), 1);
     }
 
+    /// As a model, it guards the order of the write and the store in `Filler::push`.
     #[test]
     fn a_reader_sees_whole_values_and_each_is_dropped_once() {
         #[cfg(shuttle)]
