@@ -286,12 +286,12 @@ impl<E: Event, S> Consumer<E, S> {
         };
         let subscriber = Subscriber::new(&traffic.hub, identity, self.retry);
         let dispatcher = self.dispatcher.unwrap_or_else(|| Arc::new(PerHandler));
-        let (seat, relay) = (Seat::new(None), self.commits.relay.as_ref());
+        let seat = Seat::new(None);
         let link = Link::new(
             subscriber.clone(),
             self.group,
             finder.as_ref().map(Finder::matches),
-            relay.map(|relay| (relay.bus, seat.actor)),
+            seat.actor,
             traffic.stalled.clone(),
             catalog.is_remote(),
             dispatcher.clone(),

@@ -145,6 +145,7 @@ impl Catalog {
         });
         if started.is_err() {
             self.traffic.links().iter().for_each(|link| link.cancel());
+            then(self);
         }
     }
 

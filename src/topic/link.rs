@@ -72,8 +72,7 @@ pub(super) struct Link {
     pattern: Option<Matches>,
     /// Notified when the runner has something to look at other than records.
     pub(super) changed: Signal,
-    /// If it is a feed: its bus, and its worker.
-    relay: Option<(u64, Actor)>,
+    pub(super) worker: Actor,
     /// The bus that its runner is waiting for, or 0.
     awaited_bus: AtomicU64,
     stalled: Arc<Signal>,
@@ -99,7 +98,7 @@ impl Link {
         subscriber: Arc<Subscriber>,
         group: Option<String>,
         pattern: Option<Matches>,
-        relay: Option<(u64, Actor)>,
+        worker: Actor,
         stalled: Arc<Signal>,
         remote: bool,
         dispatcher: Arc<dyn Dispatcher>,
@@ -109,7 +108,7 @@ impl Link {
             group,
             pattern,
             changed: Signal::default(),
-            relay,
+            worker,
             awaited_bus: AtomicU64::new(0),
             stalled,
             this: this.clone(),
@@ -143,18 +142,12 @@ impl Link {
         .await
     }
 
-    /// Whether it reads `topic`, and can go no further until `bus` does.
-    pub(super) fn is_stalled(&self, topic: &Entry, bus: u64) -> bool {
-        self.awaited_bus.load(SeqCst) == bus && self.reads(topic)
+    /// Whether it can go no further until `bus` does.
+    pub(super) fn is_waiting_for(&self, bus: u64) -> bool {
+        self.awaited_bus.load(SeqCst) == bus
     }
 
-    /// Its worker, if it feeds `topic` to `bus`.
-    pub(super) fn feeder(&self, topic: &Entry, bus: u64) -> Option<Actor> {
-        let (fed, worker) = self.relay?;
-        (fed == bus && self.reads(topic)).then_some(worker)
-    }
-
-    fn reads(&self, topic: &Entry) -> bool {
+    pub(super) fn reads(&self, topic: &Entry) -> bool {
         let gauges = &self.state.lock().gauges;
         gauges.iter().any(|gauge| gauge.topic.id == topic.id)
     }

@@ -33,6 +33,7 @@ mod pattern;
 mod policy;
 mod publish;
 mod reader;
+mod room;
 mod runner;
 mod stores;
 mod succession;

@@ -2,16 +2,17 @@
 
 use std::ops::Range;
 use std::slice;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use super::dead_letters::original_headers;
 use super::log::Backend;
+use super::room::Waited;
 use super::{Message, Topic, TopicPublishError};
 use crate::event::{Event, Key};
 use crate::store::{
     Headers, Outgoing, Position, Record, Result, Stored, Timestamp, TopicError, Value, WhenFull,
 };
-use crate::wait::{self, Listener, graph};
+use crate::wait;
 
 /// How many records are offered again each time that a full partition has room.
 const RETRY_SLICE: usize = 256;
@@ -173,42 +174,18 @@ impl<E: Event> Topic<E> {
         if !self.waits() {
             return Ok(self.publish(event).map(drop)?);
         }
-        let (mut entry, traffic) = ([self.prepare(Message::new(event))], &self.log.traffic);
-        let deadline = wait::deadline(traffic.limit_in_handler(Duration::MAX));
+        let mut entry = [self.prepare(Message::new(event))];
+        let deadline = wait::deadline(self.log.traffic.limit_in_handler(Duration::MAX));
         loop {
-            let partition = match self.log.append(&mut entry) {
-                Err(TopicError::Full { partition }) => partition,
+            match self.log.append(&mut entry) {
+                Err(TopicError::Full { partition }) => {
+                    if self.await_room(partition, deadline, Some(bus))? == Waited::FeedStalled {
+                        return self.log.append_over(&mut entry, HEADROOM);
+                    }
+                }
                 sent => return sent,
-            };
-            let stalled = Listener::new(&*traffic.stalled);
-            let links = traffic.links();
-            if links
-                .iter()
-                .any(|link| link.is_stalled(&self.log.entry, bus))
-            {
-                return self.log.append_over(&mut entry, HEADROOM);
             }
-            // An inline handler can block a feed's thread on this handler's queue, with no stall.
-            let feeds = links.iter();
-            let feeds = feeds.filter_map(|link| link.feeder(&self.log.entry, bus));
-            let _waiting = graph::wait_for_work(false, || feeds.collect());
-            let room = wait::unless(stalled, self.log.room(partition));
-            self.await_room(partition, deadline, room)?;
         }
-    }
-
-    /// A thread that a subscription needs does not wait.
-    fn await_room(
-        &self,
-        partition: u32,
-        deadline: Option<Instant>,
-        room: impl Future,
-    ) -> Result<()> {
-        if self.log.traffic.needs_current_thread() {
-            return Err(TopicError::Full { partition });
-        }
-        let came = wait::block_on(wait::until(deadline, room));
-        came.map(drop).ok_or(TopicError::Timeout { partition })
     }
 
     fn publish_one(&self, message: Message<E>, patience: Patience) -> Published<E> {
@@ -277,7 +254,7 @@ impl<E: Event> Topic<E> {
             loop {
                 match self.log.append(slice) {
                     Err(TopicError::Full { partition }) => {
-                        self.await_room(partition, deadline, self.log.room(partition))?;
+                        self.await_room(partition, deadline, None)?;
                     }
                     sent => break sent?,
                 }

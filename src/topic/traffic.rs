@@ -23,7 +23,7 @@ pub(super) struct Traffic {
     phase: AtomicU8,
     /// Notified when `phase` changes, and after that when an append ends.
     pub(super) changed: Signal,
-    /// Notified when a feed begins to wait for its bus, or to read a topic.
+    /// Notified when a feed begins to wait for its bus, and when a subscription begins to read a topic.
     pub(super) stalled: Arc<Signal>,
     pub(super) lost_commits: LostCommits,
     links: Mutex<BTreeMap<usize, Arc<Link>>>,

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::task::{Context, Wake, Waker};
 
 use typebus::dispatch::{Inline, PerHandler};
-use typebus::{Broker, Event, EventBus, Start, Topic, WhenFull};
+use typebus::{Broker, Event, EventBus, Start, Subscription, Topic, WhenFull};
 
 use crate::support::{LONG, Seen, within_deadline};
 
@@ -73,6 +73,34 @@ fn an_inline_handler_on_a_feeds_thread_does_not_deadlock_with_the_forwarder() {
     within_deadline(|| follow_up_on_a_feeds_thread(0));
     // The forwarder is waiting already.
     within_deadline(|| follow_up_on_a_feeds_thread(2));
+}
+
+#[test]
+fn a_subscriber_may_publish_to_a_bus_whose_handler_waits_for_its_topic() {
+    let ways: [fn(&Topic<Step>, &EventBus) -> Subscription; 2] = [
+        |steps, bus| steps.forward_from(bus).unwrap(),
+        |steps, bus| {
+            let steps = steps.clone();
+            bus.subscribe::<Step>(move |step| Ok(steps.publish(step.clone()).map(drop)?))
+        },
+    ];
+    for forward in ways {
+        within_deadline(move || {
+            let bus = EventBus::builder().dispatcher(PerHandler).capacity(1usize);
+            let (bus, broker) = (bus.build().unwrap(), Broker::in_memory());
+            let (steps, weak, seen) = (full_topic(&broker), bus.downgrade(), Seen::new());
+            let (_out, noted) = (forward(&steps, &bus), seen.clone());
+            let consumer = steps.consumer().start(Start::Earliest);
+            let _follow_up = consumer.subscribe(move |step| {
+                if step.event().0 == 0 {
+                    (1..5).for_each(|n| weak.publish(Step(n)).unwrap());
+                }
+                noted.push(step.event().0);
+            });
+            seen.wait_for(5);
+            assert_eq!(seen.get(), [0, 1, 2, 3, 4]);
+        });
+    }
 }
 
 #[cfg_attr(feature = "disk", derive(serde::Serialize, serde::Deserialize))]
