@@ -40,7 +40,8 @@ impl<E: Event + Clone> Topic<E> {
     /// topic refuses is a dead letter there. Each record gets a `bridge.bus` header.
     ///
     /// Under [`WhenFull::Block`](crate::WhenFull::Block) it waits for room, except while this topic's
-    /// feed is waiting for `bus`. Then it may pass the cap by up to 1,000,000 records.
+    /// feed is waiting for `bus`, and on a thread that one of the broker's subscriptions needs. Then
+    /// it may pass the cap by up to 1,000,000 records.
     ///
     /// # Errors
     /// If the bus refuses the subscription.
@@ -65,7 +66,7 @@ impl<E: Event + Clone, S> Consumer<E, S> {
     /// subscription ends, and what is left stays for the group.
     ///
     /// # Errors
-    /// As for [`subscribe`](Self::subscribe).
+    /// As for [`subscribe`](Self::subscribe), which also refuses a `timeout`.
     #[track_caller]
     pub fn forward_to(self, bus: &EventBus) -> Result<Subscription, TopicError> {
         let (broker, own) = (self.broker().id(), mark(bus));

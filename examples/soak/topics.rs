@@ -245,7 +245,7 @@ fn had_room(result: Result<Position, TopicPublishError<Entry>>) -> bool {
     match result {
         Ok(_) => true,
         Err(refused) => match refused.error() {
-            TopicError::Full { .. } | TopicError::Timeout { .. } => false,
+            TopicError::Full { .. } | TopicError::PublishTimeout { .. } => false,
             error => panic!("a publish failed: {error}"),
         },
     }

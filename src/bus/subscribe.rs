@@ -100,7 +100,7 @@ impl<E: Event + ?Sized> SubscriptionBuilder<E> {
         self
     }
 
-    retry_methods!();
+    retry_methods!(|builder, _| builder);
 
     /// Runs this handler on another dispatcher than the bus's.
     ///
@@ -228,12 +228,9 @@ impl<E: Event + ?Sized> SubscriptionBuilder<E> {
         mut self,
         handler: impl AsyncHandler<E>,
     ) -> Result<Subscription, SubscribeError> {
-        use crate::dispatch::{Sharing, Tokio};
+        use crate::dispatch::Tokio;
 
-        let runtime_of = |dispatcher: &dyn Dispatcher| match dispatcher.layout().sharing {
-            Some(Sharing::Runtime(runtime)) => Some(runtime),
-            _ => None,
-        };
+        let runtime_of = |dispatcher: &dyn Dispatcher| dispatcher.layout().runtime();
         if self.dispatcher.as_deref().and_then(runtime_of).is_none() {
             let of_bus = runtime_of(&*self.core.dispatcher);
             self.dispatcher = match tokio::runtime::Handle::try_current() {

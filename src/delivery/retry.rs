@@ -47,32 +47,32 @@ pub(crate) fn only_async<T>(key: &str, setting: Option<T>) -> Result<(), ConfigE
     setting.map_or(Ok(()), |_| Err(refusal()))
 }
 
-/// The setters of a builder that has a `retry` field.
+/// The setters of a builder that has a `retry` field. `noting` gets it, and the key that was set.
 macro_rules! retry_methods {
-    () => {
+    ($noting:expr) => {
         /// Tries for each event, the first included, 1 to 1,000,000. Later events wait, so order holds.
         pub fn attempts(mut self, attempts: u32) -> Self {
             self.retry.attempts = attempts;
-            self
+            ($noting)(self, "attempts")
         }
 
         /// The wait before the second try. It doubles up to [`max_backoff`](Self::max_backoff).
         pub fn backoff(mut self, backoff: std::time::Duration) -> Self {
             self.retry.backoff = backoff;
-            self
+            ($noting)(self, "backoff")
         }
 
         /// The longest wait between two tries, up to a year.
         pub fn max_backoff(mut self, max_backoff: std::time::Duration) -> Self {
             self.retry.max_backoff = max_backoff;
-            self
+            ($noting)(self, "max_backoff")
         }
 
         /// Fails an async handler's attempt, and drops its future, after this long.
         #[cfg(feature = "tokio")]
         pub fn timeout(mut self, timeout: std::time::Duration) -> Self {
             self.retry.timeout = Some(timeout);
-            self
+            ($noting)(self, "timeout")
         }
     };
 }

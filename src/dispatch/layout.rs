@@ -74,6 +74,15 @@ impl Layout {
         }
     }
 
+    /// The runtime, if this is the layout of a `Tokio` dispatcher.
+    #[cfg(feature = "tokio")]
+    pub(crate) fn runtime(self) -> Option<tokio::runtime::Id> {
+        match self.sharing? {
+            Sharing::Runtime(runtime) => Some(runtime),
+            _ => None,
+        }
+    }
+
     pub(crate) fn check_workers(workers: usize) -> Result<(), ConfigError> {
         config::check("workers", workers, 1, Self::MAX_WORKERS)
     }

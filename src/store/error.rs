@@ -78,7 +78,7 @@ pub enum TopicError {
     /// The `partition` stayed full for as long as the publish could wait.
     #[error("partition {partition} stayed full until the timeout: a reader has yet to read it")]
     #[non_exhaustive]
-    Timeout { partition: u32 },
+    PublishTimeout { partition: u32 },
     /// Retention removed the offsets `missed` from the `partition` before they were read. The next
     /// poll goes on at the oldest record kept.
     #[error("offsets {missed:?} of partition {partition} went unread, to retention or salvage")]

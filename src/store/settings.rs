@@ -61,7 +61,7 @@ pub(crate) struct UntilRead {
 #[non_exhaustive]
 pub enum WhenFull {
     /// Wait for the slowest reader. A wait that runs out is
-    /// [`TopicError::Timeout`](super::TopicError::Timeout).
+    /// [`TopicError::PublishTimeout`](super::TopicError::PublishTimeout).
     Block,
     /// Fail with [`TopicError::Full`](super::TopicError::Full).
     Reject,

@@ -50,7 +50,7 @@ pub struct BrokerConfig {
     /// Disk and Kafka: the limit on a record's key, headers and encoded value together. The default
     /// is 1,048,576, and the most is 64 MiB.
     pub max_record_bytes: usize,
-    /// How long a call to Kafka may take, and a handler may wait for room. The default is 30 s.
+    /// How long a call to Kafka may take, and a topic's handler may wait for room. The default is 30 s.
     pub timeout: Duration,
     /// How long dropping the last handle waits for handlers. The default is 10 s.
     pub shutdown_timeout: Duration,

@@ -22,8 +22,6 @@ use crate::dispatch::{Dispatcher, PerHandler, Seat, Worker};
 use crate::event::Event;
 use crate::store::{Record, Result, TopicError};
 
-const RETRY: Retry = Retry::new(3);
-
 impl<E: Event> Topic<E> {
     /// Calls `handler`, on a thread of its own, with every record published from now on.
     ///
@@ -84,6 +82,8 @@ pub struct Consumer<E, S = Topic<E>> {
     commits: Commits,
     policy: Policy,
     dispatcher: Option<Arc<dyn Dispatcher>>,
+    /// An option that has been set, and that a reader would ignore.
+    handler_option: Option<&'static str>,
 }
 
 enum Source<'a, E> {
@@ -98,33 +98,12 @@ impl<E: Event> Consumer<E> {
     /// An option that only a handler can use, an invalid group name or start, a deleted topic, a
     /// broker that is shut down, or a failure of the store.
     pub fn reader(self) -> Result<Reader<E>> {
-        if let Some(key) = self.handler_option() {
+        if let Some(key) = self.handler_option {
             let problem = "it applies only to a handler, and a reader has none";
             return Err(TopicError::invalid(key, problem));
         }
         self.check()?;
         Reader::new(self.source, self.group, self.start)
-    }
-
-    /// The first option, of those that a reader would ignore, that is not at its default.
-    fn handler_option(&self) -> Option<&'static str> {
-        let (retry, policy) = (&self.retry, &self.policy);
-        let options = [
-            ("name", self.name.is_some()),
-            ("attempts", retry.attempts != RETRY.attempts),
-            ("backoff", retry.backoff != RETRY.backoff),
-            ("max_backoff", retry.max_backoff != RETRY.max_backoff),
-            ("timeout", retry.timeout.is_some()),
-            ("commit", self.commits.when != Commit::default()),
-            ("on_failure", policy.on_failure != OnFailure::default()),
-            ("on_error", policy.on_error.is_some()),
-            ("on_gap", policy.on_gap.is_some()),
-            ("dispatcher", self.dispatcher.is_some()),
-        ];
-        options
-            .into_iter()
-            .find(|option| option.1)
-            .map(|option| option.0)
     }
 }
 
@@ -136,11 +115,17 @@ impl<E: Event, S> Consumer<E, S> {
             name: None,
             group: None,
             start: Start::default(),
-            retry: RETRY,
+            retry: Retry::new(3),
             commits: Commits::default(),
             policy: Policy::default(),
             dispatcher: None,
+            handler_option: None,
         }
+    }
+
+    fn for_handler(mut self, option: &'static str) -> Self {
+        self.handler_option = Some(option);
+        self
     }
 
     /// Joins this group, whose members share the partitions and whose offsets the store keeps.
@@ -159,40 +144,40 @@ impl<E: Event, S> Consumer<E, S> {
     /// the source that subscribed.
     pub fn name(mut self, name: impl Into<String>) -> Self {
         self.name = Some(name.into());
-        self
+        self.for_handler("name")
     }
 
-    retry_methods!();
+    retry_methods!(Self::for_handler);
 
     /// What to do after a record's last attempt.
     pub fn on_failure(mut self, on_failure: OnFailure) -> Self {
         self.policy.on_failure = on_failure;
-        self
+        self.for_handler("on_failure")
     }
 
     /// Whether a group commits after handling, the default, or before.
     pub fn commit(mut self, commit: Commit) -> Self {
         self.commits.when = commit;
-        self
+        self.for_handler("commit")
     }
 
     /// Calls `hook` with each of this subscription's dead letters, before the broker's own hook.
     pub fn on_error(mut self, hook: impl Fn(&DeadLetter) + Send + Sync + 'static) -> Self {
         self.policy.on_error = Some(Box::new(hook));
-        self
+        self.for_handler("on_error")
     }
 
     /// Calls `hook` when retention has overtaken this subscription.
     pub fn on_gap(mut self, hook: impl Fn(&Gap<'_>) + Send + Sync + 'static) -> Self {
         self.policy.on_gap = Some(Box::new(hook));
-        self
+        self.for_handler("on_gap")
     }
 
     /// Runs the handler on this dispatcher, such as a shared [`Pool`](crate::dispatch::Pool), rather
     /// than on a thread of its own. A subscription is one worker whatever the dispatcher's layout.
     pub fn dispatcher(mut self, dispatcher: impl Dispatcher) -> Self {
         self.dispatcher = Some(Arc::new(dispatcher));
-        self
+        self.for_handler("dispatcher")
     }
 
     /// Calls `handler` with each record, one at a time, and in order within a partition.
@@ -217,8 +202,9 @@ impl<E: Event, S> Consumer<E, S> {
         self.launch(delivery::exclusive(call))
     }
 
-    /// As [`subscribe`](Self::subscribe), awaiting each call. Unless it names a dispatcher, it runs
-    /// as a task of the current Tokio runtime.
+    /// As [`subscribe`](Self::subscribe), awaiting each call. It runs on the
+    /// [`Tokio`](crate::dispatch::Tokio) dispatcher that this consumer names, or else on the current
+    /// runtime.
     ///
     /// # Errors
     /// [`TopicError::NoRuntime`] if there is neither, or as for `subscribe`.
@@ -228,7 +214,8 @@ impl<E: Event, S> Consumer<E, S> {
         mut self,
         handler: impl crate::delivery::AsyncHandler<Record<E>>,
     ) -> Result<Subscription> {
-        if self.dispatcher.is_none() {
+        let named = self.dispatcher.as_ref().and_then(|d| d.layout().runtime());
+        if named.is_none() {
             let runtime = tokio::runtime::Handle::try_current().or(Err(TopicError::NoRuntime))?;
             self = self.dispatcher(crate::dispatch::Tokio::new(runtime));
         }
@@ -243,6 +230,7 @@ impl<E: Event, S> Consumer<E, S> {
         bus: u64,
         settle: Settle,
     ) -> Result<Subscription> {
+        only_async("timeout", self.retry.timeout)?;
         self.commits.relay = Some(Relay { bus, settle });
         self.launch(call)
     }

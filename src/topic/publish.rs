@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use super::dead_letters::original_headers;
 use super::log::Backend;
-use super::room::Waited;
+use super::room::Waiter;
 use super::{Message, Topic, TopicPublishError};
 use crate::event::{Event, Key};
 use crate::store::{
@@ -17,7 +17,7 @@ use crate::wait;
 /// How many records are offered again each time that a full partition has room.
 const RETRY_SLICE: usize = 256;
 
-/// How far a bus's forwarder may pass the cap of a partition whose feed is waiting for that bus.
+/// How far a bus's forwarder may pass the cap of a partition that it cannot wait for.
 const HEADROOM: u64 = 1_000_000;
 
 /// How long a publish may wait for room. With `None` it does not wait.
@@ -32,8 +32,9 @@ impl<E: Event> Topic<E> {
     /// the store has it. No subscriber's code runs here.
     ///
     /// Only a topic with [`retain_until_read`](super::TopicBuilder::retain_until_read) can be full.
-    /// A handler waits for room there no longer than the broker's `timeout`, since it may be the
-    /// reader that it waits for, and a thread that a subscription's dispatcher needs does not wait.
+    /// A topic's handler waits for room there no longer than the broker's `timeout`, since it may be
+    /// the reader that it waits for. A thread that any of the broker's subscriptions needs, such as a
+    /// runtime's, does not wait.
     ///
     /// # Errors
     /// The broker is shut down, the topic is deleted or full, the event cannot be encoded or is too
@@ -86,7 +87,7 @@ impl<E: Event> Topic<E> {
     /// As [`publish`](Self::publish), but waits for room no longer than `timeout`.
     ///
     /// # Errors
-    /// [`TopicError::Timeout`], or as for `publish`.
+    /// [`TopicError::PublishTimeout`], or as for `publish`.
     pub fn publish_timeout(&self, event: E, timeout: Duration) -> Published<E> {
         self.publish_one(Message::new(event), Some(timeout))
     }
@@ -168,8 +169,8 @@ impl<E: Event> Topic<E> {
         Ok(self.publish_message(message.headers(original_headers(record.headers())))?)
     }
 
-    /// As `publish`, for a handler of `bus`. A feed that is waiting for that bus can make no room, so
-    /// this does not wait for one: it passes the cap, and beyond the headroom it fails.
+    /// As `publish`, for a handler of `bus`. Its publisher has been told `Ok`, so where it cannot
+    /// wait for room it passes the cap, and fails only beyond the headroom.
     pub(crate) fn publish_from_bus(&self, event: E, bus: u64) -> Result<()> {
         if !self.waits() {
             return Ok(self.publish(event).map(drop)?);
@@ -177,13 +178,13 @@ impl<E: Event> Topic<E> {
         let mut entry = [self.prepare(Message::new(event))];
         let deadline = wait::deadline(self.log.traffic.limit_in_handler(Duration::MAX));
         loop {
-            match self.log.append(&mut entry) {
-                Err(TopicError::Full { partition }) => {
-                    if self.await_room(partition, deadline, Some(bus))? == Waited::FeedStalled {
-                        return self.log.append_over(&mut entry, HEADROOM);
-                    }
-                }
+            let partition = match self.log.append(&mut entry) {
+                Err(TopicError::Full { partition }) => partition,
                 sent => return sent,
+            };
+            match wait::block_on(self.room(partition, deadline, Waiter::Forwarder(bus))) {
+                Err(TopicError::Full { .. }) => return self.log.append_over(&mut entry, HEADROOM),
+                waited => waited?,
             }
         }
     }
@@ -254,7 +255,7 @@ impl<E: Event> Topic<E> {
             loop {
                 match self.log.append(slice) {
                     Err(TopicError::Full { partition }) => {
-                        self.await_room(partition, deadline, None)?;
+                        wait::block_on(self.room(partition, deadline, Waiter::Thread))?;
                     }
                     sent => break sent?,
                 }
@@ -293,11 +294,8 @@ impl<E: Event> Topic<E> {
             (entry, sent) = self.try_send_async(entry).await;
             match sent {
                 Err(TopicError::Full { partition }) if self.waits() => {
-                    if wait::until(deadline, self.log.room(partition))
-                        .await
-                        .is_none()
-                    {
-                        return conclude(entry, Err(TopicError::Timeout { partition }));
+                    if let Err(error) = self.room(partition, deadline, Waiter::Task).await {
+                        return conclude(entry, Err(error));
                     }
                 }
                 sent => return conclude(entry, sent),

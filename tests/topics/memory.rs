@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use typebus::dispatch::Pool;
+use typebus::dispatch::{Pool, Tokio};
 use typebus::{Broker, Event, Record, Start, TopicError};
 
 use crate::suite::{assert_fails, earliest, take};
@@ -174,12 +174,19 @@ fn a_timeout_is_refused_for_a_handler_that_it_could_not_cut_short() {
 }
 
 #[test]
-fn an_async_handler_needs_a_runtime_or_a_dispatcher() {
+fn an_async_handler_needs_a_runtime_as_on_the_bus() {
     let ticks = Broker::in_memory().topic::<Tick>("ticks").create().unwrap();
     let refused = ticks.consumer().subscribe_async(|_| async {});
     assert_fails!(refused, TopicError::NoRuntime);
     let pooled = ticks.consumer().dispatcher(Pool::new(1));
-    pooled.subscribe_async(|_| async {}).unwrap().cancel();
+    assert_fails!(pooled.subscribe_async(|_| async {}), TopicError::NoRuntime);
+    let runtime = tokio::runtime::Runtime::new().unwrap();
+    let named = ticks
+        .consumer()
+        .dispatcher(Tokio::new(runtime.handle().clone()));
+    let sub = named.subscribe_async(|_| async {}).unwrap();
+    sub.cancel();
+    sub.join(LONG).unwrap();
 }
 
 #[test]
@@ -188,7 +195,7 @@ fn a_reader_refuses_the_options_that_it_would_ignore() {
     let consumer = || ticks.consumer();
     for (key, consumer) in [
         ("name", consumer().name("mine")),
-        ("attempts", consumer().attempts(5)),
+        ("attempts", consumer().attempts(3)),
         ("backoff", consumer().backoff(LONG)),
         ("max_backoff", consumer().max_backoff(Duration::ZERO)),
         ("timeout", consumer().timeout(LONG)),

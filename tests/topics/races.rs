@@ -5,8 +5,9 @@ use std::sync::Arc;
 use std::task::{Context, Wake, Waker};
 
 use typebus::dispatch::{Inline, PerHandler};
-use typebus::{Broker, Event, EventBus, Start, Subscription, Topic, WhenFull};
+use typebus::{Broker, Event, EventBus, Start, Subscription, Topic, TopicError, WhenFull};
 
+use crate::suite::assert_fails;
 use crate::support::{LONG, Seen, within_deadline};
 
 #[derive(Clone)]
@@ -101,6 +102,79 @@ fn a_subscriber_may_publish_to_a_bus_whose_handler_waits_for_its_topic() {
             assert_eq!(seen.get(), [0, 1, 2, 3, 4]);
         });
     }
+}
+
+#[test]
+fn an_async_subscriber_may_publish_to_a_bus_whose_async_handler_waits_for_its_topic() {
+    within_deadline(|| {
+        let runtime = tokio::runtime::Runtime::new().unwrap();
+        let _entered = runtime.enter();
+        let bus = EventBus::builder().capacity(1usize).build().unwrap();
+        let (steps, weak, seen) = (
+            full_topic(&Broker::in_memory()),
+            bus.downgrade(),
+            Seen::new(),
+        );
+        let (target, noted) = (steps.clone(), seen.clone());
+        let _out = bus.subscribe_async::<Step>(move |step| {
+            let target = target.clone();
+            async move { Ok(target.publish_async(Step(step.0)).await.map(drop)?) }
+        });
+        let consumer = steps.consumer().start(Start::Earliest);
+        let _follow_up = consumer.subscribe_async(move |step| {
+            let (weak, noted, n) = (weak.clone(), noted.clone(), step.event().0);
+            async move {
+                for next in (1..5).filter(|_| n == 0) {
+                    weak.publish_async(Step(next)).await.unwrap();
+                }
+                noted.push(n);
+            }
+        });
+        seen.wait_for(5);
+        assert_eq!(seen.get(), [0, 1, 2, 3, 4]);
+    });
+}
+
+#[test]
+fn a_subscriber_may_publish_to_a_receiver_whose_reader_waits_for_its_topic() {
+    within_deadline(|| {
+        let bus = EventBus::builder().capacity(1usize).build().unwrap();
+        let (steps, weak) = (full_topic(&Broker::in_memory()), bus.downgrade());
+        let receiver = bus.receiver::<Step>();
+        let consumer = steps.consumer().start(Start::Earliest);
+        let _follow_up = consumer.subscribe(move |step| {
+            if step.event().0 == 0 {
+                (1..5).for_each(|n| weak.publish(Step(n)).unwrap());
+            }
+        });
+        for n in 1..5 {
+            let step = receiver.recv().unwrap();
+            assert_eq!(steps.publish(Step(step.0)).unwrap().offset, n);
+        }
+    });
+}
+
+#[test]
+fn a_forwarder_on_a_thread_that_the_topic_needs_passes_the_cap_and_loses_nothing() {
+    within_deadline(|| {
+        let runtime = tokio::runtime::Builder::new_current_thread().build();
+        runtime.unwrap().block_on(async {
+            let (bus, broker) = (EventBus::new(), Broker::in_memory());
+            let steps = full_topic(&broker);
+            let _out = steps.forward_from(&bus).unwrap();
+            let consumer = steps.consumer().start(Start::Earliest);
+            let _reader = consumer.subscribe_async(|_| async {}).unwrap();
+            (1..5).for_each(|n| bus.publish(Step(n)).unwrap());
+            broker.shutdown_async(LONG).await.unwrap();
+            assert_eq!((bus.stats().failed, broker.stats().delivered), (0, 5));
+        });
+    });
+}
+
+#[test]
+fn a_feed_refuses_a_timeout_since_it_waits_for_a_full_queue() {
+    let feed = full_topic(&Broker::in_memory()).consumer().timeout(LONG);
+    assert_fails!(feed.forward_to(&EventBus::new()), TopicError::Config(_));
 }
 
 #[cfg_attr(feature = "disk", derive(serde::Serialize, serde::Deserialize))]

@@ -138,13 +138,13 @@ fn a_publisher_that_waits_for_room_gives_up_at_its_timeout_or_at_shutdown() {
         assert_fails!(orders.try_publish(order(1)), TopicError::Full { .. });
         assert_fails!(
             orders.publish_timeout(order(1), BRIEF),
-            TopicError::Timeout { .. }
+            TopicError::PublishTimeout { .. }
         );
         std::thread::scope(|scope| {
             let waiting = scope.spawn(|| orders.publish(order(1)));
             assert_fails!(
                 orders.publish_timeout(order(2), BRIEF),
-                TopicError::Timeout { .. }
+                TopicError::PublishTimeout { .. }
             );
             fx.broker.shutdown(LONG).unwrap();
             assert_fails!(waiting.join().unwrap(), TopicError::Closed);
