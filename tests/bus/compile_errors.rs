@@ -50,6 +50,9 @@ fn mistakes_are_explained() {
         Path::new(env!("CARGO_TARGET_TMPDIR")).join("newcomer"),
     );
     fs::create_dir_all(project.join("src")).unwrap();
+    // Runs of the suite may overlap, and they share this project.
+    let turn = fs::File::create(project.join("lock")).unwrap();
+    turn.lock().unwrap();
     let manifest = format!(
         "[package]\nname = 'newcomer'\nedition = '2024'\n[workspace]\n[dependencies]\ntypebus = {{ path = {source:?}, default-features = false }}"
     );
