@@ -97,6 +97,25 @@ fn an_idle_pool_subscriber_holds_under_two_kilobytes() {
     assert!(many < 2000 && many < few + few / 10);
 }
 
+fn subscribers_that_come_and_go_on_a_pump_leave_nothing_behind() {
+    let manual = Manual::new();
+    let bus = on(manual.clone());
+    let come_and_go = || {
+        for _ in 0..1000 {
+            drop(bus.subscribe::<Tick<0>>(|_| {}));
+            manual.pump(1);
+        }
+    };
+    come_and_go();
+    let region = Region::new(ALLOCATOR);
+    come_and_go();
+    let change = region.change();
+    assert!(
+        change.bytes_allocated < change.bytes_deallocated + 1000,
+        "{change:?}"
+    );
+}
+
 /// For each thread, whether it sleeps and how often it has been scheduled.
 #[cfg(target_os = "linux")]
 fn threads() -> Vec<String> {
@@ -179,6 +198,7 @@ fn the_bus_is_light() {
     support::within_deadline(|| {
         publishing_allocates_nothing_in_the_steady_state();
         an_idle_pool_subscriber_holds_under_two_kilobytes();
+        subscribers_that_come_and_go_on_a_pump_leave_nothing_behind();
         #[cfg(target_os = "linux")]
         idle_subscribers_and_blocked_publishers_are_never_woken_and_threads_end();
     });

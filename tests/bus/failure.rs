@@ -78,6 +78,17 @@ suite! {
         assert_eq!(letter.redeliver(), Err(RedeliverError::Closed));
     }
 
+    all fn the_dead_letter_queue_is_empty_before_a_failure_and_after_a_drain(on) {
+        let bus = on.bus();
+        let _failing = bus.subscribe::<A>(|_| bail!("always"));
+        assert!(bus.dead_letters().is_empty());
+        publish_all(&bus, [1]);
+        settle(&bus);
+        assert!(!bus.dead_letters().is_empty());
+        bus.dead_letters().drain();
+        assert!(bus.dead_letters().is_empty());
+    }
+
     all fn a_noisy_subscriber_evicts_only_its_own_letters(on) {
         let bus = on.builder().dead_letter_limit(3).build().unwrap();
         let quiet = bus.on::<A>().filter(|a| a.0 == 0).subscribe(|_| bail!("once")).unwrap();
@@ -138,6 +149,21 @@ suite! {
         subscription.join(LONG).unwrap();
         bus.publish(bomb()).unwrap();
         assert_eq!(settle(&bus).delivered, 5);
+    }
+
+    /// Two panics in one destructor would abort the process.
+    all fn a_filter_and_its_handler_may_both_panic_when_dropped(on) {
+        let (bus, dropped) = (on.bus(), Seen::new());
+        let [in_filter, in_handler] = [(); 2].map(|()| OnDrop::new(cloned!(dropped => move || {
+            dropped.push(());
+            quiet_panic("drop")
+        })));
+        let filtered = bus.on::<A>().filter(move |_| {
+            _ = &in_filter;
+            true
+        });
+        filtered.subscribe(move |_| _ = &in_handler).unwrap().join(LONG).unwrap();
+        assert_eq!(dropped.get().len(), 2);
     }
 
     all fn dead_events_never_loop(on) {

@@ -128,6 +128,22 @@ suite! {
         assert_eq!((settle(&bus).delivered, seen.get()), (1, vec![0]));
     }
 
+    queued fn the_soonest_deadline_holds_when_a_handler_asks_for_several_shutdowns(on) {
+        let (bus, stall, backlog) = (on.bus(), Stall::new(), Latch::new());
+        let _subscription = bus.subscribe::<A>(cloned!(bus, stall, backlog => move |a| {
+            stall.seen.push(a.0);
+            backlog.wait();
+            assert_eq!([Duration::MAX, 10 * LONG, SHORT].map(|timeout| bus.shutdown(timeout)), [Err(WaitError::WouldDeadlock); 3]);
+            stall.go.wait();
+        }));
+        stall.begin(&bus);
+        publish_all(&bus, [1, 2]);
+        backlog.open();
+        eventually("the backlog is dropped", || bus.stats().dropped == 2);
+        stall.go.open();
+        assert_eq!((settle(&bus).delivered, stall.seen.get()), (1, vec![0]));
+    }
+
     all fn a_handler_may_drop_the_last_handle(on) {
         let (bus, freed) = (on.bus(), Latch::new());
         let (publisher, captured) = (bus.publisher(), OnDrop::opening(&freed));
@@ -148,6 +164,19 @@ suite! {
         publish_all(&bus, 0..500);
         drop(bus);
         assert_eq!((seen.get().len(), weak.publish(A(0)).unwrap_err().kind()), (500, PublishErrorKind::Closed));
+    }
+
+    /// Either may hold a weak handle, and would then keep itself alive.
+    all fn dropping_the_last_handle_frees_the_error_hook_and_the_dead_letters(on) {
+        let (hook_freed, event_freed) = (Latch::new(), Latch::new());
+        let in_hook = OnDrop::opening(&hook_freed);
+        let bus = on.builder().on_error(move |_| _ = &in_hook).build().unwrap();
+        let (_weak, _failing) = (bus.downgrade(), bus.subscribe::<OnDrop>(|_| anyhow::bail!("always")));
+        bus.publish(OnDrop::opening(&event_freed)).unwrap();
+        bus.shutdown(LONG).unwrap();
+        assert_eq!((hook_freed.is_open(), event_freed.is_open()), (false, false));
+        drop(bus);
+        assert_eq!((hook_freed.is_open(), event_freed.is_open()), (true, true));
     }
 
     all fn every_publish_that_races_with_shutdown_is_handled_or_refused(on) {

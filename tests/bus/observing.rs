@@ -2,7 +2,7 @@
 
 use std::io;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use tracing::span;
 use tracing_subscriber::layer::{Context, SubscriberExt};
@@ -11,7 +11,7 @@ use typebus::{AlertKind, EventBus};
 
 use crate::rig::*;
 use crate::routing::{Declared, Numbered};
-use crate::support::{LONG, Seen, eventually};
+use crate::support::{LONG, Latch, Seen, eventually};
 
 /// Records each link between spans as `from -> to`.
 struct Links(Seen<String>);
@@ -69,6 +69,34 @@ suite! {
         settle(&bus);
         assert_eq!(bus.subscribers()[0].running_for, None);
         bus.shutdown(LONG).unwrap();
+    }
+
+    /// A burst goes to the handler many events at a time, with no reading of the clock in between.
+    queued fn a_call_in_a_burst_is_not_charged_with_the_time_of_the_one_before(on) {
+        const SLOW: Duration = Duration::from_millis(200);
+        let (bus, stall, entered, go) = (on.bus(), Stall::new(), Seen::new(), [Latch::new(), Latch::new()]);
+        let first = stall.handler();
+        let _subscription = bus.subscribe::<A>(cloned!(entered, go => move |a| match a.0 {
+            0 => first(a),
+            900 | 901 => {
+                entered.push(());
+                go[a.0 as usize - 900].wait();
+            }
+            _ => {}
+        }));
+        let running_for = || bus.subscribers()[0].running_for.unwrap();
+        stall.begin(&bus);
+        publish_all(&bus, 1..1000);
+        stall.go.open();
+        entered.wait_for(1);
+        eventually("the call is slow", || running_for() >= SLOW);
+        let released = Instant::now();
+        go[0].open();
+        entered.wait_for(2);
+        let shown = running_for();
+        // The bus's clock is coarse.
+        assert!(shown < released.elapsed() + SLOW / 2, "{shown:?}");
+        go[1].open();
     }
 }
 
