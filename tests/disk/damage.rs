@@ -113,6 +113,16 @@ fn an_older_segment_that_is_cut_or_missing_is_no_silent_gap() {
 }
 
 #[test]
+fn bytes_after_an_older_segments_last_record_are_found_and_cost_no_record() {
+    let dir = store();
+    edit(&segment(&dir, 10), |bytes| bytes.push(0xAB));
+    assert_eq!(verify(&dir), [(segment(&dir, 10), frame(10))]);
+    DiskDir::open(&dir).unwrap().salvage().unwrap();
+    assert_eq!(verify(&dir), []);
+    assert_eq!(texts(&notes(&dir).1), numbers(0..30));
+}
+
+#[test]
 fn a_missing_newest_segment_or_partition_is_not_taken_for_a_shorter_log() {
     let dir = store();
     fs::remove_file(segment(&dir, 20)).unwrap();
@@ -226,4 +236,18 @@ fn salvage_mends_small_files_and_overwrites_no_earlier_copy() {
     let kept = stored.salvage().unwrap().remove(0).kept;
     assert_eq!(kept, Some(in_topic(&dir, "0.group.damaged-2")));
     assert!(notes(&dir).1.groups().unwrap().is_empty());
+}
+
+#[test]
+fn salvage_of_a_topics_settings_keeps_all_its_partitions() {
+    let dir = tempfile::tempdir().unwrap();
+    let broker = Broker::open(&dir).unwrap();
+    let topic = builder(&broker).partitions(3).create().unwrap();
+    write(&topic, 0..30);
+    let before = topic.offsets().unwrap();
+    drop((broker, topic));
+    flip(&in_topic(&dir, "settings"), 20);
+    assert_eq!(DiskDir::open(&dir).unwrap().salvage().unwrap().len(), 1);
+    let topic = builder(&Broker::open(&dir).unwrap()).open().unwrap();
+    assert_eq!(topic.offsets().unwrap(), before);
 }

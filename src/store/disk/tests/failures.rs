@@ -190,6 +190,22 @@ fn a_hole_in_what_a_later_frame_knows_was_synced_is_damage() {
 }
 
 #[test]
+fn a_hole_in_what_only_the_checkpoint_knows_was_synced_is_damage() {
+    let sim = Sim::new(0);
+    let (store, log) = open_topic(&sim, Fsync::Never);
+    append(&log, "a").unwrap();
+    append(&log, [1; 2_000]).unwrap();
+    drop((store, log));
+    let segment = layout::segment(&partition_dir(), 0);
+    sim.edit(&segment, |bytes| bytes[512..1024].fill(0));
+    let refused = open(&sim, Fsync::Never).err();
+    assert!(matches!(
+        refused,
+        Some(TopicError::Damaged { byte: 77, .. })
+    ));
+}
+
+#[test]
 fn no_flipped_bit_in_an_unsynced_tail_passes_for_a_tear() {
     let sim = Sim::new(0);
     let (store, log) = open_topic(&sim, Fsync::Never);

@@ -11,6 +11,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::task::Waker;
 
+use super::format::record;
 use super::sim::{Rng, Sim};
 use super::{DiskStore, StoredRecord, layout};
 use crate::store::{
@@ -100,6 +101,26 @@ fn contents(log: &Arc<dyn ByteLog>) -> Result<BTreeMap<(u32, u64), Vec<u8>>> {
 
 fn values(log: &Arc<dyn ByteLog>) -> Vec<Vec<u8>> {
     contents(log).unwrap().into_values().collect()
+}
+
+#[test]
+fn a_record_takes_as_many_bytes_as_its_segment_counts_for_it() {
+    for (size, count) in [(0, 0), (1, 1), (127, 2), (128, 128), (16_384, 3)] {
+        let bytes = vec![1; size];
+        let headers: Headers = (0..count).map(|n| (n.to_string(), &bytes[..])).collect();
+        for field in [None, Some(&bytes[..])] {
+            let entry = RawEntry {
+                partition: 0,
+                key: field,
+                headers: &headers,
+                value: field,
+                offset: None,
+            };
+            let mut written = Vec::new();
+            record::write(&entry, &mut written);
+            assert_eq!(record::len(&entry), written.len(), "{size} {count}");
+        }
+    }
 }
 
 #[test]
