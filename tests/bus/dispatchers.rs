@@ -9,7 +9,7 @@ use typebus::dispatch::{Dispatcher, Layout, Manual, Pool, Ring, WaitStrategy, Wo
 use typebus::{EventBus, SubscribeError, WaitError};
 
 use crate::rig::*;
-use crate::support::{LONG, Latch, Seen, within_deadline};
+use crate::support::{LONG, Latch, Seen, eventually, within_deadline};
 
 fn on(dispatcher: impl Dispatcher) -> EventBus {
     EventBus::builder().dispatcher(dispatcher).build().unwrap()
@@ -50,6 +50,33 @@ fn neither_a_backoff_nor_an_endless_backlog_keeps_a_pools_only_thread() {
         heard.wait();
         assert_eq!(waiting.stats().retried, 0);
         waiting.abort();
+    });
+}
+
+#[test]
+fn a_slow_call_ends_its_turn_on_a_pool_though_its_batch_goes_on() {
+    within_deadline(|| {
+        let (bus, stall) = (on(Pool::new(1)), Stall::new());
+        let (held, queued, seen) = (Latch::new(), Latch::new(), stall.seen.clone());
+        let _slow = bus.subscribe::<A>(stall.handler());
+        let _next = bus.subscribe::<B>(move |b| seen.push(b.0));
+        // It holds the thread, so that the slow subscriber takes its events as one batch.
+        let _holder = bus.subscribe::<C>(cloned!(held, queued => move |_| {
+            held.open();
+            queued.wait();
+        }));
+        bus.publish(C(0)).unwrap();
+        held.wait();
+        publish_all(&bus, 0..4);
+        bus.publish(B(9)).unwrap();
+        queued.open();
+        stall.seen.wait_for(1);
+        eventually("the call is slow", || {
+            bus.subscribers()[0].running_for >= Some(Duration::from_millis(20))
+        });
+        stall.go.open();
+        settle(&bus);
+        assert_eq!(stall.seen.get(), [0, 9, 1, 2, 3]);
     });
 }
 
