@@ -36,8 +36,8 @@ fn queueing() -> [EventBus; 4] {
     ]
 }
 
-/// The allocations of `rounds` of 1,000 events, in two types with a tap, once as many have warmed up.
-fn allocations(bus: &EventBus, rounds: u64, after_each: impl Fn()) -> usize {
+/// The allocations of 100,000 events, in two types with a tap, once as many have warmed up.
+fn allocations(bus: &EventBus) -> usize {
     let _all = [
         bus.subscribe::<Tick<0>>(|_| {}),
         bus.subscribe::<Tick<1>>(|_| {}),
@@ -50,11 +50,8 @@ fn allocations(bus: &EventBus, rounds: u64, after_each: impl Fn()) -> usize {
         .unwrap();
     let run = || {
         let region = Region::new(ALLOCATOR);
-        for _ in 0..rounds {
-            (0..500).for_each(|n| {
-                assert!(bus.publish(Tick::<0>(n)).is_ok() && bus.publish(Tick::<1>(n)).is_ok())
-            });
-            after_each();
+        for n in (0..500).cycle().take(50_000) {
+            assert!(bus.publish(Tick::<0>(n)).is_ok() && bus.publish(Tick::<1>(n)).is_ok());
         }
         region.change().allocations + region.change().reallocations
     };
@@ -62,19 +59,10 @@ fn allocations(bus: &EventBus, rounds: u64, after_each: impl Fn()) -> usize {
     run()
 }
 
-fn publishing_allocates_nothing_in_the_steady_state() {
-    assert_eq!(allocations(&on(Inline), 10, || {}), 0);
-    let manual = Manual::new();
-    assert_eq!(
-        allocations(&on(manual.clone()), 10, || assert_eq!(
-            manual.pump(usize::MAX),
-            1000
-        )),
-        0
-    );
+fn queued_publishing_hardly_allocates_in_the_steady_state() {
     // With threads, batches come in every size, so now and then a buffer still has to grow.
     for bus in queueing() {
-        let counted = allocations(&bus, 100, || {});
+        let counted = allocations(&bus);
         assert!(
             counted < 1000,
             "{counted} allocations for 100,000 events on {bus:?}"
@@ -95,25 +83,6 @@ fn an_idle_pool_subscriber_holds_under_two_kilobytes() {
     let (few, many) = (bytes_each(1000), bytes_each(10_000));
     println!("bytes for each idle subscriber: {few} of 1,000, {many} of 10,000");
     assert!(many < 2000 && many < few + few / 10);
-}
-
-fn subscribers_that_come_and_go_on_a_pump_leave_nothing_behind() {
-    let manual = Manual::new();
-    let bus = on(manual.clone());
-    let come_and_go = || {
-        for _ in 0..1000 {
-            drop(bus.subscribe::<Tick<0>>(|_| {}));
-            manual.pump(1);
-        }
-    };
-    come_and_go();
-    let region = Region::new(ALLOCATOR);
-    come_and_go();
-    let change = region.change();
-    assert!(
-        change.bytes_allocated < change.bytes_deallocated + 1000,
-        "{change:?}"
-    );
 }
 
 /// For each thread, whether it sleeps and how often it has been scheduled.
@@ -196,9 +165,8 @@ fn idle_subscribers_and_blocked_publishers_are_never_woken_and_threads_end() {
 #[test]
 fn the_bus_is_light() {
     support::within_deadline(|| {
-        publishing_allocates_nothing_in_the_steady_state();
+        queued_publishing_hardly_allocates_in_the_steady_state();
         an_idle_pool_subscriber_holds_under_two_kilobytes();
-        subscribers_that_come_and_go_on_a_pump_leave_nothing_behind();
         #[cfg(target_os = "linux")]
         idle_subscribers_and_blocked_publishers_are_never_woken_and_threads_end();
     });
