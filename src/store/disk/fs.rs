@@ -5,6 +5,8 @@ use std::io;
 use std::path::Path;
 use std::sync::Arc;
 
+use same_file::Handle;
+
 use super::error::At;
 use super::layout;
 use crate::store::Result;
@@ -30,7 +32,11 @@ pub(super) trait Fs: Send + Sync + 'static {
     fn remove_tree(&self, dir: &Path) -> io::Result<()>;
     /// Whether the permissions of `dir` let nobody write to it.
     fn is_write_protected(&self, dir: &Path) -> io::Result<bool>;
+    fn watch(&self, dir: &Path) -> io::Result<IsReplaced>;
 }
+
+/// Whether a watched name no longer leads to the directory that it did.
+pub(super) type IsReplaced = Box<dyn FnOnce() -> io::Result<bool>>;
 
 /// Bytes and lengths survive a power cut only after `sync`.
 pub(super) trait File: Send + Sync {
@@ -162,6 +168,15 @@ impl Fs for Os {
     fn is_write_protected(&self, dir: &Path) -> io::Result<bool> {
         // On Windows the attribute means something else for a directory.
         Ok(cfg!(unix) && fs::metadata(dir)?.permissions().readonly())
+    }
+
+    fn watch(&self, dir: &Path) -> io::Result<IsReplaced> {
+        // While it is held open, no new directory can take its inode number.
+        let (held, dir) = (Handle::from_path(dir)?, dir.to_owned());
+        Ok(Box::new(move || match Handle::from_path(dir) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(true),
+            now => Ok(now? != held),
+        }))
     }
 }
 

@@ -150,7 +150,7 @@ fn check(input: &mut Input<'_>) -> Result<()> {
         let found = recovery::examine(&files(), &dir)?;
         let _ = Damage::catch(found.spans().next().unwrap().offset_at(Timestamp(time)))?;
         let partition = 0;
-        inspect::read(&found, Position { partition, offset }, usize::MAX)
+        inspect::read(&sim, &found, Position { partition, offset }, usize::MAX)
     };
     let sound = verify::store(&files(), root)?.is_empty();
     let (all, some) = (Damage::catch(read(0))?, Damage::catch(read(offset))?);

@@ -7,14 +7,13 @@ use std::time::SystemTime;
 
 use super::cursor::Cursor;
 use super::directory;
-use super::error::At;
 use super::fs::{Fs, Os};
 use super::handles::Files;
+use super::owner::unless_deleted;
 use super::recovery::{self, Found};
 use super::report::{Damage, Salvaged};
 use super::topic::{self, FoundTopic};
-use super::verify::{self, despite_owner};
-use super::{layout, salvage};
+use super::{layout, salvage, verify};
 use crate::store::local::Read;
 use crate::store::{Headers, Position, RawRecord, Result, Sink, TopicError};
 
@@ -22,6 +21,8 @@ use crate::store::{Headers, Position, RawRecord, Result, Sink, TopicError};
 ///
 /// Only [`salvage`](Self::salvage) writes or takes the lock. The rest works on read-only media and
 /// beside a running broker, whose newest records it may see just before they are acknowledged.
+/// It takes no snapshot: each partition is seen at its own moment, and a topic that is deleted during
+/// a call is left out, or unknown.
 ///
 /// ```no_run
 /// let dir = typebus::DiskDir::open("data")?;
@@ -111,13 +112,7 @@ impl DiskDir {
     ///
     /// [`TopicError::Damaged`] for the damage that opening would find, and [`TopicError::Io`].
     pub fn topics(&self) -> Result<Vec<StoredTopic>> {
-        let topic = |name: &String| match despite_owner(|| self.describe(name)) {
-            Err(_) if !self.names()?.contains(name) => Ok(None),
-            described => described.map(Some),
-        };
-        let names = self.names()?;
-        let topics = names.iter().map(topic);
-        topics.filter_map(Result::transpose).collect()
+        topics(&read_only(), &self.root)
     }
 
     /// Up to `max` records of one partition, from `from` on. Offsets that are gone are skipped.
@@ -127,21 +122,7 @@ impl DiskDir {
     /// [`TopicError::UnknownTopic`], [`TopicError::PartitionOutOfRange`], [`TopicError::Damaged`]
     /// and [`TopicError::Io`].
     pub fn read(&self, topic: &str, from: Position, max: usize) -> Result<Vec<StoredRecord>> {
-        if !self.names()?.iter().any(|name| name == topic) {
-            return Err(TopicError::unknown_topic(topic));
-        }
-        let (dir, partition) = (layout::topic(&self.root, topic), from.partition);
-        let partitions = topic::read_settings(&Os, &dir)?.partitions;
-        if partition >= partitions {
-            return Err(TopicError::PartitionOutOfRange {
-                partition,
-                partitions,
-            });
-        }
-        despite_owner(|| {
-            let found = recovery::examine(&read_only(), &layout::partition(&dir, partition))?;
-            read(&found, from, max)
-        })
+        records(&read_only(), &self.root, topic, from, max)
     }
 
     /// Reads every byte that the store trusts, and lists each damaged file. A torn tail, which
@@ -151,7 +132,7 @@ impl DiskDir {
     ///
     /// [`TopicError::Io`] and [`TopicError::NewerFormat`].
     pub fn verify(&self) -> Result<Vec<Damage>> {
-        let findings = despite_owner(|| verify::store(&read_only(), &self.root))?;
+        let findings = verify::store(&read_only(), &self.root)?;
         Ok(findings.into_iter().map(|found| found.damage).collect())
     }
 
@@ -172,50 +153,88 @@ impl DiskDir {
     pub fn salvage(&self) -> Result<Vec<Salvaged>> {
         salvage::store(Arc::new(Os), &self.root)
     }
+}
 
-    fn names(&self) -> Result<Vec<String>> {
-        Ok(layout::topics(&Os.list(&self.root).at("list", &self.root)?))
-    }
+pub(super) fn topics(files: &Arc<Files>, root: &Path) -> Result<Vec<StoredTopic>> {
+    let fs = &*files.fs;
+    let topic = |name: &String| unless_deleted(fs, root, name, |_| describe(files, root, name));
+    let names = topic::names(fs, root)?;
+    let topics = names.iter().map(topic);
+    topics.filter_map(Result::transpose).collect()
+}
 
-    fn describe(&self, name: &str) -> Result<StoredTopic> {
-        let found = FoundTopic::examine(&read_only(), &self.root, name)?;
-        let partition = |found: &Found| StoredPartition {
-            offsets: found.start()..found.newest.next,
-            segments: found.spans().count(),
-            bytes: found.spans().map(|span| span.len).sum(),
-        };
-        let partitions: Vec<_> = found.partitions.iter().map(partition).collect();
-        let lag = |(&commit, StoredPartition { offsets, .. }): (&u64, &StoredPartition)| {
-            offsets.end.saturating_sub(commit.max(offsets.start))
-        };
-        let groups = found.groups.into_iter().map(|group| StoredGroup {
-            lag: group.offsets.iter().zip(&partitions).map(lag).collect(),
-            name: group.name,
-            committed: group.offsets,
-        });
-        let mut groups: Vec<_> = groups.collect();
-        groups.sort_by(|a, b| a.name.cmp(&b.name));
-        Ok(StoredTopic {
-            name: found.name,
-            partitions,
-            groups,
-        })
+fn describe(files: &Arc<Files>, root: &Path, name: &str) -> Result<StoredTopic> {
+    let found = FoundTopic::examine(files, root, name)?;
+    let partition = |found: &Found| StoredPartition {
+        offsets: found.start()..found.newest.next,
+        segments: found.spans().count(),
+        bytes: found.spans().map(|span| span.len).sum(),
+    };
+    let partitions: Vec<_> = found.partitions.iter().map(partition).collect();
+    let lag = |(&commit, StoredPartition { offsets, .. }): (&u64, &StoredPartition)| {
+        offsets.end.saturating_sub(commit.max(offsets.start))
+    };
+    let groups = found.groups.into_iter().map(|group| StoredGroup {
+        lag: group.offsets.iter().zip(&partitions).map(lag).collect(),
+        name: group.name,
+        committed: group.offsets,
+    });
+    let mut groups: Vec<_> = groups.collect();
+    groups.sort_by(|a, b| a.name.cmp(&b.name));
+    Ok(StoredTopic {
+        name: found.name,
+        partitions,
+        groups,
+    })
+}
+
+pub(super) fn records(
+    files: &Arc<Files>,
+    root: &Path,
+    name: &str,
+    from: Position,
+    max: usize,
+) -> Result<Vec<StoredRecord>> {
+    let (fs, partition) = (&*files.fs, from.partition);
+    // Checked first, so that only a topic's name ever becomes a path.
+    if !topic::exists(fs, root, name)? {
+        return Err(TopicError::unknown_topic(name));
     }
+    let records = unless_deleted(fs, root, name, |dir| {
+        let partitions = topic::read_settings(fs, dir)?.partitions;
+        if partition >= partitions {
+            return Err(TopicError::PartitionOutOfRange {
+                partition,
+                partitions,
+            });
+        }
+        let found = recovery::examine(files, &layout::partition(dir, partition))?;
+        read(fs, &found, from, max)
+    })?;
+    records.ok_or_else(|| TopicError::unknown_topic(name))
 }
 
 fn read_only() -> Arc<Files> {
     Files::new(Arc::new(Os), false)
 }
 
-pub(super) fn read(found: &Found, from: Position, max: usize) -> Result<Vec<StoredRecord>> {
+pub(super) fn read(
+    fs: &dyn Fs,
+    found: &Found,
+    from: Position,
+    max: usize,
+) -> Result<Vec<StoredRecord>> {
     let (mut cursor, mut out) = (Cursor::default(), Vec::new());
     for span in found.spans() {
         let mut offset = from.offset.max(span.segment.base);
         while offset < span.next && out.len() < max {
             let wanted = offset..offset.saturating_add((max - out.len()) as u64);
-            let (Read::Records { next } | Read::Gone { start: next }) =
-                cursor.read(span, from.partition, wanted, &mut out)?;
-            offset = next;
+            offset = match cursor.read(span, from.partition, wanted, &mut out) {
+                Ok(Read::Records { next } | Read::Gone { start: next }) => next,
+                // Retention has removed it since it was found.
+                Err(_) if recovery::bases(fs, &found.dir)?[0] > span.segment.base => break,
+                Err(error) => return Err(error),
+            };
         }
     }
     Ok(out)

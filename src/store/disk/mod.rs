@@ -20,6 +20,7 @@ mod handles;
 mod index;
 mod inspect;
 mod layout;
+mod owner;
 mod partition;
 mod recovery;
 mod report;

@@ -12,7 +12,6 @@ use super::directory::{self, Lock};
 use super::error::At;
 use super::fs::{Fs, Os};
 use super::handles::Files;
-use super::layout;
 use super::partition::Partition;
 use super::report::Repair;
 use super::topic::{self, FoundTopic, TopicDir};
@@ -54,7 +53,7 @@ impl DiskStore {
 
     pub(super) fn open_on(fs: Arc<dyn Fs>, root: &Path, fsync: Fsync) -> Result<Self> {
         let lock = directory::claim(&*fs, root)?;
-        let names = layout::topics(&fs.list(root).at("list", root)?);
+        let names = topic::names(&*fs, root)?;
         let files = Files::new(fs, true);
         // Everything is examined before anything is repaired, so a store that is refused is
         // exactly as it was.

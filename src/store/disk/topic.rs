@@ -15,6 +15,14 @@ use super::report::Repair;
 use super::segment::Segment;
 use crate::store::{Fsync, Result, Settings, Timestamp, TopicError};
 
+pub(super) fn names(fs: &dyn Fs, root: &Path) -> Result<Vec<String>> {
+    Ok(layout::topics(&fs.list(root).at("list", root)?))
+}
+
+pub(super) fn exists(fs: &dyn Fs, root: &Path, name: &str) -> Result<bool> {
+    Ok(names(fs, root)?.iter().any(|listed| listed == name))
+}
+
 pub(super) fn read_settings(fs: &dyn Fs, dir: &Path) -> Result<Settings> {
     let path = dir.join(SETTINGS);
     settings::decode(&required(fs.read(&path, settings::LEN))?, &path)

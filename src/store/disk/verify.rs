@@ -8,6 +8,7 @@ use super::format::frame::{FIRST_FRAME, Frame};
 use super::format::record;
 use super::groups::Commits;
 use super::handles::Files;
+use super::owner::{despite_owner, unless_deleted};
 use super::recovery::{self, Tail};
 use super::report::Damage;
 use super::scan::{Scan, Window};
@@ -48,27 +49,15 @@ pub(super) fn store(files: &Arc<Files>, root: &Path) -> Result<Vec<Finding>> {
     let (fs, findings) = (&*files.fs, Vec::new());
     let mut verifier = Verifier { files, findings };
     verifier.check(Part::Marker, || directory::check_marker(fs, root))?;
-    let names = || {
-        fs.list(root)
-            .at("list", root)
-            .map(|all| layout::topics(&all))
-    };
-    for name in names()? {
-        let before = verifier.findings.len();
-        let verified = verifier.topic(&layout::topic(root, &name));
-        if (verified.is_err() || verifier.findings.len() > before) && !names()?.contains(&name) {
-            // Its owner has deleted it meanwhile.
-            verifier.findings.truncate(before);
-        } else {
-            verified?;
-        }
+    for name in topic::names(fs, root)? {
+        let found = unless_deleted(fs, root, &name, |dir| {
+            let findings = Vec::new();
+            let mut verifier = Verifier { files, findings };
+            verifier.topic(dir).map(|()| verifier.findings)
+        })?;
+        verifier.findings.extend(found.into_iter().flatten());
     }
     Ok(verifier.findings)
-}
-
-/// A running owner removes, cuts and overwrites files under us. Only a failure that lasts is real.
-pub(super) fn despite_owner<T>(mut look: impl FnMut() -> Result<T>) -> Result<T> {
-    (0..8).fold(look(), |seen, _| seen.or_else(|_| look()))
 }
 
 impl Verifier<'_> {

@@ -4,12 +4,13 @@
 mod device;
 
 use std::io::{self, ErrorKind};
+use std::ops::Range;
 use std::path::Path;
 use std::sync::Arc;
 
 pub(super) use self::device::Keep;
 use self::device::{Content, Names};
-use super::fs::{Access, File, Fs};
+use super::fs::{Access, File, Fs, IsReplaced};
 use crate::sync::{Mutex, MutexGuard};
 
 /// SplitMix64.
@@ -72,6 +73,8 @@ pub(super) struct Machine {
     pub(super) open_files: usize,
     /// Runs, under no lock, after the fsync of a file has done its work and before it returns.
     pub(super) after_sync: Option<Arc<dyn Fn() + Send + Sync>>,
+    /// A name that is not there during these steps, as if another process removed and remade it.
+    pub(super) absent: Option<(&'static str, Range<u64>)>,
 }
 
 #[derive(Clone)]
@@ -89,6 +92,7 @@ impl Sim {
             bytes_read: 0,
             open_files: 0,
             after_sync: None,
+            absent: None,
         })))
     }
 
@@ -155,8 +159,13 @@ impl Machine {
         }
     }
 
+    fn is_absent(&self, name: &str, step: u64) -> bool {
+        matches!(&self.absent, Some((it, steps)) if *it == name && steps.contains(&step))
+    }
+
     fn find(&self, path: &Path) -> io::Result<usize> {
         let child = |node: usize, name: &std::ffi::OsStr| match &self.nodes[node] {
+            _ if self.is_absent(name.to_str()?, self.steps) => None,
             Node::Dir(names) => names.cached.get(name.to_str()?).copied(),
             Node::File(_) => None,
         };
@@ -216,7 +225,9 @@ impl Fs for Sim {
 
     fn list(&self, dir: &Path) -> io::Result<Vec<String>> {
         let mut machine = self.step(Op::Look)?;
-        Ok(machine.names(dir)?.cached.keys().cloned().collect())
+        let mut names: Vec<_> = machine.names(dir)?.cached.keys().cloned().collect();
+        names.retain(|name| !machine.is_absent(name, machine.steps));
+        Ok(names)
     }
 
     fn create_dir(&self, dir: &Path) -> io::Result<()> {
@@ -259,6 +270,18 @@ impl Fs for Sim {
 
     fn is_write_protected(&self, _dir: &Path) -> io::Result<bool> {
         self.step(Op::Look).map(|_| false)
+    }
+
+    fn watch(&self, dir: &Path) -> io::Result<IsReplaced> {
+        let machine = self.step(Op::Look)?;
+        let (node, since) = (machine.find(dir)?, machine.steps);
+        let (sim, dir) = (self.clone(), dir.to_owned());
+        Ok(Box::new(move || {
+            let machine = sim.step(Op::Look)?;
+            let was_absent =
+                (since..machine.steps).any(|step| machine.is_absent(&name(&dir), step));
+            Ok(was_absent || machine.find(&dir).ok() != Some(node))
+        }))
     }
 }
 
