@@ -1,6 +1,7 @@
 //! What the dispatchers without threads allocate, exactly.
 //!
 //! Only the calling thread is counted, since the test harness allocates whenever it gets a core.
+//! It is all one test, since a second would take the spare chunks that the process shares.
 
 mod support;
 
@@ -49,32 +50,30 @@ fn of_publishing(dispatcher: impl Dispatcher, after_each: impl Fn()) -> u64 {
     counted.count_total
 }
 
-#[test]
-fn a_sync_publish_allocates_nothing() {
-    within_deadline(|| assert_eq!(of_publishing(Inline, || {}), 0));
+fn publishing_allocates_nothing() {
+    assert_eq!(of_publishing(Inline, || {}), 0);
+    let manual = Manual::new();
+    let pump = || assert_eq!(manual.pump(usize::MAX), 1000);
+    assert_eq!(of_publishing(manual.clone(), pump), 0);
 }
 
-#[test]
-fn a_pumped_publish_allocates_nothing() {
-    within_deadline(|| {
-        let manual = Manual::new();
-        let pump = || assert_eq!(manual.pump(usize::MAX), 1000);
-        assert_eq!(of_publishing(manual.clone(), pump), 0);
-    });
-}
-
-#[test]
 fn subscribers_that_come_and_go_on_a_pump_leave_nothing_behind() {
+    let manual = Manual::new();
+    let bus = EventBus::builder().dispatcher(manual.clone());
+    let bus = bus.build().unwrap();
+    let counted = warm(|| {
+        for _ in 0..1000 {
+            drop(bus.subscribe::<Shipped>(|_| {}));
+            manual.pump(1);
+        }
+    });
+    assert!(counted.bytes_current < 1000, "{counted:?}");
+}
+
+#[test]
+fn a_warm_bus_without_threads_takes_no_more_memory() {
     within_deadline(|| {
-        let manual = Manual::new();
-        let bus = EventBus::builder().dispatcher(manual.clone());
-        let bus = bus.build().unwrap();
-        let counted = warm(|| {
-            for _ in 0..1000 {
-                drop(bus.subscribe::<Shipped>(|_| {}));
-                manual.pump(1);
-            }
-        });
-        assert!(counted.bytes_current < 1000, "{counted:?}");
+        publishing_allocates_nothing();
+        subscribers_that_come_and_go_on_a_pump_leave_nothing_behind();
     });
 }
