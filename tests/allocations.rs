@@ -4,23 +4,13 @@
 //! It is all one test, since a second would take the spare chunks that the process shares.
 
 mod support;
+#[path = "support/ticks.rs"]
+mod ticks;
 
 use allocation_counter::{AllocationInfo, measure};
 use support::within_deadline;
+use ticks::{Tick, on, publish_a_thousand, subscribe_all};
 use typebus::dispatch::{Dispatcher, Inline, Manual};
-use typebus::{Event, EventBus, Key};
-
-struct Placed(u64);
-
-impl Event for Placed {
-    fn key(&self) -> Option<Key<'_>> {
-        Some(self.0.into())
-    }
-}
-
-struct Shipped;
-
-impl Event for Shipped {}
 
 /// Measures `work`, once as much has warmed up.
 fn warm(work: impl Fn()) -> AllocationInfo {
@@ -28,22 +18,13 @@ fn warm(work: impl Fn()) -> AllocationInfo {
     measure(work)
 }
 
-/// The allocations of 10 rounds of 1,000 events, in two types with a tap.
+/// The allocations of 10 rounds of 1,000 events.
 fn of_publishing(dispatcher: impl Dispatcher, after_each: impl Fn()) -> u64 {
-    let bus = EventBus::builder().dispatcher(dispatcher).build().unwrap();
-    let tap = bus.on::<dyn Event>().filter(|_| false);
-    let _all = [
-        bus.subscribe::<Placed>(|_| {}),
-        bus.subscribe::<Shipped>(|_| {}),
-        bus.subscribe::<Shipped>(|_| {}),
-        tap.subscribe(|_| {}).unwrap(),
-    ];
+    let bus = on(dispatcher);
+    let _all = subscribe_all(&bus);
     let counted = warm(|| {
         for _ in 0..10 {
-            for n in 0..500 {
-                bus.publish(Placed(n)).unwrap();
-                bus.publish(Shipped).unwrap();
-            }
+            publish_a_thousand(&bus);
             after_each();
         }
     });
@@ -59,11 +40,10 @@ fn publishing_allocates_nothing() {
 
 fn subscribers_that_come_and_go_on_a_pump_leave_nothing_behind() {
     let manual = Manual::new();
-    let bus = EventBus::builder().dispatcher(manual.clone());
-    let bus = bus.build().unwrap();
+    let bus = on(manual.clone());
     let counted = warm(|| {
         for _ in 0..1000 {
-            drop(bus.subscribe::<Shipped>(|_| {}));
+            drop(bus.subscribe::<Tick<0>>(|_| {}));
             manual.pump(1);
         }
     });

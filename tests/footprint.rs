@@ -3,29 +3,20 @@
 //! These are counted for the process, so they are one test, in a binary of its own.
 
 mod support;
+#[path = "support/ticks.rs"]
+mod ticks;
 
 use std::alloc::System;
 use std::time::Duration;
 
 use stats_alloc::{INSTRUMENTED_SYSTEM, Region, StatsAlloc};
 use support::{LONG, Latch, eventually};
-use typebus::dispatch::{Dispatcher, Inline, Manual, PerHandler, Pool, Ring, Sharded};
-use typebus::{Event, EventBus, Key};
+use ticks::{Tick, on, publish_a_thousand, subscribe_all};
+use typebus::EventBus;
+use typebus::dispatch::{Inline, Manual, PerHandler, Pool, Ring, Sharded};
 
 #[global_allocator]
 static ALLOCATOR: &StatsAlloc<System> = &INSTRUMENTED_SYSTEM;
-
-struct Tick<const T: usize>(u64);
-
-impl<const T: usize> Event for Tick<T> {
-    fn key(&self) -> Option<Key<'_>> {
-        Some(self.0.into())
-    }
-}
-
-fn on(dispatcher: impl Dispatcher) -> EventBus {
-    EventBus::builder().dispatcher(dispatcher).build().unwrap()
-}
 
 fn queueing() -> [EventBus; 4] {
     [
@@ -36,23 +27,12 @@ fn queueing() -> [EventBus; 4] {
     ]
 }
 
-/// The allocations of 100,000 events, in two types with a tap, once as many have warmed up.
+/// The allocations of 100,000 events, once as many have warmed up.
 fn allocations(bus: &EventBus) -> usize {
-    let _all = [
-        bus.subscribe::<Tick<0>>(|_| {}),
-        bus.subscribe::<Tick<1>>(|_| {}),
-        bus.subscribe::<Tick<1>>(|_| {}),
-    ];
-    let _tap = bus
-        .on::<dyn Event>()
-        .filter(|_| false)
-        .subscribe(|_| {})
-        .unwrap();
+    let _all = subscribe_all(bus);
     let run = || {
         let region = Region::new(ALLOCATOR);
-        for n in (0..500).cycle().take(50_000) {
-            assert!(bus.publish(Tick::<0>(n)).is_ok() && bus.publish(Tick::<1>(n)).is_ok());
-        }
+        (0..100).for_each(|_| publish_a_thousand(bus));
         region.change().allocations + region.change().reallocations
     };
     run();
