@@ -54,23 +54,21 @@
 
 mod bus;
 mod config;
-mod delivery;
 pub mod dispatch;
 mod event;
-mod lease;
 #[cfg(all(doctest, feature = "disk", feature = "metrics", feature = "tokio"))]
 mod manual;
 #[cfg(all(test, shuttle))]
 mod models;
+mod queue;
+mod runtime;
 #[cfg_attr(
     not(feature = "disk"),
     allow(dead_code, unused_imports, reason = "the disk store uses the rest")
 )]
 mod store;
-mod sync;
 mod topic;
-mod unwind;
-mod wait;
+mod worker;
 
 // Last, so that rustdoc lists its methods after those of the types that it extends.
 mod bridge;
@@ -84,12 +82,8 @@ pub use bus::{
     SubscriptionBuilder, WeakBus,
 };
 pub use config::ConfigError;
-pub use delivery::{
-    AsyncHandler, BusStats, DeadLetter, DeadLetterQueue, Handler, HandlerMut, HandlerOnce, Outcome,
-    RedeliverError, Subscription, SubscriptionStats, WaitError,
-};
-pub use dispatch::queue::Overflow;
 pub use event::{DeadEvent, Event, Key, Supertypes};
+pub use queue::Overflow;
 #[cfg(all(fuzzing, feature = "disk"))]
 #[doc(hidden)]
 pub use store::disk::fuzz::segment as fuzz_segment;
@@ -101,4 +95,8 @@ pub use store::{Fsync, Headers, Position, Record, TopicError, WhenFull};
 pub use topic::{
     Broker, BrokerConfig, Codec, Commit, Consumer, Gap, Lag, Message, OnFailure, Origin, Pattern,
     Reader, Start, StoreKind, Topic, TopicBuilder, TopicPublishError,
+};
+pub use worker::{
+    AsyncHandler, BusStats, DeadLetter, DeadLetterQueue, Handler, HandlerMut, HandlerOnce, Outcome,
+    RedeliverError, Subscription, SubscriptionStats, WaitError,
 };

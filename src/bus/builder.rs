@@ -6,9 +6,9 @@ use super::core::Core;
 use super::watch::{Alert, Watch};
 use super::{BusConfig, EventBus};
 use crate::config::ConfigError;
-use crate::delivery::{DeadLetter, ErrorHook};
-use crate::dispatch::queue::Overflow;
 use crate::dispatch::{Dispatcher, WaitStrategy};
+use crate::queue::Overflow;
+use crate::worker::{DeadLetter, ErrorHook};
 
 impl EventBus {
     /// A bus that runs handlers on the publisher's thread, and starts none of its own.

@@ -3,11 +3,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use crate::config::{self, ConfigError, MAX_EVENTS, MAX_WAIT};
-use crate::delivery::Retry;
-use crate::dispatch::queue::{Overflow, Settings};
 use crate::dispatch::{
     Dispatcher, Inline, Layout, PerHandler, Pool, Ring, Shape, Sharded, WaitStrategy,
 };
+use crate::queue::{Overflow, Settings};
+use crate::worker::Retry;
 
 const MAX_RING: usize = 1 << 22;
 

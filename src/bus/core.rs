@@ -3,15 +3,16 @@ use std::sync::{Arc, OnceLock};
 
 use super::registry::Registry;
 use super::{BusConfig, DeadEventQueue};
-use crate::delivery::{Deputy, ErrorHook, Hub, Member, WaitError};
-use crate::dispatch::queue::{Epoch, Epochs};
-use crate::dispatch::{Crew, Dispatcher};
+use crate::dispatch::Dispatcher;
 use crate::event::{Cause, Parcel};
-use crate::sync::{Mutex, ThreadLocal};
+use crate::queue::{Epoch, Epochs};
+use crate::runtime::sync::{Mutex, ThreadLocal};
+use crate::worker::WorkerThreads;
+use crate::worker::{Deputy, ErrorHook, Member, Shared, WaitError};
 
 /// What every handle of one bus points to. Each file of this module adds the methods of its job.
 pub(crate) struct Core {
-    pub(crate) hub: Arc<Hub>,
+    pub(crate) shared: Arc<Shared>,
     pub(super) epochs: Arc<Epochs>,
     pub(super) registry: Registry,
     pub(super) config: BusConfig,
@@ -19,7 +20,7 @@ pub(crate) struct Core {
     /// Each thread's nested publishes. The lock is never contended.
     pub(super) cascades: ThreadLocal<Mutex<VecDeque<Deferred>>>,
     pub(super) dead_events: DeadEventQueue,
-    pub(super) crew: Arc<Crew>,
+    pub(super) threads: Arc<WorkerThreads>,
     /// Set when a shutdown misses its deadline, before the backlog is dropped.
     pub(super) halted: OnceLock<WaitError>,
     pub(super) deputy: Deputy,
@@ -40,16 +41,16 @@ impl Core {
         dispatcher: Arc<dyn Dispatcher>,
         on_error: Option<ErrorHook>,
     ) -> Arc<Self> {
-        let hub = Hub::new(config.name.clone(), config.dead_letter_limit, on_error);
+        let shared = Shared::new(config.name.clone(), config.dead_letter_limit, on_error);
         Arc::new(Self {
             epochs: Epochs::new(),
-            registry: Registry::new(&hub),
-            hub,
+            registry: Registry::new(&shared),
+            shared,
             dead_events: DeadEventQueue::new(config.dead_event_limit),
             config,
             dispatcher,
             cascades: ThreadLocal::new(),
-            crew: Arc::default(),
+            threads: Arc::default(),
             halted: OnceLock::new(),
             deputy: Deputy::default(),
         })

@@ -2,7 +2,7 @@ use std::collections::VecDeque;
 use std::fmt;
 
 use crate::event::DeadEvent;
-use crate::sync::Mutex;
+use crate::runtime::sync::Mutex;
 
 /// The newest events that nobody had subscribed to.
 pub struct DeadEventQueue {

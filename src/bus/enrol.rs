@@ -5,10 +5,10 @@ use std::sync::{Arc, Weak};
 use super::SubscribeError;
 use super::core::Core;
 use super::registry::{Listing, Placement};
-use crate::delivery::{Control, Member};
-use crate::dispatch::queue::Courier;
 use crate::dispatch::{Shape, WaitStrategy, Worker};
-use crate::wait::graph::Actors;
+use crate::queue::Courier;
+use crate::runtime::wait::graph::Actors;
+use crate::worker::{Control, Member};
 
 impl Core {
     /// Lists a member, and then starts the workers that it needs.
@@ -20,7 +20,7 @@ impl Core {
     ) -> Result<Arc<Listing>, SubscribeError> {
         let added = self
             .registry
-            .add(member, placement, &self.hub, &self.epochs);
+            .add(member, placement, &self.shared, &self.epochs);
         let (listing, is_new_group) = added.ok_or(SubscribeError::Closed)?;
         let Some(dispatcher) = placement
             .dispatcher
@@ -46,7 +46,7 @@ impl Core {
                 } else {
                     listing.subscriber.name.to_string()
                 };
-                Worker::new(&name, cursor.seat.clone(), &self.crew, job)
+                Worker::new(&name, cursor.status.clone(), &self.threads, job)
             })
             .collect();
         let started = workers
@@ -112,7 +112,7 @@ impl Control for Own {
         self.with(|_, listing| {
             listing
                 .cursors()
-                .map(|(_, cursor)| cursor.seat.actor)
+                .map(|(_, cursor)| cursor.status.actor)
                 .collect()
         })
     }

@@ -76,6 +76,6 @@ pub enum SubscribeError {
     #[error("cannot subscribe: the dispatcher could not start a worker: {0}")]
     Spawn(io::Error),
     /// An async handler has no runtime to run on.
-    #[error("{}", crate::delivery::NO_RUNTIME)]
+    #[error("{}", crate::worker::NO_RUNTIME)]
     NoRuntime,
 }

@@ -10,13 +10,13 @@ use super::publish::Patience;
 use super::{
     DeadEventQueue, PublishError, Publisher, Receiver, SubscriberInfo, SubscriptionBuilder,
 };
+use crate::event::Event;
+use crate::runtime::wait;
 #[cfg(feature = "tokio")]
-use crate::delivery::AsyncHandler;
-use crate::delivery::{
+use crate::worker::AsyncHandler;
+use crate::worker::{
     BusStats, DeadLetterQueue, Handler, HandlerMut, HandlerOnce, Outcome, Subscription, WaitError,
 };
-use crate::event::Event;
-use crate::wait;
 
 /// Delivers each published event to the subscribers of its type.
 ///
@@ -320,12 +320,12 @@ impl EventBus {
 
     /// The deliveries that failed.
     pub fn dead_letters(&self) -> &DeadLetterQueue {
-        &self.core.hub.dead_letters
+        &self.core.shared.dead_letters
     }
 
     /// What the bus has done so far.
     pub fn stats(&self) -> BusStats {
-        self.core.hub.stats()
+        self.core.shared.stats()
     }
 
     /// Every subscriber and what it is doing, oldest first. A cancelled one stays until its backlog is done.

@@ -4,19 +4,19 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::core::{Core, Deferred};
-use crate::delivery::{Attempt, Count, Local, Member};
 use crate::event::{Parcel, View};
-use crate::wait;
+use crate::runtime::wait;
+use crate::worker::{Attempt, Count, Member, ThreadState};
 
 /// The most nested publishes that a thread keeps space for between cascades.
 const KEPT_SPACE: usize = 1024;
 
 /// Marks the thread as running inline handlers.
-pub(super) struct Frame<'a>(&'a Local);
+pub(super) struct Frame<'a>(&'a ThreadState);
 
 impl<'a> Frame<'a> {
     #[inline(always)]
-    pub(super) fn enter(local: &'a Local) -> Self {
+    pub(super) fn enter(local: &'a ThreadState) -> Self {
         local.inline.store(true, Relaxed);
         local.activity.begin();
         Self(local)
@@ -111,7 +111,7 @@ impl Drop for Frame<'_> {
 
 impl Core {
     /// Whether one more nested publish would pass the limit.
-    pub(super) fn cascade_is_full(&self, local: &Local) -> bool {
+    pub(super) fn cascade_is_full(&self, local: &ThreadState) -> bool {
         local.inline.load(Relaxed) && local.cascade.load(Relaxed) >= self.config.max_cascade as u64
     }
 
@@ -119,7 +119,7 @@ impl Core {
     /// after the current event.
     pub(super) fn run_inline(
         &self,
-        local: &Local,
+        local: &ThreadState,
         parcel: Parcel,
         lists: &[&Arc<[Member]>],
         litter: Option<Parcel>,

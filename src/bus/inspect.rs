@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use super::core::Core;
 use super::registry::Listing;
-use crate::delivery::SubscriptionStats;
+use crate::worker::SubscriptionStats;
 
 /// One subscriber at one moment, from [`EventBus::subscribers`](crate::EventBus::subscribers).
 #[derive(Clone, Debug)]
@@ -44,8 +44,8 @@ impl Core {
         let mut running = HashMap::<u64, Duration>::new();
         for (id, time) in seats
             .iter()
-            .filter_map(|seat| seat.activity.current())
-            .chain(self.hub.inline_calls())
+            .filter_map(|status| status.activity.current())
+            .chain(self.shared.inline_calls())
         {
             let longest = running.entry(id).or_default();
             *longest = time.max(*longest);
@@ -75,7 +75,7 @@ impl Core {
 
     #[cfg(feature = "metrics")]
     pub(super) fn record_metrics(&self) {
-        self.hub.record_metrics(|| self.hub.stats());
+        self.shared.record_metrics(|| self.shared.stats());
         for (listing, info) in self.survey() {
             listing.subscriber.record_metrics(info.stats.queued);
         }

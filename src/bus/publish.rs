@@ -14,10 +14,10 @@ use super::index;
 use super::inline::Frame;
 use super::registry::{Path, Plan, Route};
 use super::{PublishError, PublishErrorKind};
-use crate::delivery::{Count, Local, RedeliverError};
-use crate::dispatch::queue::{Manner, Refusal, Reservation, Stall, Target};
 use crate::event::{Cause, DeadEvent, Envelope, Event, Kind, Parcel, View};
-use crate::{unwind, wait};
+use crate::queue::{Manner, Refusal, Reservation, Stall, Target};
+use crate::runtime::{unwind, wait};
+use crate::worker::{Count, RedeliverError, ThreadState};
 
 /// An event as the caller holds it: by value, or boxed.
 pub(super) trait Cargo: Sized {
@@ -236,7 +236,7 @@ impl Core {
             Some(lease) => (Some(&**lease), lease.local()),
             None => {
                 guard = self.registry.plan(route);
-                (guard.as_deref(), self.hub.local())
+                (guard.as_deref(), self.shared.thread())
             }
         };
         let Some(plan) = plan else {
@@ -276,7 +276,7 @@ impl Core {
         &self,
         route: &Route,
         plan: &'a Plan,
-        local: &Local,
+        local: &ThreadState,
         reservation: &mut Reservation<'a>,
         parcel: Parcel,
     ) {
@@ -370,7 +370,7 @@ impl Core {
 
     /// Gives a dead letter's event to its subscriber alone.
     pub(super) fn redeliver(&self, subscriber: u64, parcel: Parcel) -> Result<(), RedeliverError> {
-        let local = self.hub.local();
+        let local = self.shared.thread();
         let listing = self
             .registry
             .listing(subscriber)

@@ -9,10 +9,10 @@ use std::time::Duration;
 use futures_core::Stream;
 
 use super::registry::Listing;
-use crate::delivery::{self, Attempt, Count, Member, Subscription, SubscriptionStats};
-use crate::dispatch::queue::{Drive, Pulled};
 use crate::event::Event;
-use crate::wait::{self, Listener, Signal};
+use crate::queue::{Drive, Pulled};
+use crate::runtime::wait::{self, Listener, Signal};
+use crate::worker::{self, Attempt, Count, Member, Subscription, SubscriptionStats};
 
 /// A subscription that is read like a channel: by `recv`, as an `Iterator` or as a `Stream`.
 ///
@@ -154,7 +154,7 @@ impl<E: Event + ?Sized> Receiver<E> {
     fn pull(&self) -> Result<Arc<E>, TryRecvError> {
         let (member, listing) = self.place.as_ref().ok_or(TryRecvError::Disconnected)?;
         let (lane, cursor) = listing.cursors().next().ok_or(TryRecvError::Disconnected)?;
-        let hub = &listing.subscriber.hub;
+        let shared = &listing.subscriber.shared;
         loop {
             let parcel = match lane.pull(cursor, &self.on_arrival) {
                 Pulled::Event(parcel) => parcel,
@@ -162,9 +162,9 @@ impl<E: Event + ?Sized> Receiver<E> {
                 Pulled::Ended => return Err(TryRecvError::Disconnected),
             };
             let turned_down = match member.first_attempt(&parcel) {
-                Attempt::Done => match delivery::share(&parcel.view()) {
+                Attempt::Done => match worker::share(&parcel.view()) {
                     Ok(event) => {
-                        hub.local().add(Count::Delivered, 1);
+                        shared.thread().add(Count::Delivered, 1);
                         return Ok(event);
                     }
                     Err(error) => Attempt::Refused(error),
@@ -172,7 +172,7 @@ impl<E: Event + ?Sized> Receiver<E> {
                 filtered => filtered,
             };
             wait::block_on(member.deliver(&parcel, Some(turned_down)));
-            hub.discard([parcel]);
+            shared.discard([parcel]);
         }
     }
 }

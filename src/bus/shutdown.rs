@@ -6,8 +6,8 @@ use std::task::{Context, Waker};
 use std::time::{Duration, Instant};
 
 use super::core::Core;
-use crate::delivery::{Deputy, Phase, WaitError};
-use crate::wait::{self, graph};
+use crate::runtime::wait::{self, graph};
+use crate::worker::{Deputy, Phase, WaitError};
 
 impl Core {
     /// Refuses a wait that needs the caller to go on: its handler, or if it `blocks`, its thread.
@@ -18,7 +18,7 @@ impl Core {
                 .iter()
                 .any(|group| group.needs_current_thread())
         };
-        match self.hub.local().is_inside() || (blocks && needed()) {
+        match self.shared.thread().is_inside() || (blocks && needed()) {
             true => Err(WaitError::WouldDeadlock),
             false => Ok(()),
         }
@@ -46,7 +46,7 @@ impl Core {
             self.registry
                 .seats()
                 .iter()
-                .map(|seat| seat.actor)
+                .map(|status| status.actor)
                 .collect()
         });
         let halted_before = self.halted.get().is_some();
@@ -75,7 +75,7 @@ impl Core {
             .filter(|listing| listing.dispatcher.is_none());
         let unread: u64 = receivers.map(|listing| listing.queued()).sum();
         WaitError::Timeout {
-            left: self.hub.stats().queued.saturating_sub(unread),
+            left: self.shared.stats().queued.saturating_sub(unread),
         }
     }
 
@@ -94,7 +94,7 @@ impl Core {
         }
         self.wind_down(deadline, blocks).await?;
         if blocks {
-            self.crew.join();
+            self.threads.join();
         }
         Ok(())
     }
@@ -103,8 +103,8 @@ impl Core {
     pub(super) fn abandon(self: &Arc<Self>) {
         // The dead queues and the hook may hold handles of this bus, which would keep it for ever.
         let clear = |core: &Self| {
-            core.hub.discard(core.dead_events.drain());
-            core.hub.clear();
+            core.shared.discard(core.dead_events.drain());
+            core.shared.clear();
         };
         let timeout = self.config.shutdown_timeout;
         if self.may_wait(true).is_err() {
@@ -116,7 +116,7 @@ impl Core {
     }
 
     fn begin_shutdown(&self) {
-        self.hub.dead_letters.keep_apart();
+        self.shared.dead_letters.keep_apart();
         self.registry.enter(Phase::Draining);
         for group in self.registry.groups() {
             group.lanes.iter().for_each(|lane| lane.room.notify());
@@ -154,8 +154,8 @@ impl Core {
         self.settled().await;
         self.close();
         self.registry.handlers_released.opened().await;
-        self.crew.dismiss();
-        self.crew.finished().await;
+        self.threads.dismiss();
+        self.threads.finished().await;
     }
 
     fn close(&self) {
@@ -177,7 +177,7 @@ impl Core {
             .for_each(|listing| listing.subscriber.aborted.open());
         self.close();
         handlers.iter().for_each(|listing| listing.discard());
-        self.crew.dismiss();
+        self.threads.dismiss();
         tracing::warn!(target: "typebus", %error, "shutdown missed its deadline, and dropped the backlog");
         error
     }

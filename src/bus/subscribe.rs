@@ -9,16 +9,16 @@ use super::enrol::Own;
 use super::registry::{Listing, Placement};
 use super::{Receiver, SubscribeError};
 use crate::config::{self, ConfigError};
+use crate::dispatch::{Dispatcher, Layout, Shape};
+use crate::event::{Event, View};
+use crate::queue::{Overflow, Settings};
+use crate::runtime::sync::Mutex;
 #[cfg(feature = "tokio")]
-use crate::delivery::AsyncHandler;
-use crate::delivery::{
+use crate::worker::AsyncHandler;
+use crate::worker::{
     self, Attempt, Callee, Control, Filter, Handler, HandlerMut, HandlerOnce, Identity, Member,
     Outcome, RedeliverError, Retry, Subscriber, Subscription, only_async, retry_methods,
 };
-use crate::dispatch::queue::{Overflow, Settings};
-use crate::dispatch::{Dispatcher, Layout, Shape};
-use crate::event::{Event, View};
-use crate::sync::Mutex;
 
 /// A subscription to `E` with settings of its own, from [`EventBus::on`](crate::EventBus::on).
 ///
@@ -166,7 +166,7 @@ impl<E: Event + ?Sized> SubscriptionBuilder<E> {
         self,
         mut handler: impl HandlerMut<E>,
     ) -> Result<Subscription, SubscribeError> {
-        let handler = delivery::exclusive(move |event: &E| Attempt::call(|| handler(event)));
+        let handler = worker::exclusive(move |event: &E| Attempt::call(|| handler(event)));
         self.finish(Form::FnMut, |_| {
             move |event: &E, _: &View<'_>| handler(event)
         })
@@ -210,7 +210,7 @@ impl<E: Event + ?Sized> SubscriptionBuilder<E> {
                     return Attempt::Skipped;
                 };
                 let attempt = Attempt::call(|| handler(&owner, event));
-                crate::unwind::discard(owner);
+                crate::runtime::unwind::discard(owner);
                 attempt
             }
         })
@@ -239,7 +239,7 @@ impl<E: Event + ?Sized> SubscriptionBuilder<E> {
             };
         }
         self.finish(Form::Async, |_| {
-            move |_: &E, view: &View<'_>| match delivery::share(view) {
+            move |_: &E, view: &View<'_>| match worker::share(view) {
                 Ok(event) => Attempt::start(|| handler(event)),
                 Err(error) => Attempt::Refused(error),
             }
@@ -285,7 +285,7 @@ impl<E: Event + ?Sized> SubscriptionBuilder<E> {
             tag,
             ..
         } = self;
-        let subscriber = Subscriber::new(&core.hub, identity, retry);
+        let subscriber = Subscriber::new(&core.shared, identity, retry);
         let own = Own {
             core: Arc::downgrade(&core),
             id: subscriber.id,
@@ -373,7 +373,7 @@ impl<E: Event + ?Sized> SubscriptionBuilder<E> {
                     hears: type_name::<E>().into(),
                     site,
                 };
-                let subscriber = Subscriber::new(&core.hub, identity, core.config.retry());
+                let subscriber = Subscriber::new(&core.shared, identity, core.config.retry());
                 subscriber.released.open();
                 already_ended(Subscription::new(
                     subscriber,

@@ -7,8 +7,8 @@ use std::time::{Duration, Instant};
 use super::SubscriberInfo;
 use super::core::Core;
 use crate::config::ConfigError;
-use crate::dispatch::{Dispatcher, PerHandler, Seat, Worker};
-use crate::{unwind, wait};
+use crate::dispatch::{Dispatcher, PerHandler, Worker, WorkerStatus};
+use crate::runtime::{unwind, wait};
 
 /// A subscriber that has been in trouble for [`alert_after`](crate::BusConfig::alert_after).
 ///
@@ -85,12 +85,17 @@ fn repeat(
                 .await
                 .is_some();
             watched
-                .hub
+                .shared
                 .inside(|| unwind::contain("watching the bus", || look(&watched)));
         }
-        watched.hub.discard([look]);
+        watched.shared.discard([look]);
     };
-    let started = PerHandler.start(Worker::new("watch", Seat::new(None), &core.crew, job));
+    let started = PerHandler.start(Worker::new(
+        "watch",
+        WorkerStatus::new(None),
+        &core.threads,
+        job,
+    ));
     started.map_err(|error| ConfigError::new(key, format!("its thread cannot start: {error}")))
 }
 

@@ -4,10 +4,11 @@ use std::task::Waker;
 use std::time::{Duration, Instant};
 use std::{fmt, io};
 
-use super::crew::Depot;
-use super::{Crew, Dispatcher, Layout, Sharing, Turn, Worker};
-use crate::sync::{Mutex, thread};
-use crate::{unwind, wait};
+use super::{Dispatcher, Layout, Sharing, Turn, Worker};
+use crate::runtime::sync::{Mutex, thread};
+use crate::runtime::{unwind, wait};
+use crate::worker::Depot;
+use crate::worker::WorkerThreads;
 
 /// Handlers run when a UI or game loop pumps them, in publish order. It starts no thread.
 ///
@@ -33,7 +34,7 @@ struct Shared {
 }
 
 struct State {
-    ready: VecDeque<(Turn, Arc<Crew>)>,
+    ready: VecDeque<(Turn, Arc<WorkerThreads>)>,
     /// Workers in a backoff, and when it ends.
     sleeping: Vec<(Instant, Waker)>,
     thread: thread::ThreadId,
@@ -131,7 +132,7 @@ impl Shared {
 }
 
 impl Depot for Shared {
-    fn drop_turns_of(&self, crew: &Arc<Crew>) {
+    fn drop_turns_of(&self, crew: &Arc<WorkerThreads>) {
         let mut state = self.state.lock();
         let (_dropped_unlocked, kept): (VecDeque<_>, _) = state
             .ready

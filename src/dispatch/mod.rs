@@ -13,11 +13,9 @@
 //! | [`Manual`] | whichever thread pumps it | publish order |
 //! | `Tokio` (feature `tokio`) | tasks | total for an event type, or per key |
 
-mod crew;
 mod layout;
 mod manual;
 mod pool;
-pub(crate) mod queue;
 mod threads;
 #[cfg(feature = "tokio")]
 mod tokio;
@@ -28,13 +26,12 @@ use std::sync::Arc;
 
 #[cfg(feature = "tokio")]
 pub use self::tokio::Tokio;
-pub(crate) use crew::Crew;
 pub use layout::{Layout, WaitStrategy};
 pub(crate) use layout::{Shape, Sharing};
 pub use manual::Manual;
 pub use pool::Pool;
 pub use threads::{Inline, PerHandler, Ring, Sharded};
-pub(crate) use worker::Seat;
+pub(crate) use worker::WorkerStatus;
 pub use worker::{Turn, Worker};
 
 /// Finds threads for a bus's workers.

@@ -3,9 +3,9 @@ use std::sync::Arc;
 
 use crossbeam::channel::{Sender, unbounded};
 
-use super::crew::Shift;
 use super::{Dispatcher, Layout, Sharing, Turn, Worker};
-use crate::sync::{Mutex, thread};
+use crate::runtime::sync::{Mutex, thread};
+use crate::worker::Shift;
 
 /// A few threads that any number of subscriptions take turns on, each in its own order.
 ///

@@ -4,7 +4,7 @@ use std::io;
 use std::sync::Arc;
 
 use super::{Dispatcher, Layout, Sharing, WaitStrategy, Worker};
-use crate::sync::thread;
+use crate::runtime::sync::thread;
 
 macro_rules! on_own_threads {
     ($dispatcher:ty, $name:literal, |$this:pat_param| $layout:expr) => {

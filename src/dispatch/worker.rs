@@ -7,13 +7,13 @@ use std::{fmt, io};
 
 use async_task::Runnable;
 
-use super::Crew;
-use crate::delivery::{Activity, Stamp, Tally};
-use crate::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering};
-use crate::sync::thread;
-use crate::unwind;
-use crate::wait::graph::Actor;
-use crate::wait::{self, Signal};
+use crate::runtime::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering};
+use crate::runtime::sync::thread;
+use crate::runtime::unwind;
+use crate::runtime::wait::graph::Actor;
+use crate::runtime::wait::{self, Signal};
+use crate::worker::WorkerThreads;
+use crate::worker::{Activity, Stamp, Tally};
 
 /// A loop that takes events from a queue and calls handlers, in need of a thread.
 ///
@@ -22,8 +22,8 @@ use crate::wait::{self, Signal};
 #[must_use = "a worker does nothing until `spawn` or `on_ready` is called"]
 pub struct Worker {
     name: String,
-    seat: Arc<Seat>,
-    pub(super) crew: Arc<Crew>,
+    status: Arc<WorkerStatus>,
+    pub(super) crew: Arc<WorkerThreads>,
     job: Pin<Box<dyn Future<Output = ()> + Send>>,
 }
 
@@ -31,14 +31,14 @@ impl Worker {
     /// `job` must never block for want of work: it returns `Pending`, and is woken.
     pub(crate) fn new(
         name: &str,
-        seat: Arc<Seat>,
-        crew: &Arc<Crew>,
+        status: Arc<WorkerStatus>,
+        crew: &Arc<WorkerThreads>,
         job: impl Future<Output = ()> + Send + 'static,
     ) -> Self {
         let name = name.replace(char::is_control, " ");
         Self {
             name,
-            seat,
+            status,
             crew: crew.clone(),
             job: Box::pin(job),
         }
@@ -54,7 +54,7 @@ impl Worker {
     /// # Errors
     /// If the thread cannot be started.
     pub fn spawn(self, thread: thread::Builder) -> io::Result<()> {
-        self.seat.own_thread.store(true, Ordering::Relaxed);
+        self.status.own_thread.store(true, Ordering::Relaxed);
         let crew = self.crew.clone();
         let shift = crew.enlist();
         let job = self.into_future();
@@ -79,7 +79,7 @@ impl Worker {
         held: impl Send + 'static,
         schedule: impl Fn(Turn) + Send + Sync + 'static,
     ) {
-        let seat = self.seat.clone();
+        let status = self.status.clone();
         let job = self.into_future();
         let job = async move {
             let _held = held;
@@ -87,20 +87,22 @@ impl Worker {
         };
         let schedule = move |turn| unwind::contain("a dispatcher", || schedule(Turn(turn)));
         let (first, task) = async_task::Builder::new()
-            .metadata(seat)
+            .metadata(status)
             .spawn(|_| job, schedule);
         task.detach();
         first.schedule();
     }
 
     pub(super) fn into_future(self) -> impl Future<Output = ()> + Send {
-        let Self { seat, mut job, .. } = self;
+        let Self {
+            status, mut job, ..
+        } = self;
         poll_fn(move |cx| {
-            let _role = seat.actor.play();
-            seat.occupy();
+            let _role = status.actor.play();
+            status.occupy();
             let mut poll = Poll::Ready(());
             unwind::contain("a worker", || poll = job.as_mut().poll(cx));
-            seat.vacate();
+            status.vacate();
             poll
         })
     }
@@ -116,7 +118,7 @@ impl fmt::Debug for Worker {
 
 /// A worker's claim to a thread for a short while. Dropping it unrun ends the worker.
 #[must_use = "dropping a turn ends its worker: call `run`"]
-pub struct Turn(Runnable<Arc<Seat>>);
+pub struct Turn(Runnable<Arc<WorkerStatus>>);
 
 impl Turn {
     /// Handles events until there are none, or for a few milliseconds. It never panics.
@@ -128,11 +130,14 @@ impl Turn {
 
     /// Handles at most `events`. Returns how many it did, and when a deadline needs the worker woken.
     pub(super) fn run_keeping_time(self, events: u32) -> (u32, Option<(Instant, Waker)>) {
-        let (seat, waker) = (self.0.metadata().clone(), self.0.waker());
-        seat.allowance.store(events, Ordering::Relaxed);
-        let before = seat.begun();
+        let (status, waker) = (self.0.metadata().clone(), self.0.waker());
+        status.allowance.store(events, Ordering::Relaxed);
+        let before = status.begun();
         let ((), due) = wait::keeping_time(&waker, || self.run());
-        ((seat.begun() - before) as u32, due.map(|due| (due, waker)))
+        (
+            (status.begun() - before) as u32,
+            due.map(|due| (due, waker)),
+        )
     }
 }
 
@@ -146,7 +151,7 @@ impl fmt::Debug for Turn {
 #[derive(Debug)]
 // The worker writes to it at every event, so it shares its cache lines with nothing.
 #[repr(align(64))]
-pub(crate) struct Seat {
+pub(crate) struct WorkerStatus {
     pub(crate) actor: Actor,
     pub(crate) activity: Activity,
     /// Events that it has begun and finished with. On a shard, the rosters count the finished ones.
@@ -163,7 +168,7 @@ pub(crate) struct Seat {
     watcher: Option<Arc<Signal>>,
 }
 
-impl Seat {
+impl WorkerStatus {
     pub(crate) fn new(watcher: Option<Arc<Signal>>) -> Arc<Self> {
         Arc::new(Self {
             actor: Actor::new(),

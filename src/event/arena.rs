@@ -11,8 +11,8 @@ use crossbeam::queue::ArrayQueue;
 use crossbeam::utils::CachePadded;
 use once_cell::sync::Lazy;
 
-use crate::sync::atomic::{AtomicUsize, Ordering};
-use crate::sync::thread_local;
+use crate::runtime::sync::atomic::{AtomicUsize, Ordering};
+use crate::runtime::sync::thread_local;
 
 /// Every slot is aligned to this, and its size is a multiple of it.
 pub(super) const ALIGN: usize = 16;

@@ -8,8 +8,8 @@ use std::sync::Arc;
 
 use super::arena::{self, Freed};
 use super::{Envelope, Event, Kind, View};
-use crate::sync::atomic::{AtomicPtr, AtomicU32, Ordering};
-use crate::unwind;
+use crate::runtime::sync::atomic::{AtomicPtr, AtomicU32, Ordering};
+use crate::runtime::unwind;
 
 struct Header {
     /// Counted only if the body has a destructor. Otherwise nobody writes to a slot that is shared.

@@ -7,8 +7,8 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use super::{FOREVER, Notes, Number, check};
 use crate::dispatch::{Dispatcher, Inline, Layout, PerHandler, Ring, Sharded, Worker};
-use crate::sync::thread;
-use crate::wait::{Latch, block_on};
+use crate::runtime::sync::thread;
+use crate::runtime::wait::{Latch, block_on};
 use crate::{Event, EventBus, PublishErrorKind};
 
 /// How many schedules a model gets on each dispatcher.

@@ -6,8 +6,8 @@ use std::time::Duration;
 use shuttle::rand::{Rng, thread_rng};
 
 use super::{FOREVER, Notes, Number, check};
-use crate::sync::thread;
-use crate::wait::{Latch, block_on};
+use crate::runtime::sync::thread;
+use crate::runtime::wait::{Latch, block_on};
 use crate::{Broker, Record, Start, Subscription, Topic};
 
 const RECORDS: u32 = 2;

@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use super::{Notes, check};
 use crate::event::{Cells, Envelope, Kind, Parcel, free_spares};
-use crate::lease::{Leased, Threads};
-use crate::sync::thread;
+use crate::runtime::lease::{Leased, Threads};
+use crate::runtime::sync::thread;
 use crate::{Event, Supertypes};
 
 /// Notes its number when it is dropped.

@@ -1,7 +1,7 @@
 //! A broker's flush and shutdown, in memory.
 
 use super::{FOREVER, Notes, Number, check};
-use crate::sync::thread;
+use crate::runtime::sync::thread;
 use crate::{Broker, Record};
 
 /// Guards `look_again` in `Runner::review`.

@@ -8,9 +8,9 @@ use std::cell::UnsafeCell;
 use std::mem::MaybeUninit;
 use std::sync::Arc;
 
-use crate::sync::atomic::AtomicBool;
-use crate::sync::atomic::Ordering::{Acquire, Release};
-use crate::unwind;
+use crate::runtime::sync::atomic::AtomicBool;
+use crate::runtime::sync::atomic::Ordering::{Acquire, Release};
+use crate::runtime::unwind;
 
 /// Invariant: once `full` is set, `value` is initialised and is not written again.
 struct Cell<T> {
@@ -101,7 +101,7 @@ impl<T> Filler<T> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::sync::thread;
+    use crate::runtime::sync::thread;
 
     /// A reader sees nothing or a whole value, in order, and each value is dropped once.
     fn fill_while_reading() {

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use super::Position;
 use crate::config::ConfigError;
-use crate::delivery::WaitError;
+use crate::worker::WaitError;
 
 /// Why a call on a broker, topic or reader failed.
 ///
@@ -100,7 +100,7 @@ pub enum TopicError {
     #[error("the broker is shut down")]
     Closed,
     /// An async handler has no runtime to run on.
-    #[error("{}", crate::delivery::NO_RUNTIME)]
+    #[error("{}", crate::worker::NO_RUNTIME)]
     NoRuntime,
     /// A `flush` or `shutdown` did not see every handler catch up.
     #[error(transparent)]

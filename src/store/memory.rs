@@ -15,10 +15,10 @@ use crossbeam::utils::CachePadded;
 use super::cells::{Cells, Filler};
 use super::local::{Local, Read, Storage};
 use super::{Batch, Chunk, Fetched, Outgoing, Result, Run, Settings, Slots, Stored, Timestamp};
-use crate::sync::Mutex;
-use crate::sync::atomic::AtomicU64;
-use crate::sync::atomic::Ordering::{Acquire, Release};
-use crate::unwind::discard;
+use crate::runtime::sync::Mutex;
+use crate::runtime::sync::atomic::AtomicU64;
+use crate::runtime::sync::atomic::Ordering::{Acquire, Release};
+use crate::runtime::unwind::discard;
 
 const DEFAULT_RECORDS: u64 = 1_000_000;
 /// The most records in a chunk, and so the most that one [`Record`](super::Record) keeps alive.
@@ -262,7 +262,7 @@ impl<E: Send + Sync + 'static> Partition<E> {
     fn expire_after(self: &Arc<Self>, wait: Duration) {
         // A timer cannot be cancelled, so it must not outlive its topic by long.
         let when = Instant::now() + wait.min(Duration::from_secs(60));
-        crate::wait::wake_at(when, &Waker::from(Arc::new(Expiry(Arc::downgrade(self)))));
+        crate::runtime::wait::wake_at(when, &Waker::from(Arc::new(Expiry(Arc::downgrade(self)))));
     }
 
     /// Removes the segments whose newest record is too old, and times the next.

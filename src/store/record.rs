@@ -9,7 +9,7 @@ use std::time::SystemTime;
 use super::cells::Cells;
 use super::{Headers, Position, Timestamp};
 use crate::event::Key;
-use crate::unwind;
+use crate::runtime::unwind;
 
 /// An event in a topic, with where and when it was published. It derefs to the event.
 ///

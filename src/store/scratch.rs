@@ -7,7 +7,7 @@ use std::cell::RefCell;
 use std::mem;
 use std::ops::{Deref, DerefMut};
 
-use crate::sync::thread_local;
+use crate::runtime::sync::thread_local;
 
 /// A thread keeps no buffer larger than this, and no more of them than one publish needs.
 const MAX_CAPACITY: usize = 1 << 20;

@@ -3,11 +3,11 @@
 use std::fmt;
 use std::ops::Range;
 
-use super::log::TypedLog;
-use super::partitioner::Partitioner;
-use super::{Broker, Start, names};
 use crate::event::Event;
 use crate::store::{Headers, Result, TopicError};
+use crate::topic::log::TypedLog;
+use crate::topic::publish::partitioner::Partitioner;
+use crate::topic::{Broker, Start, names};
 
 /// A named, partitioned log of events of one type.
 ///
@@ -28,9 +28,9 @@ use crate::store::{Headers, Result, TopicError};
 /// # anyhow::Ok(())
 /// ```
 pub struct Topic<E> {
-    pub(super) log: TypedLog<E>,
-    pub(super) partitioner: Partitioner,
-    pub(super) headers: Headers,
+    pub(crate) log: TypedLog<E>,
+    pub(crate) partitioner: Partitioner,
+    pub(crate) headers: Headers,
     pub(crate) broker: Broker,
 }
 
@@ -50,7 +50,7 @@ pub struct Lag {
 }
 
 impl<E: Event> Topic<E> {
-    pub(super) fn new(broker: Broker, log: TypedLog<E>, partitioner: Partitioner) -> Self {
+    pub(crate) fn new(broker: Broker, log: TypedLog<E>, partitioner: Partitioner) -> Self {
         Self {
             log,
             partitioner,

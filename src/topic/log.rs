@@ -4,24 +4,24 @@ use std::future::poll_fn;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::coded::Coded;
-use super::entry::Entry;
-use super::traffic::Traffic;
 use crate::event::Event;
+use crate::runtime::wait::{self, Listener};
 use crate::store::memory::MemoryLog;
 use crate::store::{Batch, Join, Outgoing, Result, Session, Timestamp};
-use crate::wait::{self, Listener};
+use crate::topic::broker::entry::Entry;
+use crate::topic::broker::traffic::Traffic;
+use crate::topic::codec::coded::Coded;
 
 /// How often a waiting publisher sees whether retention has made room.
 const LOOK_AGAIN: Duration = Duration::from_millis(100);
 
-pub(super) struct TypedLog<E> {
-    pub(super) entry: Arc<Entry>,
-    pub(super) traffic: Arc<Traffic>,
-    pub(super) backend: Backend<E>,
+pub(crate) struct TypedLog<E> {
+    pub(crate) entry: Arc<Entry>,
+    pub(crate) traffic: Arc<Traffic>,
+    pub(crate) backend: Backend<E>,
 }
 
-pub(super) enum Backend<E> {
+pub(crate) enum Backend<E> {
     Memory(Arc<MemoryLog<E>>),
     Bytes(Coded<E>),
 }
@@ -41,12 +41,12 @@ impl<E> Clone for TypedLog<E> {
 
 impl<E: Event> TypedLog<E> {
     /// Appends the entries that have no offset yet, without waiting for room.
-    pub(super) fn append(&self, entries: &mut [Outgoing<E>]) -> Result<()> {
+    pub(crate) fn append(&self, entries: &mut [Outgoing<E>]) -> Result<()> {
         self.append_over(entries, 0)
     }
 
     /// As `append`, with the cap on unread records raised by `headroom`.
-    pub(super) fn append_over(&self, entries: &mut [Outgoing<E>], headroom: u64) -> Result<()> {
+    pub(crate) fn append_over(&self, entries: &mut [Outgoing<E>], headroom: u64) -> Result<()> {
         // A full partition refuses before its gate is asked.
         self.traffic.check_open()?;
         let unsent =
@@ -68,7 +68,7 @@ impl<E: Event> TypedLog<E> {
     }
 
     /// Ready when an append that was refused as `Full` is worth trying again.
-    pub(super) async fn room(&self, partition: u32) {
+    pub(crate) async fn room(&self, partition: u32) {
         let closing = Listener::new(&self.traffic.changed);
         if self.traffic.check_open().is_ok() {
             let room = poll_fn(|cx| self.entry.log.poll_room(partition, cx.waker()));
@@ -78,14 +78,14 @@ impl<E: Event> TypedLog<E> {
         }
     }
 
-    pub(super) fn join(&self, join: Join<'_>) -> Result<Box<dyn Session<Batch<E>>>> {
+    pub(crate) fn join(&self, join: Join<'_>) -> Result<Box<dyn Session<Batch<E>>>> {
         match &self.backend {
             Backend::Memory(log) => log.clone().session(join),
             Backend::Bytes(coded) => coded.join(&self.entry.name, join),
         }
     }
 
-    pub(super) fn codec(&self) -> Option<&Arc<dyn super::Codec<E>>> {
+    pub(crate) fn codec(&self) -> Option<&Arc<dyn crate::topic::Codec<E>>> {
         match &self.backend {
             Backend::Memory(_) => None,
             Backend::Bytes(coded) => Some(&coded.codec),

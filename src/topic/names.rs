@@ -5,14 +5,14 @@ use crate::store::{Result, TopicError};
 const MAX_LEN: usize = 249;
 const DEAD_LETTER_SUFFIX: &str = ".dlq";
 
-pub(super) fn refused(name: &str, reason: impl Into<String>) -> TopicError {
+pub(crate) fn refused(name: &str, reason: impl Into<String>) -> TopicError {
     let name = name.chars().take(2 * MAX_LEN).collect();
     let reason = reason.into();
     TopicError::InvalidName { name, reason }
 }
 
 /// Checks the name of a topic or group.
-pub(super) fn check(name: &str) -> Result<()> {
+pub(crate) fn check(name: &str) -> Result<()> {
     let allowed = |c: char| c.is_ascii_alphanumeric() || matches!(c, '.' | '_' | '-');
     let reason = if name.is_empty() || name.len() > MAX_LEN {
         format!("a name is 1 to {MAX_LEN} characters long")
@@ -27,7 +27,7 @@ pub(super) fn check(name: &str) -> Result<()> {
 }
 
 /// The topic that takes a group's dead letters.
-pub(super) fn dead_letter_topic(topic: &str, group: &str) -> Result<String> {
+pub(crate) fn dead_letter_topic(topic: &str, group: &str) -> Result<String> {
     let name = format!("{topic}.{group}{DEAD_LETTER_SUFFIX}");
     if name.len() > MAX_LEN {
         let reason = format!("a group's dead-letter topic may have at most {MAX_LEN} characters");
@@ -37,7 +37,7 @@ pub(super) fn dead_letter_topic(topic: &str, group: &str) -> Result<String> {
 }
 
 /// Every topic and group whose dead letters would go to `name`.
-pub(super) fn dead_letter_sources(name: &str) -> impl Iterator<Item = (&str, &str)> {
+pub(crate) fn dead_letter_sources(name: &str) -> impl Iterator<Item = (&str, &str)> {
     let stem = name.strip_suffix(DEAD_LETTER_SUFFIX).unwrap_or_default();
     let dots = stem.match_indices('.');
     dots.map(|(dot, _)| (&stem[..dot], &stem[dot + 1..]))
@@ -45,10 +45,10 @@ pub(super) fn dead_letter_sources(name: &str) -> impl Iterator<Item = (&str, &st
 
 /// Segments between dots: `*` matches any one, and a final `>` one or more.
 #[derive(Debug, Clone)]
-pub(super) struct Glob(String);
+pub(crate) struct Glob(String);
 
 impl Glob {
-    pub(super) fn new(pattern: &str) -> Result<Self> {
+    pub(crate) fn new(pattern: &str) -> Result<Self> {
         let stem = pattern.strip_suffix(".>").unwrap_or(pattern);
         let mut segments = stem.split('.').filter(|&segment| segment != "*");
         if pattern != ">" && segments.any(|segment| segment.contains(['*', '>'])) {
@@ -61,11 +61,11 @@ impl Glob {
         }
     }
 
-    pub(super) fn as_str(&self) -> &str {
+    pub(crate) fn as_str(&self) -> &str {
         &self.0
     }
 
-    pub(super) fn matches(&self, topic: &str) -> bool {
+    pub(crate) fn matches(&self, topic: &str) -> bool {
         // A pattern that heard its own dead letters would fail on them for ever.
         if topic.ends_with(DEAD_LETTER_SUFFIX) {
             return false;

@@ -8,11 +8,11 @@ use std::task::Waker;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use super::{Broker, BrokerConfig, Start, Topic};
 use crate::store::{
     ByteLog, ByteStore, Headers, Join, Log, Polled, Position, RawEntry, RawRecord, Result, Session,
     Settings, Sink, Timestamp, TopicError,
 };
+use crate::topic::{Broker, BrokerConfig, Start, Topic};
 
 const LONG: Duration = Duration::from_secs(10);
 const BRIEF: Duration = Duration::from_millis(20);

@@ -4,13 +4,11 @@ use std::any::TypeId;
 use std::cmp::Reverse;
 use std::sync::{Arc, Weak};
 
-use crate::delivery::{Hub, Member, Subscriber};
-use crate::dispatch::queue::{
-    CursorId, Drive, Epochs, Lane, Overflow, Roster, Settings, Stop, Target,
-};
 use crate::dispatch::{Dispatcher, Layout, Shape};
-use crate::sync::{Mutex, next_id};
-use crate::wait::graph::Puller;
+use crate::queue::{CursorId, Drive, Epochs, Lane, Overflow, Roster, Settings, Stop, Target};
+use crate::runtime::sync::{Mutex, next_id};
+use crate::runtime::wait::graph::Puller;
+use crate::worker::{Member, Shared, Subscriber};
 
 /// Highest priority first, then the order of subscribing.
 pub(super) type Rank = (Reverse<i32>, u64);
@@ -69,7 +67,7 @@ impl Group {
     pub(super) fn new(
         key: Option<GroupKey>,
         placement: &Placement,
-        hub: &Arc<Hub>,
+        shared: &Arc<Shared>,
         epochs: &Arc<Epochs>,
     ) -> Self {
         let Placement {
@@ -89,7 +87,7 @@ impl Group {
             None => Drive::Receiver(Puller::default()),
         };
         let lanes: Box<[_]> = (0..count)
-            .map(|_| Lane::new(*queue, drive(), hub, with_ring))
+            .map(|_| Lane::new(*queue, drive(), shared, with_ring))
             .collect();
         let shards = lanes
             .iter()

@@ -19,19 +19,19 @@ use group::{GroupKey, Rank};
 pub(super) use plan::{Path, Plan, Route};
 
 use super::index::TypeIndex;
-use crate::delivery::{Hub, Local, Member, Phase};
-use crate::dispatch::Seat;
-use crate::dispatch::queue::Epochs;
+use crate::dispatch::WorkerStatus;
 use crate::event::Kind;
-use crate::lease::{Leased, Threads};
-use crate::sync::{Mutex, MutexGuard};
-use crate::wait::{Hold, Latch};
+use crate::queue::Epochs;
+use crate::runtime::lease::{Leased, Threads};
+use crate::runtime::sync::{Mutex, MutexGuard};
+use crate::runtime::wait::{Hold, Latch};
+use crate::worker::{Member, Phase, Shared, ThreadState};
 
 pub(super) struct Registry {
     routes: DashMap<TypeId, Arc<Route>>,
     index: TypeIndex<Arc<Route>>,
     roll: Mutex<Roll>,
-    threads: Arc<Threads<Local>>,
+    threads: Arc<Threads<ThreadState>>,
     /// These open in this order during a shutdown.
     pub(super) draining: Latch,
     pub(super) outside_publishes_done: Arc<Latch>,
@@ -85,7 +85,7 @@ impl Roll {
 }
 
 impl Registry {
-    pub(super) fn new(hub: &Hub) -> Self {
+    pub(super) fn new(shared: &Shared) -> Self {
         let (open, outside_publishes_done) = Hold::new();
         let (unreleased, handlers_released) = Hold::new();
         let roll = Roll {
@@ -102,7 +102,7 @@ impl Registry {
             routes: DashMap::with_shard_amount(4),
             index: TypeIndex::new(),
             roll: Mutex::new(roll),
-            threads: hub.threads.clone(),
+            threads: shared.threads.clone(),
             draining: Latch::default(),
             outside_publishes_done,
             closed: Latch::default(),
@@ -158,7 +158,7 @@ impl Registry {
         &self,
         member: &Member,
         placement: &Placement,
-        hub: &Arc<Hub>,
+        shared: &Arc<Shared>,
         epochs: &Arc<Epochs>,
     ) -> Option<(Arc<Listing>, bool)> {
         let key = placement.key(member);
@@ -173,7 +173,7 @@ impl Registry {
         let known = key.as_ref().and_then(|key| roll.joinable.get(key)).cloned();
         let is_new = known.is_none();
         let group =
-            known.unwrap_or_else(|| Arc::new(Group::new(key.clone(), placement, hub, epochs)));
+            known.unwrap_or_else(|| Arc::new(Group::new(key.clone(), placement, shared, epochs)));
         roll.joinable
             .extend(key.filter(|_| is_new).map(|key| (key, group.clone())));
         let census = || Census {
@@ -328,8 +328,8 @@ impl Registry {
             .collect()
     }
 
-    /// The seat of every worker and receiver: each shard's, and each subscription's own.
-    pub(super) fn seats(&self) -> Vec<Arc<Seat>> {
+    /// The status of every worker and receiver: each shard's, and each subscription's own.
+    pub(super) fn seats(&self) -> Vec<Arc<WorkerStatus>> {
         let roll = self.roll.lock();
         let shards = roll.groups.values().flat_map(|census| &census.group.shards);
         let own = roll
@@ -338,7 +338,7 @@ impl Registry {
             .flat_map(|(listing, _)| &listing.cursor);
         shards
             .chain(own)
-            .map(|cursor| cursor.seat.clone())
+            .map(|cursor| cursor.status.clone())
             .collect()
     }
 

@@ -6,17 +6,17 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
 use super::Roll;
-use crate::delivery::{Local, Member, Phase};
-use crate::dispatch::queue::Target;
 use crate::event::{DeadEvent, Event, Kind};
-use crate::lease::Leased;
-use crate::wait::Hold;
+use crate::queue::Target;
+use crate::runtime::lease::Leased;
+use crate::runtime::wait::Hold;
+use crate::worker::{Member, Phase, ThreadState};
 
 /// One concrete event type on one bus.
 pub(in crate::bus) struct Route {
     pub(in crate::bus) kind: &'static Kind,
     /// `None` when stale. The next publish makes it again, so many changes in a row cost one copy.
-    pub(in crate::bus) plan: Leased<Plan, Local>,
+    pub(in crate::bus) plan: Leased<Plan, ThreadState>,
     pub(in crate::bus) logged_as_dead: AtomicBool,
 }
 

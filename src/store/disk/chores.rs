@@ -4,9 +4,9 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::topic::TopicDir;
-use crate::sync::atomic::AtomicBool;
-use crate::sync::atomic::Ordering::SeqCst;
-use crate::sync::{Condvar, Mutex};
+use crate::runtime::sync::atomic::AtomicBool;
+use crate::runtime::sync::atomic::Ordering::SeqCst;
+use crate::runtime::sync::{Condvar, Mutex};
 
 /// Records are checked for age eight times in their life, but within these bounds.
 const SWEEP_AT_LEAST: Duration = Duration::from_millis(10);

@@ -9,8 +9,8 @@ use super::format::group;
 use super::fs::{Access, Fs, or_absent};
 use super::handles::{Files, Handle};
 use super::layout;
+use crate::runtime::sync::Mutex;
 use crate::store::{Result, TopicError};
-use crate::sync::Mutex;
 
 /// A group's file, as it was read.
 #[derive(Clone)]

@@ -7,8 +7,8 @@ use std::sync::{Arc, Weak};
 
 use super::error::At;
 use super::fs::{Access, File, Fs};
+use crate::runtime::sync::Mutex;
 use crate::store::Result;
-use crate::sync::Mutex;
 
 /// Half of the smallest common limit on a process, macOS's 256.
 const MAX_OPEN: usize = 128;

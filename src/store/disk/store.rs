@@ -15,12 +15,12 @@ use super::handles::Files;
 use super::partition::Partition;
 use super::report::Repair;
 use super::topic::{self, FoundTopic, TopicDir};
+use crate::runtime::sync::{Mutex, thread};
 use crate::store::local::{ByteStorage, Local, Read, Storage};
 use crate::store::{
     ByteLog, ByteStore, Fsync, Log, RawEntry, Result, Retention, Settings, Sink, Timestamp,
     TopicError,
 };
-use crate::sync::{Mutex, thread};
 
 /// How long a topic keeps its records unless it is told otherwise.
 const DEFAULT_AGE: Duration = Duration::from_secs(7 * 24 * 60 * 60);

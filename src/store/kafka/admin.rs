@@ -7,8 +7,8 @@ use rdkafka::error::{KafkaError, KafkaResult, RDKafkaErrorCode as Code};
 
 use super::client::{self, ClosedAside, Listener};
 use super::cluster::Cluster;
+use crate::runtime::wait;
 use crate::store::{Result, Retention, Settings, TopicError};
-use crate::wait;
 
 const REPLICATION: u16 = 3;
 const MIN_IN_SYNC: u16 = 2;

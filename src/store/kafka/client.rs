@@ -12,10 +12,10 @@ use rdkafka::message::BorrowedMessage;
 use rdkafka::{Offset, TopicPartitionList};
 
 use super::properties::Secrets;
+use crate::runtime::sync::atomic::AtomicUsize;
+use crate::runtime::sync::atomic::Ordering::Relaxed;
+use crate::runtime::sync::{Condvar, Mutex, thread};
 use crate::store::{Position, Result, Timestamp, TopicError};
-use crate::sync::atomic::AtomicUsize;
-use crate::sync::atomic::Ordering::Relaxed;
-use crate::sync::{Condvar, Mutex, thread};
 
 /// Hears what one client has to say.
 pub(super) struct Listener {

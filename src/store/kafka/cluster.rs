@@ -13,8 +13,8 @@ use rdkafka::{ClientConfig, Offset};
 use super::client::{self, ClosedAside, Listener, Threads};
 use super::producer::Producer;
 use super::properties::Properties;
+use crate::runtime::sync::thread;
 use crate::store::{Result, TopicError};
-use crate::sync::thread;
 
 /// How long the first try at a question may take. It doubles, so a slow link gets its answer too.
 pub(super) const FIRST_PATIENCE: Duration = Duration::from_millis(500);

@@ -13,10 +13,10 @@ use super::admin::Admin;
 use super::client::{self, ClosedAside, Listener};
 use super::cluster::Cluster;
 use super::seat::{Bell, Roster, Seat};
+use crate::runtime::sync::Mutex;
+use crate::runtime::sync::atomic::AtomicBool;
+use crate::runtime::sync::atomic::Ordering::SeqCst;
 use crate::store::{Log, Position, Result, Timestamp, TopicError};
-use crate::sync::Mutex;
-use crate::sync::atomic::AtomicBool;
-use crate::sync::atomic::Ordering::SeqCst;
 
 pub(super) struct KafkaLog {
     pub(super) cluster: Arc<Cluster>,

@@ -16,9 +16,9 @@ use super::client::{self, Listener, heard_by_listener};
 use super::cluster::{self, RETRY_PAUSE};
 use super::log::KafkaLog;
 use super::seat::{Seat, State};
+use crate::runtime::sync::atomic::Ordering::Relaxed;
+use crate::runtime::sync::thread;
 use crate::store::{Join, Log, Position, Result, TopicError};
-use crate::sync::atomic::Ordering::Relaxed;
-use crate::sync::thread;
 
 /// The longest time between polls, well inside any sane `max.poll.interval.ms`.
 const KEEP_ALIVE: Duration = Duration::from_millis(500);

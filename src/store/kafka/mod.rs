@@ -31,7 +31,7 @@ use self::log::KafkaLog;
 pub(crate) use self::properties::KafkaOptions;
 use self::properties::Properties;
 use super::{ByteLog, ByteStore, Result, Settings, TopicError};
-use crate::sync::Mutex;
+use crate::runtime::sync::Mutex;
 
 /// How often patterns look for topics that other processes have made.
 const RESCAN: Duration = Duration::from_secs(2);

@@ -11,8 +11,8 @@ use rdkafka::producer::{BaseProducer, BaseRecord, Producer as _, ProducerContext
 
 use super::client::{self, Listener, heard_by_listener};
 use super::properties::Properties;
+use crate::runtime::sync::{Condvar, Mutex};
 use crate::store::{Headers, RawEntry, Result, Timestamp, TopicError};
-use crate::sync::{Condvar, Mutex};
 
 /// How long to leave a full queue before offering the record again. The client gives no signal.
 const FULL_QUEUE_PAUSE: Duration = Duration::from_millis(2);

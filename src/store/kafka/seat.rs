@@ -10,10 +10,10 @@ use std::sync::Arc;
 use std::task::Waker;
 use std::time::{Duration, Instant};
 
+use crate::runtime::sync::atomic::Ordering::{Relaxed, SeqCst};
+use crate::runtime::sync::atomic::{AtomicBool, AtomicU64};
+use crate::runtime::sync::{Condvar, Mutex, MutexGuard};
 use crate::store::{Position, Result, TopicError};
-use crate::sync::atomic::Ordering::{Relaxed, SeqCst};
-use crate::sync::atomic::{AtomicBool, AtomicU64};
-use crate::sync::{Condvar, Mutex, MutexGuard};
 
 /// Wakes whoever polled a session last.
 #[derive(Default)]
@@ -30,7 +30,7 @@ impl Bell {
 
     pub(super) fn ring(&self) {
         let waker = self.0.lock().clone();
-        waker.into_iter().for_each(crate::wait::wake);
+        waker.into_iter().for_each(crate::runtime::wait::wake);
     }
 
     pub(super) fn forget(&self) {

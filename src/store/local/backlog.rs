@@ -5,10 +5,10 @@ use std::sync::Arc;
 use super::Storage;
 use super::offsets::Offsets;
 use super::waiters::Waiters;
+use crate::runtime::sync::Mutex;
+use crate::runtime::sync::atomic::AtomicU64;
+use crate::runtime::sync::atomic::Ordering::{Relaxed, SeqCst};
 use crate::store::{Result, TopicError, UntilRead};
-use crate::sync::Mutex;
-use crate::sync::atomic::AtomicU64;
-use crate::sync::atomic::Ordering::{Relaxed, SeqCst};
 
 pub(super) struct Backlog {
     pub(super) limit: UntilRead,

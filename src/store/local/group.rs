@@ -12,10 +12,10 @@ use std::task::Waker;
 use super::Storage;
 use super::balance::balance;
 use super::offsets::{Offsets, shared_offsets};
+use crate::runtime::sync::Mutex;
+use crate::runtime::sync::atomic::AtomicBool;
+use crate::runtime::sync::atomic::Ordering::{Relaxed, SeqCst};
 use crate::store::{Position, Result};
-use crate::sync::Mutex;
-use crate::sync::atomic::AtomicBool;
-use crate::sync::atomic::Ordering::{Relaxed, SeqCst};
 
 pub(super) struct Group {
     name: String,
@@ -54,7 +54,7 @@ pub(super) struct Moved(Vec<Waker>);
 
 impl Moved {
     pub(super) fn wake(self) {
-        self.0.into_iter().for_each(crate::wait::wake);
+        self.0.into_iter().for_each(crate::runtime::wait::wake);
     }
 }
 

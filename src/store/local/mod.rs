@@ -19,9 +19,9 @@ use self::group::Group;
 use self::offsets::Offsets;
 use self::waiters::Waiters;
 use super::{Log, Result, Settings, Timestamp, TopicError, WhenFull};
-use crate::sync::Mutex;
-use crate::sync::atomic::Ordering::{Acquire, Release};
-use crate::sync::atomic::{AtomicBool, AtomicU64};
+use crate::runtime::sync::Mutex;
+use crate::runtime::sync::atomic::Ordering::{Acquire, Release};
+use crate::runtime::sync::atomic::{AtomicBool, AtomicU64};
 
 pub(crate) use storage::{ByteStorage, Read, Storage};
 

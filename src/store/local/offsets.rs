@@ -1,6 +1,6 @@
 use std::sync::Arc;
 
-use crate::sync::atomic::AtomicU64;
+use crate::runtime::sync::atomic::AtomicU64;
 
 /// An offset for each partition, which others may read without a lock.
 pub(super) type Offsets = Arc<[AtomicU64]>;

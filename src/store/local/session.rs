@@ -6,8 +6,8 @@ use std::task::Waker;
 use super::group::{Flags, Group};
 use super::offsets::{Offsets, shared_offsets};
 use super::{Local, Read, Storage};
+use crate::runtime::sync::atomic::Ordering::{Relaxed, SeqCst};
 use crate::store::{Join, Polled, Position, Result, Session, TopicError};
-use crate::sync::atomic::Ordering::{Relaxed, SeqCst};
 
 impl<S: Storage> Local<S> {
     pub(crate) fn session(self: Arc<Self>, join: Join<'_>) -> Result<Box<dyn Session<S::Sink>>> {

@@ -11,10 +11,10 @@ use std::time::Instant;
 
 use smallvec::SmallVec;
 
-use crate::sync::atomic::Ordering::{Relaxed, SeqCst};
-use crate::sync::atomic::{AtomicBool, fence};
-use crate::sync::{Mutex, MutexGuard};
-use crate::wait;
+use crate::runtime::sync::atomic::Ordering::{Relaxed, SeqCst};
+use crate::runtime::sync::atomic::{AtomicBool, fence};
+use crate::runtime::sync::{Mutex, MutexGuard};
+use crate::runtime::wait;
 
 #[derive(Default)]
 pub(super) struct Waiters {

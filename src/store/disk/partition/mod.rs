@@ -20,11 +20,11 @@ use super::handles::Files;
 use super::recovery::{Found, Tip};
 use super::report::Repair;
 use super::segment::{Segment, Span};
+use crate::runtime::sync::atomic::AtomicU64;
+use crate::runtime::sync::atomic::Ordering::SeqCst;
+use crate::runtime::sync::{Condvar, Mutex};
 use crate::store::local::Read;
 use crate::store::{Fsync, Result, Settings, Sink, Timestamp, TopicError};
-use crate::sync::atomic::AtomicU64;
-use crate::sync::atomic::Ordering::SeqCst;
-use crate::sync::{Condvar, Mutex};
 
 pub(super) struct Partition {
     number: u32,

@@ -6,10 +6,10 @@
 use std::time::{Duration, Instant};
 
 use super::{Crowd, Partition, State};
+use crate::runtime::sync::MutexGuard;
 use crate::store::disk::error::{At, is_out_of_descriptors};
 use crate::store::disk::index::STRIDE;
 use crate::store::{Result, TopicError};
-use crate::sync::MutexGuard;
 
 /// The longest that a publisher waits for company, however slow the device.
 const MAX_GATHER: Duration = Duration::from_millis(5);

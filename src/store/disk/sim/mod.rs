@@ -11,7 +11,7 @@ use std::sync::Arc;
 pub(super) use self::device::Keep;
 use self::device::{Content, Names};
 use super::fs::{Access, File, Fs, IsReplaced};
-use crate::sync::{Mutex, MutexGuard};
+use crate::runtime::sync::{Mutex, MutexGuard};
 
 /// SplitMix64.
 #[derive(Clone)]

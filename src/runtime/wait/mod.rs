@@ -1,0 +1,132 @@
+//! Waiting. Every wait in the crate is a future, so threads, pools and runtimes share one code path.
+//!
+//! # Sleeping and waking
+//!
+//! A waiter reads a [`Signal`]'s generation, *then* checks its condition, then waits for the
+//! generation to move. A notifier changes the condition, *then* moves the generation. A change that
+//! falls between the check and the wait has therefore moved the generation already, and the wait
+//! ends at once. Nothing polls on a timer, so a lost wake-up would show as a hang.
+//!
+//! Wakers may run a dispatcher's code, so they are called with no lock held.
+
+pub(crate) mod graph;
+mod signal;
+mod timer;
+
+use std::cell::Cell;
+use std::future::poll_fn;
+use std::pin::pin;
+use std::sync::Arc;
+use std::task::{Context, Poll, Wake, Waker};
+use std::time::{Duration, Instant};
+
+pub(crate) use signal::{Hold, Latch, Listener, Signal};
+pub(crate) use timer::{Sleep, keeping_time, sleep_until, wake_at};
+
+use crate::runtime::sync::atomic::{AtomicBool, Ordering};
+use crate::runtime::sync::{patience, thread, thread_local};
+use crate::runtime::unwind;
+
+/// The moment `timeout` from now, or `None` if the clock cannot count that far.
+pub(crate) fn deadline(timeout: Duration) -> Option<Instant> {
+    Instant::now().checked_add(timeout)
+}
+
+/// The output of `work`, or `None` if `stop` is ready first. `work` wins a tie.
+pub(crate) async fn unless<T>(stop: impl Future, work: impl Future<Output = T>) -> Option<T> {
+    let (mut stop, mut work) = (pin!(stop), pin!(work));
+    poll_fn(|cx| match work.as_mut().poll(cx) {
+        Poll::Ready(output) => Poll::Ready(Some(output)),
+        Poll::Pending => stop.as_mut().poll(cx).map(|_| None),
+    })
+    .await
+}
+
+/// The output of `work`, or `None` at the deadline.
+pub(crate) fn until<T>(
+    deadline: Option<Instant>,
+    work: impl Future<Output = T>,
+) -> impl Future<Output = Option<T>> {
+    unless(sleep_until(deadline), work)
+}
+
+/// Lets whatever shares this thread go first.
+pub(crate) async fn yield_now() {
+    let mut yielded = false;
+    poll_fn(|cx| {
+        if std::mem::replace(&mut yielded, true) {
+            return Poll::Ready(());
+        }
+        cx.waker().wake_by_ref();
+        Poll::Pending
+    })
+    .await;
+}
+
+/// Lets other threads run for a few microseconds, which is less than a sleep would take.
+pub(crate) fn linger(time: Duration) {
+    // Under a model checker there is no time to pass.
+    if patience(1) > 0 {
+        let start = Instant::now();
+        while start.elapsed() < time {
+            thread::yield_now();
+        }
+    }
+}
+
+/// A waker may run a dispatcher's or a runtime's code, whose panic must not reach the caller.
+pub(crate) fn wake(waker: Waker) {
+    unwind::contain("a waker", || waker.wake());
+}
+
+struct Parker {
+    thread: thread::Thread,
+    /// Kept apart from the thread's own token, which user code may use up.
+    woken: AtomicBool,
+}
+
+impl Wake for Parker {
+    fn wake(self: Arc<Self>) {
+        self.wake_by_ref();
+    }
+
+    fn wake_by_ref(self: &Arc<Self>) {
+        // Release: pairs with the swap in `block_on`.
+        if !self.woken.swap(true, Ordering::Release) {
+            self.thread.unpark();
+        }
+    }
+}
+
+thread_local! {
+    /// Taken while in use, so that a nested wait cannot swallow the outer one's wake-up.
+    static PARKER: Cell<Option<Arc<Parker>>> = const { Cell::new(None) };
+}
+
+/// Runs `future` on this thread, which keeps the future's timers itself.
+pub(crate) fn block_on<T>(future: impl Future<Output = T>) -> T {
+    let parker = PARKER.try_with(Cell::take).ok().flatten();
+    let parker = parker.unwrap_or_else(|| {
+        let (thread, woken) = (thread::current(), AtomicBool::new(false));
+        Arc::new(Parker { thread, woken })
+    });
+    let waker = Waker::from(parker.clone());
+    let mut future = pin!(future);
+    loop {
+        let poll = || future.as_mut().poll(&mut Context::from_waker(&waker));
+        let due = match keeping_time(&waker, poll) {
+            (Poll::Pending, due) => due,
+            (Poll::Ready(output), _) => {
+                let _ = PARKER.try_with(|cached| cached.set(Some(parker)));
+                return output;
+            }
+        };
+        while !parker.woken.swap(false, Ordering::Acquire) {
+            match due.map(|due| due.saturating_duration_since(Instant::now())) {
+                None => thread::park(),
+                Some(Duration::ZERO) => break,
+                Some(left) => thread::park_timeout(left),
+            }
+        }
+    }
+}

@@ -1,0 +1,195 @@
+//! Flush and shutdown.
+//!
+//! A flush goes in rounds. Each notes where every topic ends and waits for every subscription to get
+//! there. If a handler published meanwhile, or a group changed, another round follows.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use super::catalog::Catalog;
+use crate::runtime::sync::atomic::Ordering::SeqCst;
+use crate::runtime::sync::{Mutex, thread};
+use crate::runtime::wait::{self, Hold, Listener};
+use crate::store::{Result, TopicError};
+use crate::topic::consume::link::{Ends, Probe, total_backlog};
+use crate::worker::{Control, Deputy, Phase, WaitError};
+
+/// After this long, silence is the store's fault rather than a short timeout's.
+const UNANSWERED: Duration = Duration::from_secs(1);
+
+impl Catalog {
+    /// Whether blocking this thread could keep a handler from finishing.
+    pub(crate) fn would_deadlock(&self) -> bool {
+        self.traffic.in_handler() || self.traffic.needs_current_thread()
+    }
+
+    pub(crate) async fn flush(&self, deadline: Option<Instant>) -> Result<()> {
+        let lost = &self.traffic.lost_commits;
+        lost.report(self.flush_noting(deadline, &mut None)).await
+    }
+
+    /// Leaves in `ends` the last that the store reported.
+    async fn flush_noting(
+        &self,
+        deadline: Option<Instant>,
+        ends: &mut Option<Arc<Ends>>,
+    ) -> Result<()> {
+        let start = Instant::now();
+        if let Some(flushed) = wait::until(deadline, self.rounds(ends)).await {
+            return flushed;
+        }
+        let waited = start.elapsed();
+        let left = match ends.as_deref() {
+            None if waited >= UNANSWERED => {
+                let reason = format!("it did not say where its topics end within {waited:.1?}");
+                return Err(TopicError::Unavailable { reason });
+            }
+            None => 0,
+            known => total_backlog(&self.traffic.links(), known.filter(|_| self.is_remote())),
+        };
+        Err(WaitError::Timeout { left }.into())
+    }
+
+    async fn rounds(&self, noted: &mut Option<Arc<Ends>>) -> Result<()> {
+        let traffic = &self.traffic;
+        let (done_at_first, mut total_at_first) = (traffic.follow_ups_done.load(SeqCst), None);
+        // Under outside traffic handlers never stop publishing. A round for each topic then still
+        // follows every chain of topics to its end.
+        let mut busy_rounds = 0;
+        loop {
+            let done_before = traffic.follow_ups_done.load(SeqCst);
+            if traffic.links().is_empty() {
+                return Ok(());
+            }
+            let topics = self.entries();
+            let count = topics.len();
+            let ends = noted.insert(Arc::new(match self.is_remote() {
+                true => offload(move || Ends::of(&topics)).await?,
+                false => Ends::of(&topics)?,
+            }));
+            let grown = ends
+                .total()
+                .saturating_sub(*total_at_first.get_or_insert(ends.total()));
+            let follow_ups = traffic.follow_ups_begun.load(SeqCst) - done_at_first;
+            busy_rounds += usize::from(grown > follow_ups);
+
+            let (hold, caught_up) = Hold::new();
+            for link in traffic.links() {
+                let (ends, _hold) = (Arc::downgrade(ends), hold.clone());
+                link.probe(Probe { ends, _hold });
+            }
+            drop(hold);
+            caught_up.opened().await;
+            if traffic.follow_ups_begun.load(SeqCst) == done_before || busy_rounds > count {
+                return Ok(());
+            }
+        }
+    }
+
+    pub(crate) async fn shutdown(&self, deadline: Option<Instant>) -> Result<()> {
+        let lost = &self.traffic.lost_commits;
+        lost.report(self.drain_and_close(deadline)).await
+    }
+
+    async fn drain_and_close(&self, deadline: Option<Instant>) -> Result<()> {
+        let traffic = &self.traffic;
+        traffic.enter(Phase::Draining);
+        let quiet = wait::until(deadline, self.appends_ended()).await;
+        let mut ends = None;
+        let flushed = self.flush_noting(deadline, &mut ends).await;
+
+        traffic.enter(Phase::Closed);
+        let links = traffic.links();
+        for link in &links {
+            link.subscriber.aborted.open();
+            match self.is_remote() {
+                // There is no time left to ask again.
+                true => link.stop_at(ends.clone().unwrap_or_default()),
+                false => link.cancel(),
+            }
+            link.discard();
+        }
+        let ended = wait::until(deadline, async {
+            for link in &links {
+                link.subscriber.released.opened().await;
+            }
+            traffic.threads.finished().await;
+            traffic.threads.join();
+        });
+        let ended = ended.await.and(quiet).ok_or(WaitError::Timeout { left: 0 });
+        traffic.shared.set_on_error(None);
+
+        let deadline = deadline.unwrap_or_else(|| Instant::now() + traffic.timeout);
+        let closed = match self.store.clone() {
+            Some(store) => offload(move || store.close(deadline)).await,
+            None => Ok(()),
+        };
+        closed.and(flushed).and(ended.map_err(TopicError::from))
+    }
+
+    /// Refuses to wait for a shutdown, which another thread sees through.
+    pub(crate) fn delegate_shutdown(self: &Arc<Self>, timeout: Duration) -> TopicError {
+        self.traffic.enter(Phase::Draining);
+        if self.traffic.deputy.accepts(wait::deadline(timeout)) {
+            self.shut_down_unattended(timeout, |_| ());
+        }
+        WaitError::WouldDeadlock.into()
+    }
+
+    pub(crate) fn shut_down_unattended(self: &Arc<Self>, timeout: Duration, then: fn(&Self)) {
+        self.traffic.enter(Phase::Draining);
+        let catalog = self.clone();
+        let started = Deputy::start(move || {
+            catalog.shut_down_and_log(timeout);
+            then(&catalog);
+        });
+        if started.is_err() {
+            self.traffic.links().iter().for_each(|link| link.cancel());
+            then(self);
+        }
+    }
+
+    /// No handle is left. A `Subscription` or a stuck handler may still hold a log, and must not
+    /// keep the store from its next owner.
+    pub(crate) fn release(&self) {
+        self.store.iter().for_each(|store| store.release());
+        self.leaving.store(false, SeqCst);
+    }
+
+    pub(crate) fn shut_down_and_log(&self, timeout: Duration) {
+        if let Err(error) = wait::block_on(self.shutdown(wait::deadline(timeout))) {
+            tracing::warn!(target: "typebus", error = ?error.to_string(), "the broker did not shut down cleanly");
+        }
+    }
+
+    /// Ready once each topic has been seen with no append under way.
+    async fn appends_ended(&self) {
+        self.wait_for_appends_in_memory();
+        for topic in self.entries() {
+            loop {
+                let changed = Listener::new(&self.traffic.changed);
+                if topic.publishing.under_way.load(SeqCst) == 0 {
+                    break;
+                }
+                changed.await;
+            }
+        }
+    }
+}
+
+/// Runs a call that may block on a thread that can be given up on.
+async fn offload<T: Send + 'static>(
+    call: impl FnOnce() -> Result<T> + Send + 'static,
+) -> Result<T> {
+    let (slot, (hold, done)) = (Arc::new(Mutex::new(None)), Hold::new());
+    let filled = slot.clone();
+    let work = move || {
+        let (_hold, result) = (hold, call());
+        *filled.lock() = Some(result);
+    };
+    let thread = thread::Builder::new().name("typebus store".into());
+    thread.spawn(work).map_err(TopicError::other)?;
+    done.opened().await;
+    let result = slot.lock().take();
+    result.unwrap_or_else(|| Err(TopicError::other("a call to the store panicked")))
+}

@@ -1,0 +1,90 @@
+//! An open topic whatever its event type, and the places in it where reading can start.
+
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use crossbeam::utils::CachePadded;
+
+use crate::runtime::sync::atomic::AtomicU64;
+use crate::runtime::sync::next_id;
+use crate::store::{Log, Position, Result, TopicError};
+
+/// Where a consumer starts. A group that has a commit resumes there instead.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Start {
+    /// After everything published so far.
+    #[default]
+    Latest,
+    /// At the oldest record kept.
+    Earliest,
+    /// At this record, and in every other partition at the latest.
+    At(Position),
+    /// At the first record published at or after this time.
+    Time(SystemTime),
+}
+
+/// What all handles on one topic share.
+pub(crate) struct Entry {
+    /// Tells it from an earlier topic of the same name.
+    pub(crate) id: u64,
+    pub(crate) name: Arc<str>,
+    pub(crate) partitions: u32,
+    pub(crate) log: Arc<dyn Log>,
+    pub(crate) publishing: CachePadded<Publishing>,
+}
+
+#[derive(Default)]
+pub(crate) struct Publishing {
+    /// Counts keyless records, for the round robin.
+    pub(crate) turn: AtomicU64,
+    /// Appends to a store of bytes, which shutdown must wait for.
+    pub(crate) under_way: AtomicU64,
+}
+
+impl Entry {
+    pub(crate) fn new(name: Arc<str>, log: Arc<dyn Log>) -> Self {
+        Self {
+            id: next_id(),
+            name,
+            partitions: log.partitions(),
+            log,
+            publishing: CachePadded::default(),
+        }
+    }
+
+    pub(crate) fn ends(&self) -> Result<Vec<u64>> {
+        Ok(self.log.bounds()?.iter().map(|kept| kept.end).collect())
+    }
+
+    #[inline]
+    pub(crate) fn check_partition(&self, partition: u32) -> Result<()> {
+        let partitions = self.partitions;
+        if partition >= partitions {
+            return Err(TopicError::PartitionOutOfRange {
+                partition,
+                partitions,
+            });
+        }
+        Ok(())
+    }
+
+    /// The offset in each partition that `start` means now.
+    pub(crate) fn resolve(&self, start: Start) -> Result<Vec<u64>> {
+        match start {
+            Start::Latest => self.ends(),
+            Start::Earliest => Ok(self.log.bounds()?.iter().map(|kept| kept.start).collect()),
+            Start::Time(time) => self.log.offsets_at(time.into()),
+            Start::At(position) => {
+                self.check_partition(position.partition)?;
+                let mut offsets = self.ends()?;
+                let end = offsets[position.partition as usize];
+                if position.offset > end {
+                    return Err(TopicError::OffsetOutOfRange { position, end });
+                }
+                offsets[position.partition as usize] = position.offset;
+                Ok(offsets)
+            }
+        }
+    }
+}

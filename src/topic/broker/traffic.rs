@@ -1,0 +1,164 @@
+//! What is going on in a broker: whether it is open, and who publishes and consumes.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::entry::Entry;
+use super::lost_commits::LostCommits;
+use crate::runtime::sync::Mutex;
+use crate::runtime::sync::atomic::Ordering::SeqCst;
+use crate::runtime::sync::atomic::{AtomicU8, AtomicU64};
+use crate::runtime::wait::Signal;
+use crate::store::{Result, TopicError};
+use crate::topic::BrokerConfig;
+use crate::topic::consume::link::Link;
+use crate::worker::WorkerThreads;
+use crate::worker::{Control, Count, Deputy, Phase, Shared};
+
+pub(crate) struct Traffic {
+    pub(crate) shared: Arc<Shared>,
+    pub(crate) threads: Arc<WorkerThreads>,
+    pub(crate) deputy: Deputy,
+    phase: AtomicU8,
+    /// Notified when `phase` changes, and after that when an append ends.
+    pub(crate) changed: Signal,
+    /// Notified when a feed begins to wait for its bus, and when a subscription begins to read a topic.
+    pub(crate) stalled: Arc<Signal>,
+    pub(crate) lost_commits: LostCommits,
+    links: Mutex<BTreeMap<usize, Arc<Link>>>,
+    /// Records that handlers have begun to publish, and members that have begun to join or leave: work that
+    /// a flush under way may have missed.
+    pub(crate) follow_ups_begun: AtomicU64,
+    pub(crate) follow_ups_done: AtomicU64,
+    pub(crate) timeout: Duration,
+}
+
+impl Traffic {
+    pub(crate) fn new(config: &BrokerConfig) -> Self {
+        Self {
+            shared: Shared::new(config.name.clone(), config.dead_letter_limit, None),
+            threads: Arc::default(),
+            deputy: Deputy::default(),
+            phase: AtomicU8::new(Phase::Open as u8),
+            changed: Signal::default(),
+            stalled: Arc::default(),
+            lost_commits: LostCommits::default(),
+            links: Mutex::default(),
+            follow_ups_begun: AtomicU64::new(0),
+            follow_ups_done: AtomicU64::new(0),
+            timeout: config.timeout,
+        }
+    }
+
+    #[inline]
+    fn phase(&self) -> Phase {
+        Phase::ALL[usize::from(self.phase.load(SeqCst))]
+    }
+
+    /// Moves shutdown on to `phase`.
+    pub(crate) fn enter(&self, phase: Phase) {
+        self.shared.dead_letters.keep_apart();
+        self.phase.fetch_max(phase as u8, SeqCst);
+        self.changed.notify();
+    }
+
+    #[inline]
+    pub(crate) fn check_open(&self) -> Result<()> {
+        match self.phase().admits(|| self.shared.thread()) {
+            true => Ok(()),
+            false => Err(TopicError::Closed),
+        }
+    }
+
+    pub(crate) fn is_closed(&self) -> bool {
+        self.phase() == Phase::Closed
+    }
+
+    /// Lets an append to a store of bytes begin. It counts itself before it looks at the phase, and
+    /// shutdown changes the phase before it looks at the count, so shutdown misses none that succeeds.
+    pub(crate) fn admit<'a>(&'a self, topic: &'a Entry) -> Result<Admitted<'a>> {
+        topic.publishing.under_way.fetch_add(1, SeqCst);
+        let admitted = Admitted {
+            topic,
+            traffic: self,
+        };
+        self.check_open()?;
+        Ok(admitted)
+    }
+
+    /// Runs an append of up to `offered` records, and counts what it says that it has published.
+    #[inline(always)]
+    pub(crate) fn publishing<T>(&self, offered: usize, append: impl FnOnce() -> (usize, T)) -> T {
+        let local = self.shared.thread();
+        let _follow_up = local.is_inside().then(|| self.follow_up(offered as u64));
+        let (published, outcome) = append();
+        local.add(Count::Published, published as u64);
+        outcome
+    }
+
+    pub(crate) fn follow_up(&self, count: u64) -> FollowUp<'_> {
+        self.follow_ups_begun.fetch_add(count, SeqCst);
+        FollowUp(self, count)
+    }
+
+    #[inline]
+    pub(crate) fn in_handler(&self) -> bool {
+        self.shared.thread().is_inside()
+    }
+
+    /// A handler that waits for room may be the very reader that it waits for.
+    pub(crate) fn limit_in_handler(&self, patience: Duration) -> Duration {
+        if self.in_handler() {
+            patience.min(self.timeout)
+        } else {
+            patience
+        }
+    }
+
+    /// The phase is checked under the lock, so shutdown sees every subscription that is added.
+    pub(crate) fn add(&self, link: &Arc<Link>) -> Result<()> {
+        let mut links = self.links.lock();
+        self.check_open()?;
+        links.insert(Arc::as_ptr(link).addr(), link.clone());
+        drop(links);
+        self.stalled.notify();
+        Ok(())
+    }
+
+    pub(crate) fn remove(&self, link: &Arc<Link>) {
+        self.links.lock().remove(&Arc::as_ptr(link).addr());
+    }
+
+    /// Whether some subscription cannot run while this thread blocks.
+    pub(crate) fn needs_current_thread(&self) -> bool {
+        self.links().iter().any(|link| link.needs_current_thread())
+    }
+
+    pub(crate) fn links(&self) -> Vec<Arc<Link>> {
+        self.links.lock().values().cloned().collect()
+    }
+}
+
+pub(crate) struct Admitted<'a> {
+    topic: &'a Entry,
+    traffic: &'a Traffic,
+}
+
+impl Drop for Admitted<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        self.topic.publishing.under_way.fetch_sub(1, SeqCst);
+        if self.traffic.phase() != Phase::Open {
+            self.traffic.changed.notify();
+        }
+    }
+}
+
+pub(crate) struct FollowUp<'a>(&'a Traffic, u64);
+
+impl Drop for FollowUp<'_> {
+    fn drop(&mut self) {
+        self.0.follow_ups_done.fetch_add(self.1, SeqCst);
+    }
+}

@@ -1,0 +1,308 @@
+//! How the rest of the program talks to a running subscription.
+
+use std::collections::HashMap;
+use std::future::poll_fn;
+use std::pin::pin;
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use crate::dispatch::Dispatcher;
+use crate::runtime::sync::atomic::AtomicU64;
+use crate::runtime::sync::atomic::Ordering::{Relaxed, SeqCst};
+use crate::runtime::sync::{Mutex, thread};
+use crate::runtime::wait::graph::Actor;
+use crate::runtime::wait::{self, Hold, Signal};
+use crate::store::{Result, TopicError};
+use crate::topic::broker::entry::Entry;
+use crate::worker::{Control, Subscriber};
+
+/// How long a cancel waits for a remote store to say where the subscription ends.
+const CANCEL_PATIENCE: Duration = Duration::from_secs(1);
+
+/// Where some topics ended at one moment. A topic that is not here had no records.
+#[derive(Default)]
+pub(crate) struct Ends(HashMap<u64, Vec<u64>>);
+
+impl Ends {
+    pub(crate) fn of(topics: &[Arc<Entry>]) -> Result<Self> {
+        let mut ends = Self::default();
+        for topic in topics {
+            match topic.ends() {
+                Err(TopicError::UnknownTopic { .. }) => {}
+                found => drop(ends.0.insert(topic.id, found?)),
+            }
+        }
+        Ok(ends)
+    }
+
+    pub(crate) fn get(&self, topic: &Entry) -> Option<&[u64]> {
+        self.0.get(&topic.id).map(Vec::as_slice)
+    }
+
+    pub(crate) fn at(&self, topic: &Entry, partition: u32) -> u64 {
+        self.get(topic).map_or(0, |ends| ends[partition as usize])
+    }
+
+    pub(crate) fn total(&self) -> u64 {
+        self.0.values().flatten().sum()
+    }
+}
+
+/// A flush that waits for one subscription. Dropping it says that the subscription has caught up.
+pub(crate) struct Probe {
+    /// Gone if the flush has given up.
+    pub(crate) ends: Weak<Ends>,
+    pub(crate) _hold: Hold,
+}
+
+/// The next offset that a subscription will handle in each partition of one topic.
+#[derive(Clone)]
+pub(crate) struct Gauge {
+    pub(crate) topic: Arc<Entry>,
+    /// For a member, 0 until it has handled a record of that partition.
+    pub(crate) places: Arc<[AtomicU64]>,
+}
+
+/// Lists the open topics that match a pattern, while their broker lives.
+pub(crate) type Matches = Box<dyn Fn() -> Option<Vec<Arc<Entry>>> + Send + Sync>;
+
+pub(crate) struct Link {
+    pub(crate) subscriber: Arc<Subscriber>,
+    pub(crate) group: Option<String>,
+    pattern: Option<Matches>,
+    /// Notified when the runner has something to look at other than records.
+    pub(crate) changed: Signal,
+    pub(crate) worker: Actor,
+    /// The bus that its runner is waiting for, or 0.
+    awaited_bus: AtomicU64,
+    stalled: Arc<Signal>,
+    this: Weak<Self>,
+    remote: bool,
+    state: Mutex<State>,
+}
+
+#[derive(Default)]
+struct State {
+    /// Once cancelled, the records that it is still owed.
+    stop: Option<Arc<Ends>>,
+    /// Cancelled, though a remote store may have yet to say where to `stop`.
+    stopping: bool,
+    probes: Vec<Probe>,
+    gauges: Vec<Gauge>,
+    /// `None` once the runner has ended.
+    dispatcher: Option<Arc<dyn Dispatcher>>,
+}
+
+impl Link {
+    pub(crate) fn new(
+        subscriber: Arc<Subscriber>,
+        group: Option<String>,
+        pattern: Option<Matches>,
+        worker: Actor,
+        stalled: Arc<Signal>,
+        remote: bool,
+        dispatcher: Arc<dyn Dispatcher>,
+    ) -> Arc<Self> {
+        Arc::new_cyclic(|this| Self {
+            subscriber,
+            group,
+            pattern,
+            changed: Signal::default(),
+            worker,
+            awaited_bus: AtomicU64::new(0),
+            stalled,
+            this: this.clone(),
+            remote,
+            state: Mutex::new(State {
+                dispatcher: Some(dispatcher),
+                ..State::default()
+            }),
+        })
+    }
+
+    /// Awaits `work`. If that has to wait for `bus`, the bus's forwarders are told.
+    pub(crate) async fn waiting_for<T>(
+        &self,
+        bus: Option<u64>,
+        work: impl Future<Output = T>,
+    ) -> T {
+        let mut work = pin!(work);
+        poll_fn(|cx| {
+            let polled = work.as_mut().poll(cx);
+            match bus {
+                None => {}
+                Some(_) if polled.is_ready() => self.awaited_bus.store(0, SeqCst),
+                Some(bus) => {
+                    self.awaited_bus.store(bus, SeqCst);
+                    self.stalled.notify();
+                }
+            }
+            polled
+        })
+        .await
+    }
+
+    /// Whether it can go no further until `bus` does.
+    pub(crate) fn is_waiting_for(&self, bus: u64) -> bool {
+        self.awaited_bus.load(SeqCst) == bus
+    }
+
+    pub(crate) fn reads(&self, topic: &Entry) -> bool {
+        let gauges = &self.state.lock().gauges;
+        gauges.iter().any(|gauge| gauge.topic.id == topic.id)
+    }
+
+    pub(crate) fn probe(&self, probe: Probe) {
+        let mut state = self.state.lock();
+        if state.dispatcher.is_some() {
+            state.probes.retain(|probe| probe.ends.strong_count() > 0);
+            state.probes.push(probe);
+            drop(state);
+            self.changed.notify();
+        }
+    }
+
+    /// Moves new probes to `probes`, and says where to stop.
+    pub(crate) fn take_requests(&self, probes: &mut Vec<Probe>) -> Option<Arc<Ends>> {
+        let mut state = self.state.lock();
+        probes.append(&mut state.probes);
+        state.stop.clone()
+    }
+
+    pub(crate) fn is_cancelled(&self) -> bool {
+        let state = self.state.lock();
+        state.stopping || state.stop.is_some() || state.dispatcher.is_none()
+    }
+
+    pub(crate) fn stop_at(&self, ends: Arc<Ends>) {
+        self.state.lock().stop.get_or_insert(ends);
+        self.changed.notify();
+    }
+
+    pub(crate) fn add_gauge(&self, gauge: Gauge) {
+        self.state.lock().gauges.push(gauge);
+        self.stalled.notify();
+    }
+
+    pub(crate) fn remove_gauge(&self, topic: &Entry) {
+        // The runner's own handle on the topic outlives this, so no event is dropped here.
+        self.state.lock().gauges.retain(|g| g.topic.id != topic.id);
+    }
+
+    /// Lets go of the topics and the dispatcher, and returns the flushes that were still waiting.
+    pub(crate) fn end(&self) -> Vec<Probe> {
+        let ended = std::mem::take(&mut *self.state.lock());
+        self.subscriber.shared.discard(ended.dispatcher);
+        ended.probes
+    }
+
+    /// The records waiting for it, or for its group, by topic. Given `known` ends, it asks the
+    /// store nothing, and so can only estimate for a group.
+    pub(crate) fn backlog(&self, known: Option<&Ends>) -> Vec<(u64, u64)> {
+        let state = self.state.lock();
+        if state.stopping && state.stop.is_none() && known.is_none() {
+            // The store has not answered the cancel, and would not answer this.
+            return Vec::new();
+        }
+        let (gauges, stop) = (state.gauges.clone(), state.stop.clone());
+        drop(state);
+        let behind = |Gauge { topic, places }: &Gauge| {
+            let ends = match stop.as_deref().or(known) {
+                Some(ends) => ends.get(topic)?.to_vec(),
+                None => topic.ends().ok()?,
+            };
+            let group = self.group.as_ref().filter(|_| known.is_none());
+            let commits = group.and_then(|group| topic.log.committed(group).ok());
+            let behind = |(index, end): (usize, u64)| {
+                let commit = commits.as_ref().and_then(|commits| commits[index]);
+                end.saturating_sub(places[index].load(Relaxed).max(commit.unwrap_or(0)))
+            };
+            Some((topic.id, ends.into_iter().enumerate().map(behind).sum()))
+        };
+        gauges.iter().filter_map(behind).collect()
+    }
+
+    fn stop_after(&self, owed: Result<Ends>) {
+        self.stop_at(owed.map(Arc::new).unwrap_or_else(|error| {
+            let subscriber = &self.subscriber.name;
+            tracing::warn!(target: "typebus", ?subscriber, %error, "a subscription ends without its backlog");
+            Arc::default()
+        }));
+    }
+
+    /// Asks for the ends on a thread that goes on alone if the store is slow to answer.
+    fn stop_at_remote_ends(&self) {
+        if std::mem::replace(&mut self.state.lock().stopping, true) {
+            return;
+        }
+        let (link, topics) = (self.this.clone(), self.topics());
+        let (hold, answered) = Hold::new();
+        let ask = move || {
+            let (_hold, owed) = (hold, Ends::of(&topics));
+            drop(topics);
+            if let Some(link) = link.upgrade() {
+                link.stop_after(owed);
+            }
+        };
+        let thread = thread::Builder::new().name("typebus store".into());
+        if let Err(error) = thread.spawn(ask) {
+            return self.stop_after(Err(TopicError::other(error)));
+        }
+        wait::block_on(wait::until(
+            wait::deadline(CANCEL_PATIENCE),
+            answered.opened(),
+        ));
+    }
+
+    fn topics(&self) -> Vec<Arc<Entry>> {
+        // A pattern's include those that the runner has yet to notice.
+        let matched = self.pattern.as_ref().and_then(|matches| matches());
+        matched.unwrap_or_else(|| {
+            let gauges = &self.state.lock().gauges;
+            gauges.iter().map(|gauge| gauge.topic.clone()).collect()
+        })
+    }
+}
+
+impl Control for Link {
+    fn cancel(&self) {
+        if self.is_cancelled() {
+            return;
+        }
+        match self.group {
+            Some(_) => self.stop_at(Arc::default()),
+            None if self.remote => self.stop_at_remote_ends(),
+            None => self.stop_after(Ends::of(&self.topics())),
+        }
+    }
+
+    fn discard(&self) {
+        self.changed.notify();
+    }
+
+    fn queued(&self) -> u64 {
+        self.backlog(None).iter().map(|(_, records)| records).sum()
+    }
+
+    fn needs_current_thread(&self) -> bool {
+        let dispatcher = self.state.lock().dispatcher.clone();
+        dispatcher.is_some_and(|dispatcher| dispatcher.needs_current_thread())
+    }
+}
+
+/// The records waiting for these subscriptions, counting each group's once.
+pub(crate) fn total_backlog(links: &[Arc<Link>], known: Option<&Ends>) -> u64 {
+    let (mut alone, mut groups) = (0, HashMap::new());
+    for link in links {
+        for (topic, records) in link.backlog(known) {
+            match &link.group {
+                None => alone += records,
+                Some(group) => {
+                    let most = groups.entry((topic, group)).or_insert(0);
+                    *most = records.max(*most);
+                }
+            }
+        }
+    }
+    alone + groups.values().sum::<u64>()
+}

@@ -1,0 +1,363 @@
+//! Publishing to a [`Topic`].
+
+pub(super) mod message;
+pub(super) mod partitioner;
+pub(super) mod room;
+
+use std::ops::Range;
+use std::slice;
+use std::time::Duration;
+
+use self::room::Waiter;
+use crate::event::{Event, Key};
+use crate::runtime::wait;
+use crate::store::{
+    Headers, Outgoing, Position, Record, Result, Stored, Timestamp, TopicError, Value, WhenFull,
+};
+use crate::topic::consume::dead_letters::original_headers;
+use crate::topic::log::Backend;
+use crate::topic::{Message, Topic, TopicPublishError};
+
+/// How many records are offered again each time that a full partition has room.
+const RETRY_SLICE: usize = 256;
+
+/// How far a bus's forwarder may pass the cap of a partition that it cannot wait for.
+const HEADROOM: u64 = 1_000_000;
+
+/// How long a publish may wait for room. With `None` it does not wait.
+type Patience = Option<Duration>;
+
+const FOREVER: Patience = Some(Duration::MAX);
+
+type Published<E> = Result<Position, TopicPublishError<E>>;
+
+impl<E: Event> Topic<E> {
+    /// Appends the event to its key's partition, or with no key to the next in turn, and waits until
+    /// the store has it. No subscriber's code runs here.
+    ///
+    /// Only a topic with [`retain_until_read`](crate::topic::TopicBuilder::retain_until_read) can be full.
+    /// A topic's handler waits for room there no longer than the broker's `timeout`, since it may be
+    /// the reader that it waits for. A thread that any of the broker's subscriptions needs, such as a
+    /// runtime's, does not wait.
+    ///
+    /// # Errors
+    /// The broker is shut down, the topic is deleted or full, the event cannot be encoded or is too
+    /// large, or the store fails. The event is handed back.
+    #[inline]
+    pub fn publish(&self, event: E) -> Published<E> {
+        let Backend::Memory(log) = &self.log.backend else {
+            return self.publish_one(Message::new(event), FOREVER);
+        };
+        // The usual case moves the event once, straight into its slot.
+        let mut key = event.key().map(Key::into_owned);
+        let partition = self.partitioner.choose(&self.log.entry, key.as_ref());
+        let (mut event, traffic) = (Some(event), &*self.log.traffic);
+        let fill = |offset, time| Stored {
+            offset,
+            time,
+            key: key.take(),
+            headers: self.headers.clone(),
+            value: Value::Own(event.take().expect("it is stored once")),
+        };
+        let stored = traffic.publishing(
+            1,
+            #[inline(always)]
+            || {
+                let stored = log.append_run(
+                    partition,
+                    1,
+                    Timestamp::now(),
+                    0,
+                    || traffic.check_open(),
+                    fill,
+                );
+                (usize::from(stored.is_ok()), stored.ok())
+            },
+        );
+        match stored {
+            Some(Range { start: offset, .. }) => Ok(Position { partition, offset }),
+            None => self.publish_to(partition, event.expect("it was refused")),
+        }
+    }
+
+    /// As [`publish`](Self::publish), but never waits for room.
+    ///
+    /// # Errors
+    /// As for `publish`.
+    pub fn try_publish(&self, event: E) -> Published<E> {
+        self.publish_one(Message::new(event), None)
+    }
+
+    /// As [`publish`](Self::publish), but waits for room no longer than `timeout`.
+    ///
+    /// # Errors
+    /// [`TopicError::PublishTimeout`], or as for `publish`.
+    pub fn publish_timeout(&self, event: E, timeout: Duration) -> Published<E> {
+        self.publish_one(Message::new(event), Some(timeout))
+    }
+
+    /// As [`publish`](Self::publish), to this partition whatever the key.
+    ///
+    /// # Errors
+    /// [`TopicError::PartitionOutOfRange`], or as for `publish`.
+    pub fn publish_to(&self, partition: u32, event: E) -> Published<E> {
+        self.publish_message(Message::new(event).partition(partition))
+    }
+
+    /// As [`publish`](Self::publish), with the message's key, partition and headers.
+    ///
+    /// # Errors
+    /// [`TopicError::PartitionOutOfRange`], or as for `publish`.
+    pub fn publish_message(&self, message: Message<E>) -> Published<E> {
+        self.publish_one(message, FOREVER)
+    }
+
+    /// Publishes all the events, which on disk and Kafka is far faster than one by one, and returns
+    /// their positions in the same order.
+    ///
+    /// # Errors
+    /// As for [`publish`](Self::publish). The events that were not acknowledged are left in
+    /// `events`, in order.
+    pub fn publish_batch(&self, events: &mut Vec<E>) -> Result<Vec<Position>> {
+        // Every key is taken before any event is, so that a panic in one loses nothing.
+        let route = |event| self.route(event, None, None, Headers::new());
+        let mut entries: Vec<_> = events.iter().map(route).collect();
+        for (entry, event) in entries.iter_mut().zip(events.drain(..)) {
+            entry.value = Some(Value::Own(event));
+        }
+        if let Err(error) = self.send(&mut entries, FOREVER) {
+            events.extend(entries.into_iter().filter_map(unsent));
+            return Err(error);
+        }
+        Ok(entries.iter().filter_map(position).collect())
+    }
+
+    /// As [`publish_batch`](Self::publish_batch), with each message's key, partition and headers.
+    ///
+    /// # Errors
+    /// [`TopicError::PartitionOutOfRange`], or as for `publish_batch`.
+    pub fn publish_messages(&self, messages: &mut Vec<Message<E>>) -> Result<Vec<Position>> {
+        let route =
+            |m: &Message<E>| self.route(&m.event, m.key.clone(), m.partition, m.headers.clone());
+        let mut entries: Vec<_> = messages.iter().map(route).collect();
+        let mut envelopes = Vec::with_capacity(entries.len());
+        for (entry, message) in entries.iter_mut().zip(messages.drain(..)) {
+            entry.value = Some(Value::Own(message.event));
+            envelopes.push((message.key, message.partition, message.headers));
+        }
+        if let Err(error) = self.send(&mut entries, FOREVER) {
+            for (entry, (key, partition, headers)) in entries.into_iter().zip(envelopes) {
+                messages.extend(unsent(entry).map(|event| Message {
+                    event,
+                    key,
+                    partition,
+                    headers,
+                }));
+            }
+            return Err(error);
+        }
+        Ok(entries.iter().filter_map(position).collect())
+    }
+
+    /// Publishes a record's key, event and headers again, without its `dlq.` headers. This returns a
+    /// dead letter to its topic, where every group will see it.
+    ///
+    /// # Errors
+    /// As for [`publish`](Self::publish).
+    pub fn republish(&self, record: &Record<E>) -> Result<Position>
+    where
+        E: Clone,
+    {
+        let mut message = Message::new(record.event().clone());
+        message.key = record.key().map(|key| Key::from(key).into_owned());
+        Ok(self.publish_message(message.headers(original_headers(record.headers())))?)
+    }
+
+    /// As `publish`, for a handler of `bus`. Its publisher has been told `Ok`, so where it cannot
+    /// wait for room it passes the cap, and fails only beyond the headroom.
+    pub(crate) fn publish_from_bus(&self, event: E, bus: u64) -> Result<()> {
+        if !self.waits() {
+            return Ok(self.publish(event).map(drop)?);
+        }
+        let mut entry = [self.prepare(Message::new(event))];
+        let deadline = wait::deadline(self.log.traffic.limit_in_handler(Duration::MAX));
+        loop {
+            let partition = match self.log.append(&mut entry) {
+                Err(TopicError::Full { partition }) => partition,
+                sent => return sent,
+            };
+            match wait::block_on(self.room(partition, deadline, Waiter::Forwarder(bus))) {
+                Err(TopicError::Full { .. }) => return self.log.append_over(&mut entry, HEADROOM),
+                waited => waited?,
+            }
+        }
+    }
+
+    fn publish_one(&self, message: Message<E>, patience: Patience) -> Published<E> {
+        let mut entry = self.prepare(message);
+        let sent = self.send(slice::from_mut(&mut entry), patience);
+        conclude(entry, sent)
+    }
+
+    fn prepare(&self, message: Message<E>) -> Outgoing<E> {
+        let mut entry = self.route(
+            &message.event,
+            message.key,
+            message.partition,
+            message.headers,
+        );
+        entry.value = Some(Value::Own(message.event));
+        entry
+    }
+
+    /// An entry for the event, still without it.
+    #[inline]
+    fn route(
+        &self,
+        event: &E,
+        key: Option<Key<'static>>,
+        partition: Option<u32>,
+        own: Headers,
+    ) -> Outgoing<E> {
+        let key = key.or_else(|| event.key().map(Key::into_owned));
+        let choose = || self.partitioner.choose(&self.log.entry, key.as_ref());
+        Outgoing {
+            partition: partition.unwrap_or_else(choose),
+            key,
+            headers: match (self.headers.is_empty(), own.is_empty()) {
+                (true, _) => own,
+                (false, true) => self.headers.clone(),
+                (false, false) => self.headers.iter().chain(own.iter()).collect(),
+            },
+            value: None,
+            offset: None,
+        }
+    }
+
+    fn send(&self, entries: &mut [Outgoing<E>], patience: Patience) -> Result<()> {
+        let topic = &self.log.entry;
+        let astray = entries.iter().position(|e| e.partition >= topic.partitions);
+        let (valid, rest) = entries.split_at_mut(astray.unwrap_or(entries.len()));
+        match (self.log.append(valid), patience) {
+            (Err(TopicError::Full { .. }), Some(patience)) if self.waits() => {
+                self.send_when_room(valid, patience)?;
+            }
+            (sent, _) => sent?,
+        }
+        rest.first()
+            .map_or(Ok(()), |e| topic.check_partition(e.partition))
+    }
+
+    fn waits(&self) -> bool {
+        self.log.entry.log.when_full() == WhenFull::Block
+    }
+
+    #[cold]
+    fn send_when_room(&self, entries: &mut [Outgoing<E>], patience: Duration) -> Result<()> {
+        let deadline = wait::deadline(self.log.traffic.limit_in_handler(patience));
+        for slice in entries.chunks_mut(RETRY_SLICE) {
+            loop {
+                match self.log.append(slice) {
+                    Err(TopicError::Full { partition }) => {
+                        wait::block_on(self.room(partition, deadline, Waiter::Thread))?;
+                    }
+                    sent => break sent?,
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+#[cfg(feature = "tokio")]
+impl<E: Event> Topic<E> {
+    /// As [`publish`](Self::publish), without blocking the task's thread.
+    ///
+    /// # Errors
+    /// As for `publish`.
+    ///
+    /// # Cancel safety
+    /// In memory, dropping the future unfinished publishes nothing. On disk and on Kafka the write
+    /// runs on Tokio's blocking pool, and once begun it goes on.
+    pub async fn publish_async(&self, event: E) -> Published<E> {
+        self.publish_message_async(Message::new(event)).await
+    }
+
+    /// As [`publish_async`](Self::publish_async), with the message's key, partition and headers.
+    ///
+    /// # Errors
+    /// [`TopicError::PartitionOutOfRange`], or as for [`publish`](Self::publish).
+    ///
+    /// # Cancel safety
+    /// As for `publish_async`.
+    pub async fn publish_message_async(&self, message: Message<E>) -> Published<E> {
+        let mut entry = self.prepare(message);
+        let deadline = wait::deadline(self.log.traffic.limit_in_handler(Duration::MAX));
+        loop {
+            let sent;
+            (entry, sent) = self.try_send_async(entry).await;
+            match sent {
+                Err(TopicError::Full { partition }) if self.waits() => {
+                    if let Err(error) = self.room(partition, deadline, Waiter::Task).await {
+                        return conclude(entry, Err(error));
+                    }
+                }
+                sent => return conclude(entry, sent),
+            }
+        }
+    }
+
+    async fn try_send_async(&self, mut entry: Outgoing<E>) -> (Outgoing<E>, Result<()>) {
+        use crate::runtime::sync::Mutex;
+        use std::sync::Arc;
+
+        let runtime = self
+            .log
+            .codec()
+            .and_then(|_| tokio::runtime::Handle::try_current().ok());
+        let Some(runtime) = runtime else {
+            let sent = self.send(slice::from_mut(&mut entry), None);
+            return (entry, sent);
+        };
+        // Shared, so that the event comes back even if the runtime never runs the closure.
+        let slot = Arc::new(Mutex::new(Some(entry)));
+        let (topic, shared, in_handler) =
+            (self.clone(), slot.clone(), self.log.traffic.in_handler());
+        let sending = runtime.spawn_blocking(move || {
+            let mut entry = shared.lock().take().expect("it is taken once");
+            let mut send = || topic.send(slice::from_mut(&mut entry), None);
+            let sent = if in_handler {
+                topic.log.traffic.shared.inside(send)
+            } else {
+                send()
+            };
+            *shared.lock() = Some(entry);
+            sent
+        });
+        let sent = sending.await.unwrap_or_else(|e| Err(TopicError::other(e)));
+        let entry = slot.lock().take();
+        (entry.expect("a send does not panic"), sent)
+    }
+}
+
+#[inline]
+fn position<E>(entry: &Outgoing<E>) -> Option<Position> {
+    let (partition, offset) = (entry.partition, entry.offset?);
+    Some(Position { partition, offset })
+}
+
+fn unsent<E>(entry: Outgoing<E>) -> Option<E> {
+    match (entry.offset, entry.value) {
+        (None, Some(Value::Own(event))) => Some(event),
+        _ => None,
+    }
+}
+
+#[inline]
+fn conclude<E>(entry: Outgoing<E>, sent: Result<()>) -> Published<E> {
+    position(&entry).ok_or_else(|| {
+        let error = sent.expect_err("an entry with no offset has failed");
+        let event = unsent(entry).expect("a store takes only what it acknowledges");
+        TopicPublishError(Box::new((error, event)))
+    })
+}

@@ -1,0 +1,229 @@
+//! What all the subscribers of one bus or broker share.
+
+use std::future::poll_fn;
+use std::pin::pin;
+use std::sync::Arc;
+// Each of these has one writer and orders nothing, so a model checker has nothing to find in them.
+use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU64, Ordering::Relaxed};
+use std::time::Duration;
+
+use arc_swap::ArcSwapOption;
+
+use super::{Activity, BusStats, Count, DeadLetter, DeadLetterQueue, Tally};
+use crate::event::Cause;
+use crate::runtime::lease::Threads;
+use crate::runtime::unwind;
+
+pub(crate) type ErrorHook = Box<dyn Fn(&DeadLetter) + Send + Sync>;
+
+pub(crate) struct Shared {
+    pub(crate) id: u64,
+    /// The `bus` label of metrics and logs.
+    pub(crate) name: String,
+    pub(crate) dead_letters: DeadLetterQueue,
+    pub(super) on_error: ArcSwapOption<ErrorHook>,
+    pub(crate) threads: Arc<Threads<ThreadState>>,
+    #[cfg(feature = "metrics")]
+    pub(super) recorded: crate::runtime::sync::Mutex<BusStats>,
+}
+
+impl Shared {
+    pub(crate) fn new(
+        name: String,
+        dead_letter_limit: usize,
+        on_error: Option<ErrorHook>,
+    ) -> Arc<Self> {
+        Arc::new(Self {
+            id: crate::runtime::sync::next_id(),
+            name,
+            dead_letters: DeadLetterQueue::new(dead_letter_limit),
+            on_error: ArcSwapOption::from_pointee(on_error),
+            threads: Threads::new(),
+            #[cfg(feature = "metrics")]
+            recorded: Default::default(),
+        })
+    }
+
+    /// This thread's share of the shared. Never keep it across an `await`.
+    #[inline(always)]
+    pub(crate) fn thread(&self) -> &ThreadState {
+        self.threads.local()
+    }
+
+    /// Runs user code as the shared's own: it may publish during shutdown, and must not wait for it.
+    pub(crate) fn inside<R>(&self, user_code: impl FnOnce() -> R) -> R {
+        self.thread().because(Cause::NONE, user_code)
+    }
+
+    /// Drops values whose destructors are user code.
+    pub(crate) fn discard<T>(&self, values: impl IntoIterator<Item = T>) {
+        self.inside(|| values.into_iter().for_each(unwind::discard));
+    }
+
+    /// Runs a worker's `job` as the shared's own, with a context that follows it from thread to thread.
+    pub(crate) async fn run<T>(&self, job: impl Future<Output = T>) -> T {
+        let mut job = pin!(job);
+        let mut saved = Context::INSIDE;
+        poll_fn(|cx| {
+            let entered = self.thread().enter(saved);
+            let poll = job.as_mut().poll(cx);
+            saved = entered.local.context();
+            poll
+        })
+        .await
+    }
+
+    /// Lets go of what may hold a handle to this shared's owner.
+    pub(crate) fn clear(&self) {
+        self.discard(self.dead_letters.drain());
+        self.discard(self.on_error.swap(None));
+    }
+
+    pub(crate) fn set_on_error(&self, hook: Option<ErrorHook>) {
+        self.discard(self.on_error.swap(hook.map(Arc::new)));
+    }
+
+    pub(crate) fn stats(&self) -> BusStats {
+        let sum = |count: Count| {
+            let each = self.threads.locals().map(|local| local.tally(count).get());
+            each.sum::<u64>()
+        };
+        let ends = [
+            Count::Delivered,
+            Count::Failed,
+            Count::Dropped,
+            Count::Skipped,
+        ]
+        .map(sum);
+        let accepted = sum(Count::Accepted);
+        let [delivered, failed, dropped, skipped] = ends;
+        BusStats {
+            published: sum(Count::Published),
+            dead_events: sum(Count::DeadEvents),
+            retried: sum(Count::Retried),
+            // A worker may count a delivery a moment before its publisher does.
+            queued: accepted.saturating_sub(ends.iter().sum()),
+            accepted,
+            delivered,
+            failed,
+            dropped,
+            skipped,
+        }
+    }
+
+    /// The inline calls under way, as subscriber and running time.
+    pub(crate) fn inline_calls(&self) -> impl Iterator<Item = (u64, Duration)> {
+        self.threads
+            .locals()
+            .filter_map(|local| local.activity.current())
+    }
+}
+
+/// One thread's counters and context. Only that thread writes, so no write is an atomic addition.
+#[derive(Default)]
+pub(crate) struct ThreadState {
+    counts: [Tally; Count::ALL],
+    pub(crate) activity: Activity,
+    /// Whether the thread is running the handlers of an inline publish.
+    pub(crate) inline: AtomicBool,
+    /// Inline publishes nested in the current one.
+    pub(crate) cascade: AtomicU64,
+    inside: AtomicBool,
+    cause: AtomicU8,
+    epoch: AtomicU64,
+}
+
+/// What a handler's follow-up events inherit.
+#[derive(Clone, Copy)]
+struct Context {
+    inside: bool,
+    cause: Cause,
+    epoch: u64,
+}
+
+impl Context {
+    const INSIDE: Self = Self {
+        inside: true,
+        cause: Cause::NONE,
+        epoch: 0,
+    };
+}
+
+/// Restores the context that it replaced.
+pub(crate) struct Entered<'a> {
+    local: &'a ThreadState,
+    outer: Context,
+}
+
+impl Drop for Entered<'_> {
+    fn drop(&mut self) {
+        self.local.set_context(self.outer);
+    }
+}
+
+impl ThreadState {
+    #[inline(always)]
+    pub(crate) fn add(&self, count: Count, amount: u64) {
+        self.tally(count).add(amount);
+    }
+
+    #[inline(always)]
+    pub(crate) fn tally(&self, count: Count) -> &Tally {
+        &self.counts[count as usize]
+    }
+
+    /// Whether the thread is in one of the shared's handlers, hooks or destructors.
+    pub(crate) fn is_inside(&self) -> bool {
+        self.inside.load(Relaxed) || self.inline.load(Relaxed)
+    }
+
+    #[inline(always)]
+    pub(crate) fn cause(&self) -> Cause {
+        Cause(self.cause.load(Relaxed))
+    }
+
+    pub(crate) fn set_cause(&self, cause: Cause) {
+        self.cause.store(cause.0, Relaxed);
+    }
+
+    /// The flush epoch of the event being handled, or 0.
+    #[inline(always)]
+    pub(crate) fn epoch(&self) -> u64 {
+        self.epoch.load(Relaxed)
+    }
+
+    pub(crate) fn set_epoch(&self, epoch: u64) {
+        self.epoch.store(epoch, Relaxed);
+    }
+
+    /// Runs `user_code` inside, with `cause` added. Changes to the context end with it.
+    pub(crate) fn because<R>(&self, cause: Cause, user_code: impl FnOnce() -> R) -> R {
+        let cause = self.cause().and(cause);
+        let _entered = self.enter(Context {
+            inside: true,
+            cause,
+            epoch: self.epoch(),
+        });
+        user_code()
+    }
+
+    fn context(&self) -> Context {
+        Context {
+            inside: self.inside.load(Relaxed),
+            cause: self.cause(),
+            epoch: self.epoch(),
+        }
+    }
+
+    fn set_context(&self, context: Context) {
+        self.inside.store(context.inside, Relaxed);
+        self.set_cause(context.cause);
+        self.set_epoch(context.epoch);
+    }
+
+    fn enter(&self, context: Context) -> Entered<'_> {
+        let outer = self.context();
+        self.set_context(context);
+        Entered { local: self, outer }
+    }
+}
