@@ -124,7 +124,7 @@ impl<E: Event> Topic<E> {
     /// of the store.
     pub fn reset_group(&self, group: &str, to: Start) -> Result<()> {
         names::check(group)?;
-        self.log.traffic.check_open()?;
+        self.log.state.check_open()?;
         let entry = &self.log.entry;
         let mut offsets = entry.resolve(to)?;
         if let Start::At(moved) = to {
@@ -143,7 +143,7 @@ impl<E: Event> Topic<E> {
     /// [`TopicError::GroupActive`] while it has members, [`TopicError::UnknownGroup`], or a failure
     /// of the store.
     pub fn delete_group(&self, group: &str) -> Result<()> {
-        self.log.traffic.check_open()?;
+        self.log.state.check_open()?;
         self.committed(group)?;
         self.log.entry.log.delete_group(group)
     }

@@ -9,7 +9,7 @@ use crate::runtime::wait::{self, Listener};
 use crate::store::memory::MemoryLog;
 use crate::store::{Batch, Join, Outgoing, Result, Session, Timestamp};
 use crate::topic::broker::entry::Entry;
-use crate::topic::broker::traffic::Traffic;
+use crate::topic::broker::state::BrokerState;
 use crate::topic::codec::coded::Coded;
 
 /// How often a waiting publisher sees whether retention has made room.
@@ -17,7 +17,7 @@ const LOOK_AGAIN: Duration = Duration::from_millis(100);
 
 pub(crate) struct TypedLog<E> {
     pub(crate) entry: Arc<Entry>,
-    pub(crate) traffic: Arc<Traffic>,
+    pub(crate) state: Arc<BrokerState>,
     pub(crate) backend: Backend<E>,
 }
 
@@ -30,7 +30,7 @@ impl<E> Clone for TypedLog<E> {
     fn clone(&self) -> Self {
         Self {
             entry: self.entry.clone(),
-            traffic: self.traffic.clone(),
+            state: self.state.clone(),
             backend: match &self.backend {
                 Backend::Memory(log) => Backend::Memory(log.clone()),
                 Backend::Bytes(coded) => Backend::Bytes(coded.clone()),
@@ -48,18 +48,18 @@ impl<E: Event> TypedLog<E> {
     /// As `append`, with the cap on unread records raised by `headroom`.
     pub(crate) fn append_over(&self, entries: &mut [Outgoing<E>], headroom: u64) -> Result<()> {
         // A full partition refuses before its gate is asked.
-        self.traffic.check_open()?;
+        self.state.check_open()?;
         let unsent =
             |entries: &[Outgoing<E>]| entries.iter().filter(|e| e.offset.is_none()).count();
         let offered = unsent(entries);
-        self.traffic.publishing(offered, || {
+        self.state.publishing(offered, || {
             let (time, stored) = (Timestamp::now(), entries.len() - offered);
             let appended = match &self.backend {
                 Backend::Memory(log) => log.append(&mut entries[stored..], time, headroom, || {
-                    self.traffic.check_open()
+                    self.state.check_open()
                 }),
                 Backend::Bytes(coded) => {
-                    let admitted = self.traffic.admit(&self.entry);
+                    let admitted = self.state.admit(&self.entry);
                     admitted.and_then(|_under_way| coded.append(entries, time, headroom))
                 }
             };
@@ -69,8 +69,8 @@ impl<E: Event> TypedLog<E> {
 
     /// Ready when an append that was refused as `Full` is worth trying again.
     pub(crate) async fn room(&self, partition: u32) {
-        let closing = Listener::new(&self.traffic.changed);
-        if self.traffic.check_open().is_ok() {
+        let closing = Listener::new(&self.state.changed);
+        if self.state.check_open().is_ok() {
             let room = poll_fn(|cx| self.entry.log.poll_room(partition, cx.waker()));
             let look_again = self.entry.log.makes_room_itself().then_some(LOOK_AGAIN);
             let room = wait::until(look_again.and_then(wait::deadline), room);

@@ -2,7 +2,8 @@
 //!
 //! A [`Broker`] owns a `Catalog` of open topics. A [`Topic`] appends to its store directly. A
 //! [`Reader`] is a store session and nothing more; a subscription is a `Runner` that a dispatcher
-//! drives, with a `Feed` for each topic and a `Link` through which it is flushed and cancelled.
+//! drives, with a `TopicCursor` for each topic and a
+//! `ConsumerControl` through which it is flushed and cancelled.
 
 mod broker;
 mod codec;

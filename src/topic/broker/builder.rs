@@ -142,7 +142,7 @@ impl<E: Event> TopicBuilder<E> {
 
     fn finish(self, create: bool) -> Result<Topic<E>> {
         let catalog = self.broker.catalog();
-        catalog.traffic.check_open()?;
+        catalog.state.check_open()?;
         let request = Request {
             codec: self.codec.as_ref(),
             create: create.then_some(&self.settings),

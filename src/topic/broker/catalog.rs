@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::entry::Entry;
-use super::traffic::Traffic;
+use super::state::BrokerState;
 use crate::event::Event;
 use crate::runtime::sync::Mutex;
 use crate::runtime::sync::atomic::AtomicBool;
@@ -20,11 +20,11 @@ use crate::topic::{Codec, names};
 pub(crate) struct Catalog {
     /// `None` is the memory store, whose topics are just those in `open`.
     pub(crate) store: Option<Arc<dyn ByteStore>>,
-    pub(crate) traffic: Arc<Traffic>,
+    pub(crate) state: Arc<BrokerState>,
     max_record_bytes: usize,
     /// By lower-case name, since names that differ only by case would be one file on some systems.
     open: Mutex<BTreeMap<String, Open>>,
-    /// Held to add or remove a topic, so that `open` is never held while the store is asked.
+    /// OpenLog to add or remove a topic, so that `open` is never held while the store is asked.
     changing: Mutex<()>,
     /// Notified when a topic is added to `open`, for patterns to notice.
     pub(crate) opened: Arc<Signal>,
@@ -35,13 +35,13 @@ pub(crate) struct Catalog {
 #[derive(Clone)]
 struct Open {
     entry: Arc<Entry>,
-    held: Held,
+    held: OpenLog,
     /// The event type, once this process has named one.
     event: Option<(TypeId, &'static str)>,
 }
 
 #[derive(Clone)]
-enum Held {
+enum OpenLog {
     Memory(Arc<dyn AnyMemoryLog>),
     Bytes(Arc<dyn ByteLog>),
 }
@@ -68,12 +68,12 @@ pub(crate) enum Typing {
 impl Catalog {
     pub(crate) fn new(
         store: Option<Arc<dyn ByteStore>>,
-        traffic: Traffic,
+        state: BrokerState,
         max_record_bytes: usize,
     ) -> Self {
         Self {
             store,
-            traffic: Arc::new(traffic),
+            state: Arc::new(state),
             max_record_bytes,
             open: Mutex::default(),
             changing: Mutex::default(),
@@ -152,7 +152,7 @@ impl Catalog {
             (None, Some(settings)) => {
                 let log = MemoryLog::<E>::in_memory(&name, settings);
                 let event = (TypeId::of::<E>(), type_name::<E>());
-                (log.clone(), Held::Memory(log), Some(event))
+                (log.clone(), OpenLog::Memory(log), Some(event))
             }
             (Some(store), _) => {
                 let stored = create.map(|_| store.topics()).transpose()?;
@@ -162,7 +162,7 @@ impl Catalog {
                     return Err(twin(&name, &alike[0], create));
                 }
                 let log = store.open(&name, create)?;
-                (log.clone(), Held::Bytes(log), None)
+                (log.clone(), OpenLog::Bytes(log), None)
             }
         };
         let entry = Arc::new(Entry::new(name, log));
@@ -190,11 +190,11 @@ impl Catalog {
             found.event = Some((id, asked));
         }
         let backend = match &found.held {
-            Held::Memory(log) => {
+            OpenLog::Memory(log) => {
                 let log: Arc<dyn Any + Send + Sync> = log.clone();
                 Backend::Memory(log.downcast().expect("the types match"))
             }
-            Held::Bytes(log) => Backend::Bytes(Coded {
+            OpenLog::Bytes(log) => Backend::Bytes(Coded {
                 log: log.clone(),
                 codec: request.codec.expect("the codec was checked").clone(),
                 max_record_bytes: self.max_record_bytes,
@@ -202,7 +202,7 @@ impl Catalog {
         };
         Ok(TypedLog {
             entry: found.entry.clone(),
-            traffic: self.traffic.clone(),
+            state: self.state.clone(),
             backend,
         })
     }
@@ -215,7 +215,7 @@ impl Catalog {
 
     pub(crate) fn wait_for_appends_in_memory(&self) {
         for open in self.open.lock().values() {
-            if let Held::Memory(log) = &open.held {
+            if let OpenLog::Memory(log) = &open.held {
                 log.wait_for_appends();
             }
         }

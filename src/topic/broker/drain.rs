@@ -11,7 +11,7 @@ use crate::runtime::sync::atomic::Ordering::SeqCst;
 use crate::runtime::sync::{Mutex, thread};
 use crate::runtime::wait::{self, Hold, Listener};
 use crate::store::{Result, TopicError};
-use crate::topic::consume::link::{Ends, Probe, total_backlog};
+use crate::topic::consume::control::{EndOffsets, FlushRequest, total_backlog};
 use crate::worker::{Control, Deputy, Phase, WaitError};
 
 /// After this long, silence is the store's fault rather than a short timeout's.
@@ -20,11 +20,11 @@ const UNANSWERED: Duration = Duration::from_secs(1);
 impl Catalog {
     /// Whether blocking this thread could keep a handler from finishing.
     pub(crate) fn would_deadlock(&self) -> bool {
-        self.traffic.in_handler() || self.traffic.needs_current_thread()
+        self.state.in_handler() || self.state.needs_current_thread()
     }
 
     pub(crate) async fn flush(&self, deadline: Option<Instant>) -> Result<()> {
-        let lost = &self.traffic.lost_commits;
+        let lost = &self.state.lost_commits;
         lost.report(self.flush_noting(deadline, &mut None)).await
     }
 
@@ -32,7 +32,7 @@ impl Catalog {
     async fn flush_noting(
         &self,
         deadline: Option<Instant>,
-        ends: &mut Option<Arc<Ends>>,
+        ends: &mut Option<Arc<EndOffsets>>,
     ) -> Result<()> {
         let start = Instant::now();
         if let Some(flushed) = wait::until(deadline, self.rounds(ends)).await {
@@ -45,81 +45,81 @@ impl Catalog {
                 return Err(TopicError::Unavailable { reason });
             }
             None => 0,
-            known => total_backlog(&self.traffic.links(), known.filter(|_| self.is_remote())),
+            known => total_backlog(&self.state.consumers(), known.filter(|_| self.is_remote())),
         };
         Err(WaitError::Timeout { left }.into())
     }
 
-    async fn rounds(&self, noted: &mut Option<Arc<Ends>>) -> Result<()> {
-        let traffic = &self.traffic;
-        let (done_at_first, mut total_at_first) = (traffic.follow_ups_done.load(SeqCst), None);
-        // Under outside traffic handlers never stop publishing. A round for each topic then still
+    async fn rounds(&self, noted: &mut Option<Arc<EndOffsets>>) -> Result<()> {
+        let state = &self.state;
+        let (done_at_first, mut total_at_first) = (state.follow_ups_done.load(SeqCst), None);
+        // Under outside load handlers never stop publishing. A round for each topic then still
         // follows every chain of topics to its end.
         let mut busy_rounds = 0;
         loop {
-            let done_before = traffic.follow_ups_done.load(SeqCst);
-            if traffic.links().is_empty() {
+            let done_before = state.follow_ups_done.load(SeqCst);
+            if state.consumers().is_empty() {
                 return Ok(());
             }
             let topics = self.entries();
             let count = topics.len();
             let ends = noted.insert(Arc::new(match self.is_remote() {
-                true => offload(move || Ends::of(&topics)).await?,
-                false => Ends::of(&topics)?,
+                true => offload(move || EndOffsets::of(&topics)).await?,
+                false => EndOffsets::of(&topics)?,
             }));
             let grown = ends
                 .total()
                 .saturating_sub(*total_at_first.get_or_insert(ends.total()));
-            let follow_ups = traffic.follow_ups_begun.load(SeqCst) - done_at_first;
+            let follow_ups = state.follow_ups_begun.load(SeqCst) - done_at_first;
             busy_rounds += usize::from(grown > follow_ups);
 
             let (hold, caught_up) = Hold::new();
-            for link in traffic.links() {
+            for control in state.consumers() {
                 let (ends, _hold) = (Arc::downgrade(ends), hold.clone());
-                link.probe(Probe { ends, _hold });
+                control.request_flush(FlushRequest { ends, _hold });
             }
             drop(hold);
             caught_up.opened().await;
-            if traffic.follow_ups_begun.load(SeqCst) == done_before || busy_rounds > count {
+            if state.follow_ups_begun.load(SeqCst) == done_before || busy_rounds > count {
                 return Ok(());
             }
         }
     }
 
     pub(crate) async fn shutdown(&self, deadline: Option<Instant>) -> Result<()> {
-        let lost = &self.traffic.lost_commits;
+        let lost = &self.state.lost_commits;
         lost.report(self.drain_and_close(deadline)).await
     }
 
     async fn drain_and_close(&self, deadline: Option<Instant>) -> Result<()> {
-        let traffic = &self.traffic;
-        traffic.enter(Phase::Draining);
+        let state = &self.state;
+        state.enter(Phase::Draining);
         let quiet = wait::until(deadline, self.appends_ended()).await;
         let mut ends = None;
         let flushed = self.flush_noting(deadline, &mut ends).await;
 
-        traffic.enter(Phase::Closed);
-        let links = traffic.links();
-        for link in &links {
-            link.subscriber.aborted.open();
+        state.enter(Phase::Closed);
+        let consumers = state.consumers();
+        for control in &consumers {
+            control.subscriber.aborted.open();
             match self.is_remote() {
                 // There is no time left to ask again.
-                true => link.stop_at(ends.clone().unwrap_or_default()),
-                false => link.cancel(),
+                true => control.stop_at(ends.clone().unwrap_or_default()),
+                false => control.cancel(),
             }
-            link.discard();
+            control.discard();
         }
         let ended = wait::until(deadline, async {
-            for link in &links {
-                link.subscriber.released.opened().await;
+            for control in &consumers {
+                control.subscriber.released.opened().await;
             }
-            traffic.threads.finished().await;
-            traffic.threads.join();
+            state.threads.finished().await;
+            state.threads.join();
         });
         let ended = ended.await.and(quiet).ok_or(WaitError::Timeout { left: 0 });
-        traffic.shared.set_on_error(None);
+        state.shared.set_on_error(None);
 
-        let deadline = deadline.unwrap_or_else(|| Instant::now() + traffic.timeout);
+        let deadline = deadline.unwrap_or_else(|| Instant::now() + state.timeout);
         let closed = match self.store.clone() {
             Some(store) => offload(move || store.close(deadline)).await,
             None => Ok(()),
@@ -129,22 +129,25 @@ impl Catalog {
 
     /// Refuses to wait for a shutdown, which another thread sees through.
     pub(crate) fn delegate_shutdown(self: &Arc<Self>, timeout: Duration) -> TopicError {
-        self.traffic.enter(Phase::Draining);
-        if self.traffic.deputy.accepts(wait::deadline(timeout)) {
+        self.state.enter(Phase::Draining);
+        if self.state.deputy.accepts(wait::deadline(timeout)) {
             self.shut_down_unattended(timeout, |_| ());
         }
         WaitError::WouldDeadlock.into()
     }
 
     pub(crate) fn shut_down_unattended(self: &Arc<Self>, timeout: Duration, then: fn(&Self)) {
-        self.traffic.enter(Phase::Draining);
+        self.state.enter(Phase::Draining);
         let catalog = self.clone();
         let started = Deputy::start(move || {
             catalog.shut_down_and_log(timeout);
             then(&catalog);
         });
         if started.is_err() {
-            self.traffic.links().iter().for_each(|link| link.cancel());
+            self.state
+                .consumers()
+                .iter()
+                .for_each(|control| control.cancel());
             then(self);
         }
     }
@@ -167,7 +170,7 @@ impl Catalog {
         self.wait_for_appends_in_memory();
         for topic in self.entries() {
             loop {
-                let changed = Listener::new(&self.traffic.changed);
+                let changed = Listener::new(&self.state.changed);
                 if topic.publishing.under_way.load(SeqCst) == 0 {
                     break;
                 }

@@ -1,4 +1,4 @@
-//! An open topic whatever its event type, and the places in it where reading can start.
+//! An open topic whatever its event type, and the next_offsets in it where reading can start.
 
 use std::sync::Arc;
 use std::time::SystemTime;

@@ -4,20 +4,20 @@ pub(super) mod config;
 pub(super) mod drain;
 pub(super) mod entry;
 pub(super) mod lost_commits;
+pub(super) mod reopen;
+pub(super) mod state;
 pub(super) mod stores;
-pub(super) mod succession;
-pub(super) mod traffic;
 
 use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
 use self::catalog::Catalog;
-use self::traffic::Traffic;
+use self::state::BrokerState;
 use crate::runtime::sync::atomic::Ordering::SeqCst;
 use crate::runtime::wait;
 use crate::store::{ByteStore, Result};
-use crate::topic::consume::link::total_backlog;
+use crate::topic::consume::control::total_backlog;
 use crate::topic::{BrokerConfig, StoreKind};
 use crate::worker::{BusStats, DeadLetter, DeadLetterQueue, WaitError};
 
@@ -97,17 +97,17 @@ impl Broker {
         let on_disk = config.store == StoreKind::Disk;
         let dir = config.path.as_deref().filter(|_| on_disk);
         if let Some(dir) = dir {
-            succession::wait_for_owner(dir, config.shutdown_timeout);
+            reopen::wait_for_owner(dir, config.shutdown_timeout);
         }
         let broker = Self::on(stores::open(&config)?, &config);
         if let Some(dir) = dir {
-            succession::note_owner(dir, broker.catalog());
+            reopen::note_owner(dir, broker.catalog());
         }
         Ok(broker)
     }
 
     pub(crate) fn on(store: Option<Arc<dyn ByteStore>>, config: &BrokerConfig) -> Self {
-        let catalog = Catalog::new(store, Traffic::new(config), config.max_record_bytes);
+        let catalog = Catalog::new(store, BrokerState::new(config), config.max_record_bytes);
         Self(Arc::new(Owner {
             catalog: Arc::new(catalog),
             shutdown_timeout: config.shutdown_timeout,
@@ -120,7 +120,7 @@ impl Broker {
 
     /// Tells it from every other broker and bus in this process.
     pub(crate) fn id(&self) -> u64 {
-        self.catalog().traffic.shared.id
+        self.catalog().state.shared.id
     }
 
     /// The names of all topics in the store, sorted.
@@ -137,7 +137,7 @@ impl Broker {
     /// # Errors
     /// An unknown topic, a broker that is shut down, or a failure of the store.
     pub fn delete_topic(&self, name: &str) -> Result<()> {
-        self.catalog().traffic.check_open()?;
+        self.catalog().state.check_open()?;
         self.catalog().delete(name)
     }
 
@@ -163,7 +163,7 @@ impl Broker {
     /// # Cancel safety
     /// Dropping the future only stops the wait.
     pub async fn flush_async(&self, timeout: Duration) -> Result<()> {
-        if self.catalog().traffic.in_handler() {
+        if self.catalog().state.in_handler() {
             return Err(WaitError::WouldDeadlock.into());
         }
         self.catalog().flush(wait::deadline(timeout)).await
@@ -190,7 +190,7 @@ impl Broker {
     /// # Cancel safety
     /// Once polled it refuses publishes for good. If it is dropped, call it again to finish.
     pub async fn shutdown_async(&self, timeout: Duration) -> Result<()> {
-        if self.catalog().traffic.in_handler() {
+        if self.catalog().state.in_handler() {
             return Err(self.catalog().delegate_shutdown(timeout));
         }
         self.catalog().shutdown(wait::deadline(timeout)).await
@@ -200,22 +200,22 @@ impl Broker {
     /// dropped at shutdown.
     pub fn on_error(&self, hook: impl Fn(&DeadLetter) + Send + Sync + 'static) {
         self.catalog()
-            .traffic
+            .state
             .shared
             .set_on_error(Some(Box::new(hook)));
     }
 
     /// The newest dead letters of this process's subscriptions.
     pub fn dead_letters(&self) -> &DeadLetterQueue {
-        &self.catalog().traffic.shared.dead_letters
+        &self.catalog().state.shared.dead_letters
     }
 
     /// What this process has published and its subscriptions have handled. `queued` is their lag,
     /// and `dropped` includes what retention took first.
     pub fn stats(&self) -> BusStats {
-        let traffic = &self.catalog().traffic;
-        let mut stats = traffic.shared.stats();
-        stats.queued = total_backlog(&traffic.links(), None);
+        let state = &self.catalog().state;
+        let mut stats = state.shared.stats();
+        stats.queued = total_backlog(&state.consumers(), None);
         stats.accepted =
             stats.delivered + stats.failed + stats.dropped + stats.skipped + stats.queued;
         stats
@@ -227,10 +227,10 @@ impl Broker {
     pub fn record_metrics(&self) {
         use crate::worker::Control;
 
-        let traffic = &self.catalog().traffic;
-        traffic.shared.record_metrics(|| self.stats());
-        for link in traffic.links() {
-            link.subscriber.record_metrics(link.queued());
+        let state = &self.catalog().state;
+        state.shared.record_metrics(|| self.stats());
+        for control in state.consumers() {
+            control.subscriber.record_metrics(control.queued());
         }
     }
 }
@@ -239,7 +239,7 @@ impl Drop for Owner {
     fn drop(&mut self) {
         let catalog = &self.catalog;
         catalog.leaving.store(true, SeqCst);
-        if !catalog.traffic.is_closed() {
+        if !catalog.state.is_closed() {
             if catalog.would_deadlock() {
                 return catalog.shut_down_unattended(self.shutdown_timeout, Catalog::release);
             }
@@ -252,7 +252,7 @@ impl Drop for Owner {
 impl fmt::Debug for Broker {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Broker")
-            .field("name", &self.catalog().traffic.shared.name)
+            .field("name", &self.catalog().state.shared.name)
             .finish_non_exhaustive()
     }
 }

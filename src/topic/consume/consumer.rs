@@ -4,10 +4,10 @@ use std::fmt;
 use std::panic::Location;
 use std::sync::Arc;
 
+use super::control::ConsumerControl;
+use super::cursor::TopicCursor;
+use super::discovery::TopicDiscovery;
 use super::failure::Failures;
-use super::feed::Feed;
-use super::finder::Finder;
-use super::link::Link;
 use super::pace::Pace;
 use super::policy::{Commit, Gap, OnFailure, Policy};
 use super::runner::{Call, Commits, Relay, Runner, Settle};
@@ -15,7 +15,7 @@ use crate::config;
 use crate::dispatch::{Dispatcher, PerHandler, Worker, WorkerStatus};
 use crate::event::Event;
 use crate::store::{Record, Result, TopicError};
-use crate::topic::broker::traffic::Traffic;
+use crate::topic::broker::state::BrokerState;
 use crate::topic::{Broker, Pattern, Reader, Start, Topic, names};
 use crate::worker::{
     self, Attempt, DeadLetter, Handler, HandlerMut, Identity, Retry, Subscriber, Subscription,
@@ -246,24 +246,24 @@ impl<E: Event, S> Consumer<E, S> {
         self.group.as_deref().map_or(Ok(()), names::check)?;
         self.name.as_deref().map_or(Ok(()), config::check_name)?;
         self.retry.validate()?;
-        self.broker().catalog().traffic.check_open()
+        self.broker().catalog().state.check_open()
     }
 
     #[track_caller]
     fn launch(self, call: impl Call<E>) -> Result<Subscription> {
         self.check()?;
         let catalog = self.broker().catalog().clone();
-        let (traffic, group) = (&catalog.traffic, self.group.as_deref());
+        let (state, group) = (&catalog.state, self.group.as_deref());
         // It may take partitions from members that a flush under way is waiting for.
-        let _joining = group.map(|_| traffic.follow_up(1));
-        let (hears, finder, feeds) = match (self.view)(&self.source) {
+        let _joining = group.map(|_| state.follow_up(1));
+        let (hears, discovery, cursors) = match (self.view)(&self.source) {
             Source::Topic(topic) => {
-                let feed = Feed::open(&catalog, &topic.log, group, self.start)?;
-                (topic.name(), None, vec![feed])
+                let cursor = TopicCursor::open(&catalog, &topic.log, group, self.start)?;
+                (topic.name(), None, vec![cursor])
             }
             Source::Pattern(pattern) => {
-                let (finder, feeds) = Finder::open(pattern, group, self.start)?;
-                (&*pattern.pattern, Some(finder), feeds)
+                let (discovery, cursors) = TopicDiscovery::open(pattern, group, self.start)?;
+                (&*pattern.pattern, Some(discovery), cursors)
             }
         };
 
@@ -272,40 +272,40 @@ impl<E: Event, S> Consumer<E, S> {
             hears: hears.to_owned().into(),
             site: Location::caller(),
         };
-        let subscriber = Subscriber::new(&traffic.shared, identity, self.retry);
+        let subscriber = Subscriber::new(&state.shared, identity, self.retry);
         let dispatcher = self.dispatcher.unwrap_or_else(|| Arc::new(PerHandler));
         let status = WorkerStatus::new(None);
-        let link = Link::new(
+        let control = ConsumerControl::new(
             subscriber.clone(),
             self.group,
-            finder.as_ref().map(Finder::matches),
+            discovery.as_ref().map(TopicDiscovery::matches),
             status.actor,
-            traffic.stalled.clone(),
+            state.consumers_changed.clone(),
             catalog.is_remote(),
             dispatcher.clone(),
         );
-        let failures = Failures::new(link.clone(), self.policy);
+        let failures = Failures::new(control.clone(), self.policy);
         let pace = Pace::new(status.clone());
         let runner = Runner::new(
-            link.clone(),
+            control.clone(),
             call,
             failures,
             self.commits,
             pace,
-            feeds,
-            finder,
+            cursors,
+            discovery,
         );
-        let job = Job(Some(runner), traffic.clone());
-        traffic.add(&link)?;
+        let job = Job(Some(runner), state.clone());
+        state.add(&control)?;
 
-        let worker = Worker::new(&subscriber.name, status, &traffic.threads, job.run());
+        let worker = Worker::new(&subscriber.name, status, &state.threads, job.run());
         dispatcher.start(worker).map_err(TopicError::other)?;
-        Ok(Subscription::new(subscriber, link))
+        Ok(Subscription::new(subscriber, control))
     }
 }
 
 /// Finishes its runner however it ends, since a dispatcher may drop a worker unrun.
-struct Job<E: Event, C: Call<E>>(Option<Runner<E, C>>, Arc<Traffic>);
+struct Job<E: Event, C: Call<E>>(Option<Runner<E, C>>, Arc<BrokerState>);
 
 impl<E: Event, C: Call<E>> Job<E, C> {
     async fn run(mut self) {

@@ -145,8 +145,8 @@ impl<E: Event> DeadLetterTopic<E> {
         let Backend::Bytes(coded) = &log.backend else {
             unreachable!("only a store of bytes has encoded values");
         };
-        let traffic = &log.traffic;
-        let _under_way = traffic.admit(&log.entry)?;
+        let state = &log.state;
+        let _under_way = state.admit(&log.entry)?;
         let entry = RawEntry {
             partition: 0,
             key,
@@ -154,7 +154,7 @@ impl<E: Event> DeadLetterTopic<E> {
             value,
             offset: None,
         };
-        traffic.publishing(1, || {
+        state.publishing(1, || {
             let appended = coded.log.append(&mut [entry], Timestamp::now(), 0);
             (usize::from(appended.is_ok()), appended)
         })

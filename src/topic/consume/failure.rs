@@ -7,8 +7,8 @@ use std::time::Duration;
 
 use anyhow::anyhow;
 
+use super::control::ConsumerControl;
 use super::dead_letters::DeadLetterTopic;
-use super::link::Link;
 use super::policy::{Gap, OnFailure, Policy};
 use crate::event::{Cause, Event};
 use crate::runtime::sync::Mutex;
@@ -23,7 +23,7 @@ const MAX_REDELIVERIES: usize = 65_536;
 impl Event for TopicError {}
 
 /// Dead letters on their way back, each with what led to that. `None` once the runner has ended.
-type Inbox<E> = Mutex<Option<VecDeque<(Record<E>, Cause)>>>;
+type Redeliveries<E> = Mutex<Option<VecDeque<(Record<E>, Cause)>>>;
 
 /// A handler's error that is no fault of the record: the subscription ends there, quietly.
 #[derive(Debug, thiserror::Error)]
@@ -31,26 +31,26 @@ type Inbox<E> = Mutex<Option<VecDeque<(Record<E>, Cause)>>>;
 pub(crate) struct Halt;
 
 pub(crate) struct Failures<E> {
-    link: Arc<Link>,
-    inbox: Arc<Inbox<E>>,
+    control: Arc<ConsumerControl>,
+    redeliveries: Arc<Redeliveries<E>>,
     policy: Policy,
 }
 
 /// What the runner does after a record.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Verdict {
+pub(crate) enum Flow {
     /// It may be committed.
-    Pass,
+    Continue,
     /// The subscription ends, and the record stays uncommitted.
     End,
 }
 
 impl<E: Event> Failures<E> {
-    pub(crate) fn new(link: Arc<Link>, policy: Policy) -> Self {
-        let inbox = Arc::new(Mutex::new(Some(VecDeque::new())));
+    pub(crate) fn new(control: Arc<ConsumerControl>, policy: Policy) -> Self {
+        let redeliveries = Arc::new(Mutex::new(Some(VecDeque::new())));
         Self {
-            link,
-            inbox,
+            control,
+            redeliveries,
             policy,
         }
     }
@@ -61,21 +61,21 @@ impl<E: Event> Failures<E> {
         letters: Option<&DeadLetterTopic<E>>,
         error: anyhow::Error,
         attempts: u32,
-    ) -> Verdict {
+    ) -> Flow {
         if error.is::<Halt>() {
-            return Verdict::End;
+            return Flow::End;
         }
         let why = unwind::catch(|| format!("{error:#}")).unwrap_or_default();
-        let verdict = self
+        let flow = self
             .store(letters, |l| l.append(record, attempts, &why))
             .await;
-        let kept = Kept {
+        let kept = FailedRecord {
             record: record.clone(),
-            inbox: Arc::downgrade(&self.inbox),
-            link: Arc::downgrade(&self.link),
+            redeliveries: Arc::downgrade(&self.redeliveries),
+            control: Arc::downgrade(&self.control),
         };
         self.report(kept, error, attempts);
-        verdict
+        flow
     }
 
     pub(crate) async fn undecodable(
@@ -83,18 +83,18 @@ impl<E: Event> Failures<E> {
         bad: &Undecodable,
         topic: &str,
         letters: Option<&DeadLetterTopic<E>>,
-    ) -> Verdict {
-        let verdict = self.store(letters, |l| l.append_undecodable(bad)).await;
+    ) -> Flow {
+        let flow = self.store(letters, |l| l.append_undecodable(bad)).await;
         let (position, reason) = (bad.position, bad.reason.clone());
         let error = TopicError::Decode { position, reason };
         let text = format!("in topic {topic:?}, {error}");
-        let value = Bare(bad.value.clone().unwrap_or_default());
+        let value = NotRedeliverable(bad.value.clone().unwrap_or_default());
         self.report(value, anyhow!(error).context(text), 0);
-        verdict
+        flow
     }
 
     pub(crate) fn store_failed(&self, error: TopicError) {
-        self.report(Bare(error.clone()), error.into(), 0);
+        self.report(NotRedeliverable(error.clone()), error.into(), 0);
     }
 
     pub(crate) fn gap(&self, gap: &Gap<'_>) {
@@ -105,7 +105,7 @@ impl<E: Event> Failures<E> {
                 missed,
             },
             subscriber,
-        ) = (gap, &self.link.subscriber);
+        ) = (gap, &self.control.subscriber);
         subscriber.count(Count::Dropped, missed.end - missed.start);
         let subscriber = &subscriber.name;
         tracing::warn!(target: "typebus", ?subscriber, topic, partition, ?missed, "retention overtook a subscriber");
@@ -115,12 +115,12 @@ impl<E: Event> Failures<E> {
     }
 
     pub(crate) fn next_redelivery(&self) -> Option<(Record<E>, Cause)> {
-        self.inbox.lock().as_mut()?.pop_front()
+        self.redeliveries.lock().as_mut()?.pop_front()
     }
 
     /// Refuses further redeliveries, and counts those that were waiting as dropped.
     pub(crate) fn close(&self) {
-        let (waiting, subscriber) = (self.inbox.lock().take(), &self.link.subscriber);
+        let (waiting, subscriber) = (self.redeliveries.lock().take(), &self.control.subscriber);
         subscriber.count(Count::Dropped, waiting.iter().flatten().count() as u64);
         subscriber.shared.discard(waiting);
     }
@@ -130,38 +130,40 @@ impl<E: Event> Failures<E> {
         &self,
         letters: Option<&DeadLetterTopic<E>>,
         append: impl Fn(&DeadLetterTopic<E>) -> Result<()>,
-    ) -> Verdict {
+    ) -> Flow {
         if self.policy.on_failure == OnFailure::Stop {
-            return Verdict::End;
+            return Flow::End;
         }
-        let mut trouble = Trouble::default();
+        let mut backoff = StoreBackoff::default();
         while let Some(Err(error)) = letters.map(&append) {
-            if self.link.is_cancelled() {
-                return Verdict::End;
+            if self.control.is_cancelled() {
+                return Flow::End;
             }
-            trouble
-                .wait(&self.link, "write a dead letter", &error)
+            backoff
+                .wait(&self.control, "write a dead letter", &error)
                 .await;
         }
-        Verdict::Pass
+        Flow::Continue
     }
 
     fn report(&self, event: impl Undelivered, error: anyhow::Error, attempts: u32) {
         let hook = self.policy.on_error.as_ref();
-        self.link.subscriber.fail_with(hook, event, error, attempts);
+        self.control
+            .subscriber
+            .fail_with(hook, event, error, attempts);
     }
 }
 
 /// Waits out a store that keeps failing, a little longer each time.
 #[derive(Default)]
-pub(crate) struct Trouble(u32);
+pub(crate) struct StoreBackoff(u32);
 
-impl Trouble {
-    pub(crate) async fn wait(&mut self, link: &Link, what: &str, error: &TopicError) {
-        let changed = wait::Listener::new(&link.changed);
+impl StoreBackoff {
+    pub(crate) async fn wait(&mut self, control: &ConsumerControl, what: &str, error: &TopicError) {
+        let changed = wait::Listener::new(&control.changed);
         self.0 = self.0.saturating_add(1);
         if self.0.is_power_of_two() {
-            let (subscriber, error) = (&link.subscriber.name, error.to_string());
+            let (subscriber, error) = (&control.subscriber.name, error.to_string());
             tracing::warn!(target: "typebus", ?subscriber, ?error, "could not {what}; trying again");
         }
         let pause = Duration::from_millis(5 << self.0.min(8));
@@ -169,37 +171,40 @@ impl Trouble {
     }
 }
 
-struct Kept<E> {
+struct FailedRecord<E> {
     record: Record<E>,
-    inbox: Weak<Inbox<E>>,
-    link: Weak<Link>,
+    redeliveries: Weak<Redeliveries<E>>,
+    control: Weak<ConsumerControl>,
 }
 
-impl<E: Event> Undelivered for Kept<E> {
+impl<E: Event> Undelivered for FailedRecord<E> {
     fn event(&self) -> &dyn Event {
         self.record.event()
     }
 
     fn redeliver(&self) -> Result<(), RedeliverError> {
-        let link = self.link.upgrade().filter(|link| !link.is_cancelled());
-        let (link, inbox) = link
-            .zip(self.inbox.upgrade())
+        let control = self
+            .control
+            .upgrade()
+            .filter(|control| !control.is_cancelled());
+        let (control, redeliveries) = control
+            .zip(self.redeliveries.upgrade())
             .ok_or(RedeliverError::Closed)?;
-        let cause = link.subscriber.shared.thread().cause();
-        match &mut *inbox.lock() {
+        let cause = control.subscriber.shared.thread().cause();
+        match &mut *redeliveries.lock() {
             None => return Err(RedeliverError::Closed),
             Some(waiting) if waiting.len() >= MAX_REDELIVERIES => return Err(RedeliverError::Full),
             Some(waiting) => waiting.push_back((self.record.clone(), cause)),
         }
-        link.changed.notify();
+        control.changed.notify();
         Ok(())
     }
 }
 
 /// Something that no handler could be given.
-struct Bare<T>(T);
+struct NotRedeliverable<T>(T);
 
-impl<T: Event> Undelivered for Bare<T> {
+impl<T: Event> Undelivered for NotRedeliverable<T> {
     fn event(&self) -> &dyn Event {
         &self.0
     }
@@ -213,6 +218,7 @@ impl DeadLetter {
     /// The record that failed, with its topic, position and headers, if it is a topic's of type `E`.
     pub fn record<E: Event>(&self) -> Option<&Record<E>> {
         let kept: &dyn Any = self.undelivered();
-        kept.downcast_ref().map(|kept: &Kept<E>| &kept.record)
+        kept.downcast_ref()
+            .map(|kept: &FailedRecord<E>| &kept.record)
     }
 }

@@ -83,11 +83,11 @@ impl<E: Event> Reader<E> {
         if max == 0 {
             return Ok(Vec::new());
         }
-        let traffic = self.topic.log.traffic.clone();
+        let state = self.topic.log.state.clone();
         let mut closing = None;
         let polled = poll_fn(|cx| {
             // Read first, so that what was published before the close is still found.
-            let closed = traffic.is_closed();
+            let closed = state.is_closed();
             let mut records = Vec::new();
             let filled = self.fill(&mut records, max, cx.waker());
             if !records.is_empty() {
@@ -98,8 +98,8 @@ impl<E: Event> Reader<E> {
             if closed {
                 return Poll::Ready(Err(TopicError::Closed));
             }
-            let changed = closing.insert(Listener::new(&traffic.changed));
-            if Pin::new(changed).poll(cx).is_ready() || traffic.is_closed() {
+            let changed = closing.insert(Listener::new(&state.changed));
+            if Pin::new(changed).poll(cx).is_ready() || state.is_closed() {
                 cx.waker().wake_by_ref();
             }
             Poll::Pending

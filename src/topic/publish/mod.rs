@@ -8,7 +8,7 @@ use std::ops::Range;
 use std::slice;
 use std::time::Duration;
 
-use self::room::Waiter;
+use self::room::Caller;
 use crate::event::{Event, Key};
 use crate::runtime::wait;
 use crate::store::{
@@ -25,9 +25,9 @@ const RETRY_SLICE: usize = 256;
 const HEADROOM: u64 = 1_000_000;
 
 /// How long a publish may wait for room. With `None` it does not wait.
-type Patience = Option<Duration>;
+type WaitLimit = Option<Duration>;
 
-const FOREVER: Patience = Some(Duration::MAX);
+const FOREVER: WaitLimit = Some(Duration::MAX);
 
 type Published<E> = Result<Position, TopicPublishError<E>>;
 
@@ -51,7 +51,7 @@ impl<E: Event> Topic<E> {
         // The usual case moves the event once, straight into its slot.
         let mut key = event.key().map(Key::into_owned);
         let partition = self.partitioner.choose(&self.log.entry, key.as_ref());
-        let (mut event, traffic) = (Some(event), &*self.log.traffic);
+        let (mut event, state) = (Some(event), &*self.log.state);
         let fill = |offset, time| Stored {
             offset,
             time,
@@ -59,7 +59,7 @@ impl<E: Event> Topic<E> {
             headers: self.headers.clone(),
             value: Value::Own(event.take().expect("it is stored once")),
         };
-        let stored = traffic.publishing(
+        let stored = state.publishing(
             1,
             #[inline(always)]
             || {
@@ -68,7 +68,7 @@ impl<E: Event> Topic<E> {
                     1,
                     Timestamp::now(),
                     0,
-                    || traffic.check_open(),
+                    || state.check_open(),
                     fill,
                 );
                 (usize::from(stored.is_ok()), stored.ok())
@@ -180,22 +180,22 @@ impl<E: Event> Topic<E> {
             return Ok(self.publish(event).map(drop)?);
         }
         let mut entry = [self.prepare(Message::new(event))];
-        let deadline = wait::deadline(self.log.traffic.limit_in_handler(Duration::MAX));
+        let deadline = wait::deadline(self.log.state.limit_in_handler(Duration::MAX));
         loop {
             let partition = match self.log.append(&mut entry) {
                 Err(TopicError::Full { partition }) => partition,
                 sent => return sent,
             };
-            match wait::block_on(self.room(partition, deadline, Waiter::Forwarder(bus))) {
+            match wait::block_on(self.room(partition, deadline, Caller::Forwarder(bus))) {
                 Err(TopicError::Full { .. }) => return self.log.append_over(&mut entry, HEADROOM),
                 waited => waited?,
             }
         }
     }
 
-    fn publish_one(&self, message: Message<E>, patience: Patience) -> Published<E> {
+    fn publish_one(&self, message: Message<E>, limit: WaitLimit) -> Published<E> {
         let mut entry = self.prepare(message);
-        let sent = self.send(slice::from_mut(&mut entry), patience);
+        let sent = self.send(slice::from_mut(&mut entry), limit);
         conclude(entry, sent)
     }
 
@@ -234,13 +234,13 @@ impl<E: Event> Topic<E> {
         }
     }
 
-    fn send(&self, entries: &mut [Outgoing<E>], patience: Patience) -> Result<()> {
+    fn send(&self, entries: &mut [Outgoing<E>], limit: WaitLimit) -> Result<()> {
         let topic = &self.log.entry;
         let astray = entries.iter().position(|e| e.partition >= topic.partitions);
         let (valid, rest) = entries.split_at_mut(astray.unwrap_or(entries.len()));
-        match (self.log.append(valid), patience) {
-            (Err(TopicError::Full { .. }), Some(patience)) if self.waits() => {
-                self.send_when_room(valid, patience)?;
+        match (self.log.append(valid), limit) {
+            (Err(TopicError::Full { .. }), Some(limit)) if self.waits() => {
+                self.send_when_room(valid, limit)?;
             }
             (sent, _) => sent?,
         }
@@ -253,13 +253,13 @@ impl<E: Event> Topic<E> {
     }
 
     #[cold]
-    fn send_when_room(&self, entries: &mut [Outgoing<E>], patience: Duration) -> Result<()> {
-        let deadline = wait::deadline(self.log.traffic.limit_in_handler(patience));
+    fn send_when_room(&self, entries: &mut [Outgoing<E>], limit: Duration) -> Result<()> {
+        let deadline = wait::deadline(self.log.state.limit_in_handler(limit));
         for slice in entries.chunks_mut(RETRY_SLICE) {
             loop {
                 match self.log.append(slice) {
                     Err(TopicError::Full { partition }) => {
-                        wait::block_on(self.room(partition, deadline, Waiter::Thread))?;
+                        wait::block_on(self.room(partition, deadline, Caller::Thread))?;
                     }
                     sent => break sent?,
                 }
@@ -292,13 +292,13 @@ impl<E: Event> Topic<E> {
     /// As for `publish_async`.
     pub async fn publish_message_async(&self, message: Message<E>) -> Published<E> {
         let mut entry = self.prepare(message);
-        let deadline = wait::deadline(self.log.traffic.limit_in_handler(Duration::MAX));
+        let deadline = wait::deadline(self.log.state.limit_in_handler(Duration::MAX));
         loop {
             let sent;
             (entry, sent) = self.try_send_async(entry).await;
             match sent {
                 Err(TopicError::Full { partition }) if self.waits() => {
-                    if let Err(error) = self.room(partition, deadline, Waiter::Task).await {
+                    if let Err(error) = self.room(partition, deadline, Caller::Task).await {
                         return conclude(entry, Err(error));
                     }
                 }
@@ -321,13 +321,12 @@ impl<E: Event> Topic<E> {
         };
         // Shared, so that the event comes back even if the runtime never runs the closure.
         let slot = Arc::new(Mutex::new(Some(entry)));
-        let (topic, shared, in_handler) =
-            (self.clone(), slot.clone(), self.log.traffic.in_handler());
+        let (topic, shared, in_handler) = (self.clone(), slot.clone(), self.log.state.in_handler());
         let sending = runtime.spawn_blocking(move || {
             let mut entry = shared.lock().take().expect("it is taken once");
             let mut send = || topic.send(slice::from_mut(&mut entry), None);
             let sent = if in_handler {
-                topic.log.traffic.shared.inside(send)
+                topic.log.state.shared.inside(send)
             } else {
                 send()
             };

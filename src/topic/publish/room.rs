@@ -10,7 +10,7 @@ use crate::topic::Topic;
 
 /// Who waits.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Waiter {
+pub(crate) enum Caller {
     Thread,
     #[cfg(feature = "tokio")]
     Task,
@@ -28,22 +28,25 @@ impl<E: Event> Topic<E> {
         &self,
         partition: u32,
         deadline: Option<Instant>,
-        waiter: Waiter,
+        caller: Caller,
     ) -> Result<()> {
-        let traffic = &self.log.traffic;
-        let blocks = matches!(waiter, Waiter::Thread | Waiter::Forwarder(_));
+        let state = &self.log.state;
+        let blocks = matches!(caller, Caller::Thread | Caller::Forwarder(_));
         let (mut awaited, mut _waiting) = (Actors::new(), None);
         loop {
-            let changed = Listener::new(&*traffic.stalled);
-            let mut links = traffic.links();
-            links.retain(|link| link.reads(&self.log.entry));
-            let is_feed_stalled = matches!(waiter, Waiter::Forwarder(bus)
-                if links.iter().any(|link| link.is_waiting_for(bus)));
-            if is_feed_stalled || (blocks && traffic.needs_current_thread()) {
+            let changed = Listener::new(&*state.consumers_changed);
+            let mut consumers = state.consumers();
+            consumers.retain(|control| control.reads(&self.log.entry));
+            let is_feed_stalled = matches!(caller, Caller::Forwarder(bus)
+                if consumers.iter().any(|control| control.is_waiting_for(bus)));
+            if is_feed_stalled || (blocks && state.needs_current_thread()) {
                 return Err(TopicError::Full { partition });
             }
-            // Only on a change: a new edge wakes every blocked feed, which wakes this in turn.
-            let workers: Actors = links.into_iter().map(|link| link.worker).collect();
+            // Only on a change: a new edge wakes every blocked `forward_to`, which wakes this in turn.
+            let workers: Actors = consumers
+                .into_iter()
+                .map(|control| control.worker)
+                .collect();
             if workers != awaited {
                 _waiting = graph::wait_for_work(blocks && deadline.is_none(), || workers.clone());
                 awaited = workers;

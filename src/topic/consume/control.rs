@@ -17,13 +17,13 @@ use crate::topic::broker::entry::Entry;
 use crate::worker::{Control, Subscriber};
 
 /// How long a cancel waits for a remote store to say where the subscription ends.
-const CANCEL_PATIENCE: Duration = Duration::from_secs(1);
+const CANCEL_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// Where some topics ended at one moment. A topic that is not here had no records.
 #[derive(Default)]
-pub(crate) struct Ends(HashMap<u64, Vec<u64>>);
+pub(crate) struct EndOffsets(HashMap<u64, Vec<u64>>);
 
-impl Ends {
+impl EndOffsets {
     pub(crate) fn of(topics: &[Arc<Entry>]) -> Result<Self> {
         let mut ends = Self::default();
         for topic in topics {
@@ -49,24 +49,24 @@ impl Ends {
 }
 
 /// A flush that waits for one subscription. Dropping it says that the subscription has caught up.
-pub(crate) struct Probe {
+pub(crate) struct FlushRequest {
     /// Gone if the flush has given up.
-    pub(crate) ends: Weak<Ends>,
+    pub(crate) ends: Weak<EndOffsets>,
     pub(crate) _hold: Hold,
 }
 
 /// The next offset that a subscription will handle in each partition of one topic.
 #[derive(Clone)]
-pub(crate) struct Gauge {
+pub(crate) struct Progress {
     pub(crate) topic: Arc<Entry>,
     /// For a member, 0 until it has handled a record of that partition.
-    pub(crate) places: Arc<[AtomicU64]>,
+    pub(crate) next_offsets: Arc<[AtomicU64]>,
 }
 
 /// Lists the open topics that match a pattern, while their broker lives.
 pub(crate) type Matches = Box<dyn Fn() -> Option<Vec<Arc<Entry>>> + Send + Sync>;
 
-pub(crate) struct Link {
+pub(crate) struct ConsumerControl {
     pub(crate) subscriber: Arc<Subscriber>,
     pub(crate) group: Option<String>,
     pattern: Option<Matches>,
@@ -75,7 +75,7 @@ pub(crate) struct Link {
     pub(crate) worker: Actor,
     /// The bus that its runner is waiting for, or 0.
     awaited_bus: AtomicU64,
-    stalled: Arc<Signal>,
+    consumers_changed: Arc<Signal>,
     this: Weak<Self>,
     remote: bool,
     state: Mutex<State>,
@@ -84,22 +84,22 @@ pub(crate) struct Link {
 #[derive(Default)]
 struct State {
     /// Once cancelled, the records that it is still owed.
-    stop: Option<Arc<Ends>>,
+    stop: Option<Arc<EndOffsets>>,
     /// Cancelled, though a remote store may have yet to say where to `stop`.
     stopping: bool,
-    probes: Vec<Probe>,
-    gauges: Vec<Gauge>,
+    flushes: Vec<FlushRequest>,
+    topics: Vec<Progress>,
     /// `None` once the runner has ended.
     dispatcher: Option<Arc<dyn Dispatcher>>,
 }
 
-impl Link {
+impl ConsumerControl {
     pub(crate) fn new(
         subscriber: Arc<Subscriber>,
         group: Option<String>,
         pattern: Option<Matches>,
         worker: Actor,
-        stalled: Arc<Signal>,
+        consumers_changed: Arc<Signal>,
         remote: bool,
         dispatcher: Arc<dyn Dispatcher>,
     ) -> Arc<Self> {
@@ -110,7 +110,7 @@ impl Link {
             changed: Signal::default(),
             worker,
             awaited_bus: AtomicU64::new(0),
-            stalled,
+            consumers_changed,
             this: this.clone(),
             remote,
             state: Mutex::new(State {
@@ -134,7 +134,7 @@ impl Link {
                 Some(_) if polled.is_ready() => self.awaited_bus.store(0, SeqCst),
                 Some(bus) => {
                     self.awaited_bus.store(bus, SeqCst);
-                    self.stalled.notify();
+                    self.consumers_changed.notify();
                 }
             }
             polled
@@ -148,24 +148,24 @@ impl Link {
     }
 
     pub(crate) fn reads(&self, topic: &Entry) -> bool {
-        let gauges = &self.state.lock().gauges;
-        gauges.iter().any(|gauge| gauge.topic.id == topic.id)
+        let topics = &self.state.lock().topics;
+        topics.iter().any(|progress| progress.topic.id == topic.id)
     }
 
-    pub(crate) fn probe(&self, probe: Probe) {
+    pub(crate) fn request_flush(&self, flush: FlushRequest) {
         let mut state = self.state.lock();
         if state.dispatcher.is_some() {
-            state.probes.retain(|probe| probe.ends.strong_count() > 0);
-            state.probes.push(probe);
+            state.flushes.retain(|flush| flush.ends.strong_count() > 0);
+            state.flushes.push(flush);
             drop(state);
             self.changed.notify();
         }
     }
 
-    /// Moves new probes to `probes`, and says where to stop.
-    pub(crate) fn take_requests(&self, probes: &mut Vec<Probe>) -> Option<Arc<Ends>> {
+    /// Moves new flushes to `flushes`, and says where to stop.
+    pub(crate) fn take_requests(&self, flushes: &mut Vec<FlushRequest>) -> Option<Arc<EndOffsets>> {
         let mut state = self.state.lock();
-        probes.append(&mut state.probes);
+        flushes.append(&mut state.flushes);
         state.stop.clone()
     }
 
@@ -174,39 +174,42 @@ impl Link {
         state.stopping || state.stop.is_some() || state.dispatcher.is_none()
     }
 
-    pub(crate) fn stop_at(&self, ends: Arc<Ends>) {
+    pub(crate) fn stop_at(&self, ends: Arc<EndOffsets>) {
         self.state.lock().stop.get_or_insert(ends);
         self.changed.notify();
     }
 
-    pub(crate) fn add_gauge(&self, gauge: Gauge) {
-        self.state.lock().gauges.push(gauge);
-        self.stalled.notify();
+    pub(crate) fn add_topic(&self, progress: Progress) {
+        self.state.lock().topics.push(progress);
+        self.consumers_changed.notify();
     }
 
-    pub(crate) fn remove_gauge(&self, topic: &Entry) {
+    pub(crate) fn remove_topic(&self, topic: &Entry) {
         // The runner's own handle on the topic outlives this, so no event is dropped here.
-        self.state.lock().gauges.retain(|g| g.topic.id != topic.id);
+        self.state.lock().topics.retain(|g| g.topic.id != topic.id);
     }
 
     /// Lets go of the topics and the dispatcher, and returns the flushes that were still waiting.
-    pub(crate) fn end(&self) -> Vec<Probe> {
+    pub(crate) fn end(&self) -> Vec<FlushRequest> {
         let ended = std::mem::take(&mut *self.state.lock());
         self.subscriber.shared.discard(ended.dispatcher);
-        ended.probes
+        ended.flushes
     }
 
     /// The records waiting for it, or for its group, by topic. Given `known` ends, it asks the
     /// store nothing, and so can only estimate for a group.
-    pub(crate) fn backlog(&self, known: Option<&Ends>) -> Vec<(u64, u64)> {
+    pub(crate) fn backlog(&self, known: Option<&EndOffsets>) -> Vec<(u64, u64)> {
         let state = self.state.lock();
         if state.stopping && state.stop.is_none() && known.is_none() {
             // The store has not answered the cancel, and would not answer this.
             return Vec::new();
         }
-        let (gauges, stop) = (state.gauges.clone(), state.stop.clone());
+        let (topics, stop) = (state.topics.clone(), state.stop.clone());
         drop(state);
-        let behind = |Gauge { topic, places }: &Gauge| {
+        let behind = |Progress {
+                          topic,
+                          next_offsets,
+                      }: &Progress| {
             let ends = match stop.as_deref().or(known) {
                 Some(ends) => ends.get(topic)?.to_vec(),
                 None => topic.ends().ok()?,
@@ -215,14 +218,14 @@ impl Link {
             let commits = group.and_then(|group| topic.log.committed(group).ok());
             let behind = |(index, end): (usize, u64)| {
                 let commit = commits.as_ref().and_then(|commits| commits[index]);
-                end.saturating_sub(places[index].load(Relaxed).max(commit.unwrap_or(0)))
+                end.saturating_sub(next_offsets[index].load(Relaxed).max(commit.unwrap_or(0)))
             };
             Some((topic.id, ends.into_iter().enumerate().map(behind).sum()))
         };
-        gauges.iter().filter_map(behind).collect()
+        topics.iter().filter_map(behind).collect()
     }
 
-    fn stop_after(&self, owed: Result<Ends>) {
+    fn stop_after(&self, owed: Result<EndOffsets>) {
         self.stop_at(owed.map(Arc::new).unwrap_or_else(|error| {
             let subscriber = &self.subscriber.name;
             tracing::warn!(target: "typebus", ?subscriber, %error, "a subscription ends without its backlog");
@@ -235,13 +238,13 @@ impl Link {
         if std::mem::replace(&mut self.state.lock().stopping, true) {
             return;
         }
-        let (link, topics) = (self.this.clone(), self.topics());
+        let (control, topics) = (self.this.clone(), self.topics());
         let (hold, answered) = Hold::new();
         let ask = move || {
-            let (_hold, owed) = (hold, Ends::of(&topics));
+            let (_hold, owed) = (hold, EndOffsets::of(&topics));
             drop(topics);
-            if let Some(link) = link.upgrade() {
-                link.stop_after(owed);
+            if let Some(control) = control.upgrade() {
+                control.stop_after(owed);
             }
         };
         let thread = thread::Builder::new().name("typebus store".into());
@@ -249,7 +252,7 @@ impl Link {
             return self.stop_after(Err(TopicError::other(error)));
         }
         wait::block_on(wait::until(
-            wait::deadline(CANCEL_PATIENCE),
+            wait::deadline(CANCEL_TIMEOUT),
             answered.opened(),
         ));
     }
@@ -258,13 +261,16 @@ impl Link {
         // A pattern's include those that the runner has yet to notice.
         let matched = self.pattern.as_ref().and_then(|matches| matches());
         matched.unwrap_or_else(|| {
-            let gauges = &self.state.lock().gauges;
-            gauges.iter().map(|gauge| gauge.topic.clone()).collect()
+            let topics = &self.state.lock().topics;
+            topics
+                .iter()
+                .map(|progress| progress.topic.clone())
+                .collect()
         })
     }
 }
 
-impl Control for Link {
+impl Control for ConsumerControl {
     fn cancel(&self) {
         if self.is_cancelled() {
             return;
@@ -272,7 +278,7 @@ impl Control for Link {
         match self.group {
             Some(_) => self.stop_at(Arc::default()),
             None if self.remote => self.stop_at_remote_ends(),
-            None => self.stop_after(Ends::of(&self.topics())),
+            None => self.stop_after(EndOffsets::of(&self.topics())),
         }
     }
 
@@ -291,11 +297,11 @@ impl Control for Link {
 }
 
 /// The records waiting for these subscriptions, counting each group's once.
-pub(crate) fn total_backlog(links: &[Arc<Link>], known: Option<&Ends>) -> u64 {
+pub(crate) fn total_backlog(consumers: &[Arc<ConsumerControl>], known: Option<&EndOffsets>) -> u64 {
     let (mut alone, mut groups) = (0, HashMap::new());
-    for link in links {
-        for (topic, records) in link.backlog(known) {
-            match &link.group {
+    for control in consumers {
+        for (topic, records) in control.backlog(known) {
+            match &control.group {
                 None => alone += records,
                 Some(group) => {
                     let most = groups.entry((topic, group)).or_insert(0);

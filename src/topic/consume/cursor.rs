@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
+use super::control::{EndOffsets, Progress};
 use super::dead_letters::DeadLetterTopic;
-use super::link::{Ends, Gauge};
 use crate::event::Event;
 use crate::runtime::sync::atomic::AtomicU64;
 use crate::runtime::sync::atomic::Ordering::Relaxed;
@@ -13,11 +13,11 @@ use crate::topic::broker::catalog::Catalog;
 use crate::topic::broker::entry::Entry;
 use crate::topic::log::TypedLog;
 
-pub(crate) struct Feed<E> {
+pub(crate) struct TopicCursor<E> {
     pub(crate) session: Box<dyn Session<Batch<E>>>,
     /// Read and not yet handled.
     pub(crate) batch: Batch<E>,
-    pub(crate) gauge: Gauge,
+    pub(crate) progress: Progress,
     /// A group has one.
     pub(crate) letters: Option<DeadLetterTopic<E>>,
     /// Handled, and not yet marked in the session.
@@ -26,7 +26,7 @@ pub(crate) struct Feed<E> {
     uncommitted: bool,
 }
 
-impl<E: Event> Feed<E> {
+impl<E: Event> TopicCursor<E> {
     pub(crate) fn open(
         catalog: &Arc<Catalog>,
         log: &TypedLog<E>,
@@ -44,9 +44,9 @@ impl<E: Event> Feed<E> {
                 pull: false,
             })?,
             batch: Batch::new(),
-            gauge: Gauge {
+            progress: Progress {
                 topic: log.entry.clone(),
-                places: start.iter().map(place).collect(),
+                next_offsets: start.iter().map(place).collect(),
             },
             letters,
             unmarked: Vec::new(),
@@ -55,12 +55,12 @@ impl<E: Event> Feed<E> {
     }
 
     pub(crate) fn topic(&self) -> &Arc<Entry> {
-        &self.gauge.topic
+        &self.progress.topic
     }
 
     /// Everything in the partition below `offset` has been dealt with.
     pub(crate) fn passed(&mut self, partition: u32, offset: u64) {
-        self.gauge.places[partition as usize].fetch_max(offset, Relaxed);
+        self.progress.next_offsets[partition as usize].fetch_max(offset, Relaxed);
         self.unmarked.retain(|at| at.partition != partition);
         self.unmarked.push(Position { partition, offset });
     }
@@ -95,8 +95,8 @@ impl<E: Event> Feed<E> {
     }
 
     /// Whether it has dealt with all its records below `ends`.
-    pub(crate) fn has_reached(&mut self, ends: &Ends) -> bool {
-        let Some(ends) = ends.get(&self.gauge.topic) else {
+    pub(crate) fn has_reached(&mut self, ends: &EndOffsets) -> bool {
+        let Some(ends) = ends.get(&self.progress.topic) else {
             return true;
         };
         let mut waiting = self.batch.iter().map(|item| item.position());

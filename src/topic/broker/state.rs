@@ -12,21 +12,21 @@ use crate::runtime::sync::atomic::{AtomicU8, AtomicU64};
 use crate::runtime::wait::Signal;
 use crate::store::{Result, TopicError};
 use crate::topic::BrokerConfig;
-use crate::topic::consume::link::Link;
+use crate::topic::consume::control::ConsumerControl;
 use crate::worker::WorkerThreads;
 use crate::worker::{Control, Count, Deputy, Phase, Shared};
 
-pub(crate) struct Traffic {
+pub(crate) struct BrokerState {
     pub(crate) shared: Arc<Shared>,
     pub(crate) threads: Arc<WorkerThreads>,
     pub(crate) deputy: Deputy,
     phase: AtomicU8,
     /// Notified when `phase` changes, and after that when an append ends.
     pub(crate) changed: Signal,
-    /// Notified when a feed begins to wait for its bus, and when a subscription begins to read a topic.
-    pub(crate) stalled: Arc<Signal>,
+    /// Notified when a `forward_to` begins to wait for its bus, and when a subscription begins to read a topic.
+    pub(crate) consumers_changed: Arc<Signal>,
     pub(crate) lost_commits: LostCommits,
-    links: Mutex<BTreeMap<usize, Arc<Link>>>,
+    consumers: Mutex<BTreeMap<usize, Arc<ConsumerControl>>>,
     /// Records that handlers have begun to publish, and members that have begun to join or leave: work that
     /// a flush under way may have missed.
     pub(crate) follow_ups_begun: AtomicU64,
@@ -34,7 +34,7 @@ pub(crate) struct Traffic {
     pub(crate) timeout: Duration,
 }
 
-impl Traffic {
+impl BrokerState {
     pub(crate) fn new(config: &BrokerConfig) -> Self {
         Self {
             shared: Shared::new(config.name.clone(), config.dead_letter_limit, None),
@@ -42,9 +42,9 @@ impl Traffic {
             deputy: Deputy::default(),
             phase: AtomicU8::new(Phase::Open as u8),
             changed: Signal::default(),
-            stalled: Arc::default(),
+            consumers_changed: Arc::default(),
             lost_commits: LostCommits::default(),
-            links: Mutex::default(),
+            consumers: Mutex::default(),
             follow_ups_begun: AtomicU64::new(0),
             follow_ups_done: AtomicU64::new(0),
             timeout: config.timeout,
@@ -79,10 +79,7 @@ impl Traffic {
     /// shutdown changes the phase before it looks at the count, so shutdown misses none that succeeds.
     pub(crate) fn admit<'a>(&'a self, topic: &'a Entry) -> Result<Admitted<'a>> {
         topic.publishing.under_way.fetch_add(1, SeqCst);
-        let admitted = Admitted {
-            topic,
-            traffic: self,
-        };
+        let admitted = Admitted { topic, state: self };
         self.check_open()?;
         Ok(admitted)
     }
@@ -108,54 +105,56 @@ impl Traffic {
     }
 
     /// A handler that waits for room may be the very reader that it waits for.
-    pub(crate) fn limit_in_handler(&self, patience: Duration) -> Duration {
+    pub(crate) fn limit_in_handler(&self, limit: Duration) -> Duration {
         if self.in_handler() {
-            patience.min(self.timeout)
+            limit.min(self.timeout)
         } else {
-            patience
+            limit
         }
     }
 
     /// The phase is checked under the lock, so shutdown sees every subscription that is added.
-    pub(crate) fn add(&self, link: &Arc<Link>) -> Result<()> {
-        let mut links = self.links.lock();
+    pub(crate) fn add(&self, control: &Arc<ConsumerControl>) -> Result<()> {
+        let mut consumers = self.consumers.lock();
         self.check_open()?;
-        links.insert(Arc::as_ptr(link).addr(), link.clone());
-        drop(links);
-        self.stalled.notify();
+        consumers.insert(Arc::as_ptr(control).addr(), control.clone());
+        drop(consumers);
+        self.consumers_changed.notify();
         Ok(())
     }
 
-    pub(crate) fn remove(&self, link: &Arc<Link>) {
-        self.links.lock().remove(&Arc::as_ptr(link).addr());
+    pub(crate) fn remove(&self, control: &Arc<ConsumerControl>) {
+        self.consumers.lock().remove(&Arc::as_ptr(control).addr());
     }
 
     /// Whether some subscription cannot run while this thread blocks.
     pub(crate) fn needs_current_thread(&self) -> bool {
-        self.links().iter().any(|link| link.needs_current_thread())
+        self.consumers()
+            .iter()
+            .any(|control| control.needs_current_thread())
     }
 
-    pub(crate) fn links(&self) -> Vec<Arc<Link>> {
-        self.links.lock().values().cloned().collect()
+    pub(crate) fn consumers(&self) -> Vec<Arc<ConsumerControl>> {
+        self.consumers.lock().values().cloned().collect()
     }
 }
 
 pub(crate) struct Admitted<'a> {
     topic: &'a Entry,
-    traffic: &'a Traffic,
+    state: &'a BrokerState,
 }
 
 impl Drop for Admitted<'_> {
     #[inline]
     fn drop(&mut self) {
         self.topic.publishing.under_way.fetch_sub(1, SeqCst);
-        if self.traffic.phase() != Phase::Open {
-            self.traffic.changed.notify();
+        if self.state.phase() != Phase::Open {
+            self.state.changed.notify();
         }
     }
 }
 
-pub(crate) struct FollowUp<'a>(&'a Traffic, u64);
+pub(crate) struct FollowUp<'a>(&'a BrokerState, u64);
 
 impl Drop for FollowUp<'_> {
     fn drop(&mut self) {

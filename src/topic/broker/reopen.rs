@@ -26,8 +26,8 @@ pub(crate) fn note_owner(dir: &Path, catalog: &Arc<Catalog>) {
     }
 }
 
-/// Returns once `dir` is free, or its owner is staying, or `patience` has run out.
-pub(crate) fn wait_for_owner(dir: &Path, patience: Duration) {
+/// Returns once `dir` is free, or its owner is staying, or `limit` has run out.
+pub(crate) fn wait_for_owner(dir: &Path, limit: Duration) {
     let Ok(dir) = dir.canonicalize() else {
         return;
     };
@@ -38,7 +38,7 @@ pub(crate) fn wait_for_owner(dir: &Path, patience: Duration) {
     let Some(owner) = owner.filter(|owner| !owner.would_deadlock()) else {
         return;
     };
-    let deadline = wait::deadline(patience);
+    let deadline = wait::deadline(limit);
     while may_be_leaving(&owner) && deadline.is_none_or(|end| Instant::now() < end) {
         thread::sleep(LOOK_AGAIN);
     }
@@ -46,6 +46,6 @@ pub(crate) fn wait_for_owner(dir: &Path, patience: Duration) {
 
 /// In this order: a subscription is struck off only after its handler's handles are dropped.
 fn may_be_leaving(owner: &Catalog) -> bool {
-    let links = owner.traffic.links();
-    links.iter().any(|link| link.is_cancelled()) || owner.leaving.load(SeqCst)
+    let consumers = owner.state.consumers();
+    consumers.iter().any(|control| control.is_cancelled()) || owner.leaving.load(SeqCst)
 }

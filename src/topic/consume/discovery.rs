@@ -6,9 +6,9 @@ use std::sync::Arc;
 use std::task::Context;
 use std::time::Instant;
 
+use super::control::{ConsumerControl, Matches};
+use super::cursor::TopicCursor;
 use super::failure::Failures;
-use super::feed::Feed;
-use super::link::{Link, Matches};
 use crate::event::Event;
 use crate::runtime::wait::{self, Listener, Signal};
 use crate::store::{Result, TopicError};
@@ -17,7 +17,7 @@ use crate::topic::names::Glob;
 use crate::topic::{Codec, Pattern, Start};
 
 /// Finds a subscription's topics as they appear.
-pub(crate) struct Finder<E> {
+pub(crate) struct TopicDiscovery<E> {
     catalog: Arc<Catalog>,
     glob: Glob,
     codec: Option<Arc<dyn Codec<E>>>,
@@ -31,13 +31,13 @@ pub(crate) struct Finder<E> {
     timer: wait::Sleep,
 }
 
-impl<E: Event> Finder<E> {
-    /// With a feed for each topic that matches now.
+impl<E: Event> TopicDiscovery<E> {
+    /// With a cursor for each topic that matches now.
     pub(crate) fn open(
         pattern: &Pattern<E>,
         group: Option<&str>,
         start: Start,
-    ) -> Result<(Self, Vec<Feed<E>>)> {
+    ) -> Result<(Self, Vec<TopicCursor<E>>)> {
         let (catalog, glob) = (pattern.broker.catalog(), Glob::new(&pattern.pattern)?);
         catalog.check_codec(glob.as_str(), pattern.codec.as_ref())?;
         if let Start::At(_) = start {
@@ -56,11 +56,11 @@ impl<E: Event> Finder<E> {
             rescan: None,
             timer: wait::sleep_until(None),
         };
-        let mut feeds = Vec::new();
+        let mut cursors = Vec::new();
         for name in watch.scan()? {
-            feeds.extend(watch.feed(&name, group, start)?);
+            cursors.extend(watch.cursor(&name, group, start)?);
         }
-        Ok((watch, feeds))
+        Ok((watch, cursors))
     }
 
     pub(crate) fn matches(&self) -> Matches {
@@ -77,12 +77,12 @@ impl<E: Event> Finder<E> {
         self.behind = true;
     }
 
-    /// Adds a feed for each topic that has appeared, from its first record.
+    /// Adds a cursor for each topic that has appeared, from its first record.
     pub(crate) fn refresh(
         &mut self,
-        link: &Link,
+        control: &ConsumerControl,
         failures: &Failures<E>,
-        feeds: &mut Vec<Feed<E>>,
+        cursors: &mut Vec<TopicCursor<E>>,
     ) -> Result<()> {
         let due = self.rescan.is_some_and(|due| Instant::now() >= due);
         if !(due || self.behind || self.opened.is_ready()) {
@@ -100,11 +100,11 @@ impl<E: Event> Finder<E> {
             new.map(|topic| topic.name.to_string()).collect()
         };
         for name in names {
-            match self.feed(&name, link.group.as_deref(), Start::Earliest) {
+            match self.cursor(&name, control.group.as_deref(), Start::Earliest) {
                 Ok(None) => {}
-                Ok(Some(feed)) => {
-                    link.add_gauge(feed.gauge.clone());
-                    feeds.push(feed);
+                Ok(Some(cursor)) => {
+                    control.add_topic(cursor.progress.clone());
+                    cursors.push(cursor);
                 }
                 Err(error @ TopicError::Unavailable { .. }) => return Err(error),
                 // One topic that cannot be read is no reason to stop reading the others.
@@ -128,7 +128,12 @@ impl<E: Event> Finder<E> {
         Ok(names)
     }
 
-    fn feed(&mut self, name: &str, group: Option<&str>, start: Start) -> Result<Option<Feed<E>>> {
+    fn cursor(
+        &mut self,
+        name: &str,
+        group: Option<&str>,
+        start: Start,
+    ) -> Result<Option<TopicCursor<E>>> {
         if !self.glob.matches(name) {
             return Ok(None);
         }
@@ -138,23 +143,23 @@ impl<E: Event> Finder<E> {
             partitions: None,
             typing: Typing::Guess,
         };
-        let feed = self.catalog.open(name, request).and_then(|log| {
+        let cursor = self.catalog.open(name, request).and_then(|log| {
             if self.known.contains(&log.entry.id) {
                 return Ok(None);
             }
-            let feed = Feed::open(&self.catalog, &log, group, start);
-            if !matches!(feed, Err(TopicError::Unavailable { .. })) {
+            let cursor = TopicCursor::open(&self.catalog, &log, group, start);
+            if !matches!(cursor, Err(TopicError::Unavailable { .. })) {
                 self.known.insert(log.entry.id);
             }
-            feed.map(Some)
+            cursor.map(Some)
         });
-        match feed {
+        match cursor {
             Err(TopicError::WrongType { topic, .. } | TopicError::UnknownTopic { topic })
                 if topic == name =>
             {
                 Ok(None)
             }
-            feed => feed,
+            cursor => cursor,
         }
     }
 }
