@@ -3,6 +3,9 @@
 //! A store keeps partitioned logs and the offsets of groups. Names, partitioning, codecs, size
 //! limits, retries and dead letters sit above it, so a store may trust its arguments. No call waits
 //! for a record or for room, and a call that does I/O ends within the store's configured timeout.
+//!
+//! A failure that may pass, such as a network's or a lack of file descriptors, is
+//! [`TopicError::Unavailable`], and the caller may try again. Any other failure of a store lasts.
 
 mod cells;
 #[cfg(feature = "disk")]
@@ -19,8 +22,9 @@ mod scratch;
 mod settings;
 
 use std::ops::Range;
+use std::pin::Pin;
 use std::sync::Arc;
-use std::task::{Poll, Waker};
+use std::task::Waker;
 use std::time::{Duration, Instant};
 
 pub use entry::Position;
@@ -35,6 +39,9 @@ pub(crate) use settings::{Retention, Settings, UntilRead};
 
 pub(crate) type Result<T, E = TopicError> = std::result::Result<T, E>;
 
+/// A publisher's wait for room in a partition.
+pub(crate) type Room<'a> = Pin<Box<dyn Future<Output = ()> + Send + 'a>>;
+
 /// A store of encoded records: a directory, or a cluster.
 pub(crate) trait ByteStore: Send + Sync {
     /// Opens the topic. One that is missing is made from `create`, or else is `UnknownTopic`.
@@ -45,6 +52,14 @@ pub(crate) trait ByteStore: Send + Sync {
 
     /// The name of every topic, in any order.
     fn topics(&self) -> Result<Vec<String>>;
+
+    /// A topic whose name differs from `name` only by case, unless `name` itself exists.
+    fn twin_of(&self, name: &str) -> Result<Option<String>> {
+        let mut alike = self.topics()?;
+        alike.retain(|other| other.eq_ignore_ascii_case(name));
+        let exists = alike.iter().any(|other| other == name);
+        Ok(alike.pop().filter(|_| !exists))
+    }
 
     /// Removes the topic with its records and its groups' offsets.
     fn delete(&self, name: &str) -> Result<()>;
@@ -92,15 +107,31 @@ pub(crate) trait Log: Send + Sync {
     /// Forgets a group's offsets. `GroupActive` if it has members.
     fn delete_group(&self, group: &str) -> Result<()>;
 
+    /// The topic's stored settings, to compare with those that were `asked` for.
+    ///
+    /// A setting is returned as it was asked if it has no meaning for this store, or if the store
+    /// would have rounded it to the stored value.
+    fn settings(&self, asked: &Settings) -> Result<Settings> {
+        Ok(asked.clone())
+    }
+
+    /// Durably replaces the topic's retention, for every handle. A limit that `retention` lacks is
+    /// lifted.
+    fn set_retention(&self, _retention: Retention) -> Result<()> {
+        let (store, what) = ("chosen", "changing a topic's retention".to_owned());
+        Err(TopicError::Unsupported { store, what })
+    }
+
     /// The topic has been deleted: every later use of it should be `UnknownTopic`.
     fn retire(&self) {}
 
     /// After an append was refused as `Full`: ready when it is worth trying again.
-    fn poll_room(&self, _partition: u32, _waker: &Waker) -> Poll<()> {
-        Poll::Ready(())
+    /// Dropping the future leaves nothing behind.
+    fn room(&self, _partition: u32) -> Room<'_> {
+        Box::pin(std::future::ready(()))
     }
 
-    /// Whether retention can make room with no reader moving, which `poll_room` does not hear of.
+    /// Whether retention can make room with no reader moving, which `room` does not hear of.
     fn makes_room_itself(&self) -> bool {
         false
     }

@@ -1,5 +1,6 @@
 //! How a topic is laid out and how long it keeps its records.
 
+use std::fmt;
 use std::time::Duration;
 
 /// What a topic is created with. `None` leaves the choice to the store, and a store ignores what
@@ -22,6 +23,47 @@ impl Settings {
     pub(crate) const MAX_RECORD_BYTES: usize = 64 << 20;
     /// How far a dead letter's own headers may take it past the limit on a record.
     pub(crate) const DEAD_LETTER_BYTES: usize = 8 << 10;
+
+    /// Whether every setting that was chosen here has the same value in `stored`.
+    pub(crate) fn is_met_by(&self, stored: &Self) -> bool {
+        fn met<T: PartialEq>(asked: Option<T>, stored: Option<T>) -> bool {
+            asked.is_none() || asked == stored
+        }
+        met(self.retention, stored.retention)
+            && met(self.segment_records, stored.segment_records)
+            && met(self.segment_bytes, stored.segment_bytes)
+            && met(self.replication, stored.replication)
+            && met(self.min_in_sync, stored.min_in_sync)
+    }
+}
+
+/// As the builder calls that choose them.
+impl fmt::Display for Settings {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "partitions({})", self.partitions)?;
+        let kept = self.retention.unwrap_or_default();
+        if self.retention == Some(Retention::default()) {
+            f.write_str(".retain_forever()")?;
+        }
+        if let Some(age) = kept.age {
+            write!(f, ".retain_for({age:?})")?;
+        }
+        if let Some(UntilRead { cap, when_full }) = kept.until_read {
+            write!(f, ".retain_until_read({cap}, {when_full:?})")?;
+        }
+        let amounts = [
+            ("retain_records", kept.records),
+            ("retain_bytes", kept.bytes),
+            ("segment_records", self.segment_records),
+            ("segment_bytes", self.segment_bytes),
+            ("replication", self.replication.map(u64::from)),
+            ("min_in_sync", self.min_in_sync.map(u64::from)),
+        ];
+        for (call, amount) in amounts {
+            amount.map_or(Ok(()), |amount| write!(f, ".{call}({amount})"))?;
+        }
+        Ok(())
+    }
 }
 
 impl Default for Settings {

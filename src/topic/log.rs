@@ -1,6 +1,5 @@
 //! A topic's log with its event type, on either kind of store. It does not own the broker.
 
-use std::future::poll_fn;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -71,7 +70,7 @@ impl<E: Event> TypedLog<E> {
     pub(crate) async fn room(&self, partition: u32) {
         let closing = Listener::new(&self.state.changed);
         if self.state.check_open().is_ok() {
-            let room = poll_fn(|cx| self.entry.log.poll_room(partition, cx.waker()));
+            let room = self.entry.log.room(partition);
             let look_again = self.entry.log.makes_room_itself().then_some(LOOK_AGAIN);
             let room = wait::until(look_again.and_then(wait::deadline), room);
             wait::unless(closing, room).await;

@@ -12,13 +12,12 @@ mod waiters;
 use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Arc;
-use std::task::{Poll, Waker};
 
 use self::backlog::Backlog;
 use self::group::Group;
 use self::offsets::Offsets;
 use self::waiters::Waiters;
-use super::{Log, Result, Settings, Timestamp, TopicError, WhenFull};
+use super::{Log, Result, Room, Settings, Timestamp, TopicError, WhenFull};
 use crate::runtime::sync::Mutex;
 use crate::runtime::sync::atomic::Ordering::{Acquire, Release};
 use crate::runtime::sync::atomic::{AtomicBool, AtomicU64};
@@ -198,15 +197,12 @@ impl<S: Storage> Log for Local<S> {
         self.wake_publishers();
     }
 
-    fn poll_room(&self, partition: u32, waker: &Waker) -> Poll<()> {
+    fn room(&self, partition: u32) -> Room<'_> {
         let Some(backlog) = &self.backlog else {
-            return Poll::Ready(());
+            return Box::pin(std::future::ready(()));
         };
-        backlog.room.listen(waker);
-        if backlog.has_room(partition) || self.check_live().is_err() {
-            return Poll::Ready(());
-        }
-        Poll::Pending
+        let is_ready = move || backlog.has_room(partition) || self.check_live().is_err();
+        Box::pin(backlog.room.until(is_ready))
     }
 
     fn makes_room_itself(&self) -> bool {

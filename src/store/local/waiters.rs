@@ -5,8 +5,9 @@
 //! first step, and no wake-up is lost.
 
 use std::collections::HashMap;
+use std::future::poll_fn;
 use std::sync::Arc;
-use std::task::{Wake, Waker};
+use std::task::{Poll, Wake, Waker};
 use std::time::Instant;
 
 use smallvec::SmallVec;
@@ -41,8 +42,34 @@ impl Waiters {
         fence(SeqCst);
     }
 
+    /// Waits until `is_ready`. A wait that is dropped takes its waker with it.
+    pub(super) async fn until(&self, is_ready: impl Fn() -> bool) {
+        let mut listening = Listening(self, None);
+        poll_fn(|cx| {
+            if is_ready() {
+                return Poll::Ready(());
+            }
+            let old = listening.1.replace(cx.waker().clone());
+            if let Some(old) = old.filter(|old| old.data() != cx.waker().data()) {
+                self.forget(&old);
+            }
+            self.listen(cx.waker());
+            match is_ready() {
+                true => Poll::Ready(()),
+                false => Poll::Pending,
+            }
+        })
+        .await;
+    }
+
     pub(super) fn forget(&self, waker: &Waker) {
-        let forgotten = self.waiting.lock().remove(&waker.data().addr());
+        let mut waiting = self.waiting.lock();
+        let forgotten = waiting.remove(&waker.data().addr());
+        // A `notify` walks the whole table, so it must not stay as large as it once was.
+        if waiting.capacity() > 8 * (waiting.len() + 8) {
+            waiting.shrink_to_fit();
+        }
+        drop(waiting);
         // A waker may listen for two sessions, and one of them may still need it.
         forgotten.into_iter().flatten().for_each(wait::wake);
     }
@@ -74,6 +101,17 @@ impl Waiters {
         drop(waiting);
         for waker in woken {
             wait::wake(waker);
+        }
+    }
+}
+
+/// The waker that one wait has registered.
+struct Listening<'a>(&'a Waiters, Option<Waker>);
+
+impl Drop for Listening<'_> {
+    fn drop(&mut self) {
+        if let Some(waker) = &self.1 {
+            self.0.forget(waker);
         }
     }
 }

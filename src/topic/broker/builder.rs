@@ -24,10 +24,11 @@ impl Broker {
     }
 }
 
-/// Describes a topic, then [creates](Self::create) or [opens](Self::open) it.
+/// Describes a topic, then [creates](Self::create), [opens](Self::open) or
+/// [updates](Self::update) it.
 ///
-/// Retention, segments and replication are fixed when the topic is made: a topic that exists keeps
-/// its own. Retention removes a whole segment at a time, from each partition by itself. By default
+/// Segments and replication are fixed when the topic is made, and only `update` changes its
+/// retention. Retention removes a whole segment at a time, from each partition by itself. By default
 /// memory keeps the newest 1,000,000 records, and disk 7 days; any `retain_` call replaces that.
 ///
 /// ```
@@ -38,7 +39,7 @@ impl Broker {
 /// assert_eq!(lines.partitions(), 4);
 /// # anyhow::Ok(())
 /// ```
-#[must_use = "call `create` or `open`"]
+#[must_use = "call `create`, `open` or `update`"]
 pub struct TopicBuilder<E> {
     broker: Broker,
     name: String,
@@ -122,6 +123,9 @@ impl<E: Event> TopicBuilder<E> {
 
     /// Makes the topic, or opens it if it exists with this partition count.
     ///
+    /// A topic that exists keeps its stored settings. If this builder names others, a warning shows
+    /// both.
+    ///
     /// # Errors
     /// An invalid name or setting, another partition count or event type, a missing codec, a broker
     /// that is shut down, or a failure of the store.
@@ -129,7 +133,9 @@ impl<E: Event> TopicBuilder<E> {
         self.settings.partitions = *self.partitions.get_or_insert(1);
         check(&self.settings)?;
         Partitioner::new(self.weights.as_deref(), self.settings.partitions)?;
-        self.finish(true)
+        let topic = self.finish(true)?;
+        warn_if_other(&topic, self.settings);
+        Ok(topic)
     }
 
     /// Opens a topic that exists, with the partition count that it has.
@@ -140,7 +146,32 @@ impl<E: Event> TopicBuilder<E> {
         self.finish(false)
     }
 
-    fn finish(self, create: bool) -> Result<Topic<E>> {
+    /// Opens a topic that exists, and replaces its retention with this builder's, durably and for
+    /// every handle. Records that the new retention does not keep are removed.
+    ///
+    /// With no `retain_` call it changes nothing. The topic keeps its other settings, as with
+    /// [`create`](Self::create).
+    ///
+    /// ```
+    /// let broker = typebus::Broker::in_memory();
+    /// broker.topic::<String>("audit").retain_records(1_000).create()?;
+    /// broker.topic::<String>("audit").retain_forever().update()?;
+    /// # anyhow::Ok(())
+    /// ```
+    ///
+    /// # Errors
+    /// [`TopicError::UnknownTopic`], a retention that the store does not support, or as for `create`.
+    pub fn update(mut self) -> Result<Topic<E>> {
+        check(&self.settings)?;
+        let topic = self.finish(false)?;
+        if let Some(retention) = self.settings.retention.take() {
+            topic.log.entry.log.set_retention(retention)?;
+        }
+        warn_if_other(&topic, self.settings);
+        Ok(topic)
+    }
+
+    fn finish(&self, create: bool) -> Result<Topic<E>> {
         let catalog = self.broker.catalog();
         catalog.state.check_open()?;
         let request = Request {
@@ -151,11 +182,31 @@ impl<E: Event> TopicBuilder<E> {
         };
         let log = catalog.open(&self.name, request)?;
         let partitioner = Partitioner::new(self.weights.as_deref(), log.entry.partitions)?;
-        Ok(Topic::new(self.broker, log, partitioner))
+        Ok(Topic::new(self.broker.clone(), log, partitioner))
     }
 
     fn retention(&mut self) -> &mut Retention {
         self.settings.retention.get_or_insert_default()
+    }
+}
+
+/// Warns if the topic does not have the settings that were `asked` for.
+fn warn_if_other<E: Event>(topic: &Topic<E>, mut asked: Settings) {
+    // With nothing chosen there is nothing to compare, which spares Kafka a request.
+    if asked.is_met_by(&Settings::default()) {
+        return;
+    }
+    asked.partitions = topic.partitions();
+    let (stored, topic) = (topic.log.entry.log.settings(&asked), topic.name());
+    match stored {
+        Ok(stored) if asked.is_met_by(&stored) => {}
+        Ok(stored) => {
+            tracing::warn!(target: "typebus", topic, %stored, %asked, "the topic exists and keeps its stored settings; `update` changes its retention");
+        }
+        Err(error) => {
+            let error = error.to_string();
+            tracing::warn!(target: "typebus", topic, %asked, ?error, "the topic's stored settings could not be read, and may differ");
+        }
     }
 }
 

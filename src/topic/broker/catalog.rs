@@ -155,11 +155,8 @@ impl Catalog {
                 (log.clone(), OpenLog::Memory(log), Some(event))
             }
             (Some(store), _) => {
-                let stored = create.map(|_| store.topics()).transpose()?;
-                let mut alike = stored.unwrap_or_default();
-                alike.retain(|other| other.eq_ignore_ascii_case(&name));
-                if !alike.is_empty() && !alike.iter().any(|other| *other == *name) {
-                    return Err(twin(&name, &alike[0], create));
+                if let Some(other) = create.map_or(Ok(None), |_| store.twin_of(&name))? {
+                    return Err(twin(&name, &other, create));
                 }
                 let log = store.open(&name, create)?;
                 (log.clone(), OpenLog::Bytes(log), None)
