@@ -85,9 +85,23 @@ pub(crate) trait ByteStore: Send + Sync {
 
 /// What can be asked of one topic, whatever its records hold.
 ///
-/// Every `Vec` of offsets has one element for each partition, in order.
+/// Every `Vec` of offsets has one element for each partition, in order. If the topic can gain
+/// partitions, two such lists may differ in length, and a session may hand out a record of a
+/// partition that is in neither.
 pub(crate) trait Log: Send + Sync {
+    /// The count that the store last reported. Never waits.
     fn partitions(&self) -> u32;
+
+    /// Whether another process can add partitions while the topic is open.
+    fn can_gain_partitions(&self) -> bool {
+        false
+    }
+
+    /// Learns now what other processes have done to the topic. One that they have deleted is made
+    /// again from `create`, or else is `UnknownTopic`.
+    fn refresh(&self, _create: Option<&Settings>) -> Result<()> {
+        Ok(())
+    }
 
     /// From the oldest record kept to the offset that the next will get.
     fn bounds(&self) -> Result<Vec<Range<u64>>>;
@@ -183,6 +197,10 @@ pub(crate) enum Polled {
 /// A partition moves in three steps. The group asks for it, which makes `revoked` true and wakes
 /// the last waker. The owner finishes its current record and marks it. Then it calls `release`,
 /// and only then does the next member start, at the commit.
+///
+/// On Kafka three things wait for the network, each for up to the timeout, and so must stay off a
+/// runtime's threads: [`ByteLog::join`], `commit`, and dropping a member of a group. No other
+/// method of a session does. Every method of [`Log`] that returns a `Result` does.
 pub(crate) trait Session<S: ?Sized>: Send {
     /// Hands up to `max` records to `out`, in order within a partition, fairly among partitions,
     /// and under no lock, since a sink runs a codec. Never waits. `Idle` while `revoked`.

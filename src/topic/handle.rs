@@ -64,9 +64,9 @@ impl<E: Event> Topic<E> {
         &self.log.entry.name
     }
 
-    /// How many partitions it has.
+    /// How many partitions it has. On Kafka an operator can add more.
     pub fn partitions(&self) -> u32 {
-        self.log.entry.partitions
+        self.log.entry.partitions()
     }
 
     /// A handle that adds this header, such as the publisher's name, to all that it publishes.
@@ -112,6 +112,7 @@ impl<E: Event> Topic<E> {
                 records: kept.end.saturating_sub(committed.max(kept.start)),
             }
         };
+        let commits = commits.into_iter().chain(std::iter::repeat(None));
         let partitions = self.offsets()?.into_iter().zip(commits);
         Ok((0..).zip(partitions).map(lag).collect())
     }
@@ -128,10 +129,13 @@ impl<E: Event> Topic<E> {
         let entry = &self.log.entry;
         let mut offsets = entry.resolve(to)?;
         if let Start::At(moved) = to {
-            let others = (0..).zip(entry.log.committed(group)?);
-            for (partition, commit) in others.filter(|&(p, _)| p != moved.partition) {
-                let offset = &mut offsets[partition as usize];
-                *offset = commit.unwrap_or(*offset);
+            let commits = entry.log.committed(group)?;
+            let exists = commits.iter().any(Option::is_some);
+            for ((partition, offset), commit) in (0..).zip(&mut offsets).zip(commits) {
+                if exists && partition != moved.partition {
+                    // With no commit, the partition was added after the group began.
+                    *offset = commit.unwrap_or(0);
+                }
             }
         }
         entry.log.reset(group, &offsets)
@@ -174,7 +178,7 @@ impl<E> fmt::Debug for Topic<E> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Topic")
             .field("name", &self.log.entry.name)
-            .field("partitions", &self.log.entry.partitions)
+            .field("partitions", &self.log.entry.partitions())
             .finish_non_exhaustive()
     }
 }

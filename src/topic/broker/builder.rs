@@ -180,8 +180,11 @@ impl<E: Event> TopicBuilder<E> {
             partitions: self.partitions,
             typing: Typing::Claim,
         };
+        if self.partitions.is_some() {
+            catalog.refresh(&self.name, request.create)?;
+        }
         let log = catalog.open(&self.name, request)?;
-        let partitioner = Partitioner::new(self.weights.as_deref(), log.entry.partitions)?;
+        let partitioner = Partitioner::new(self.weights.as_deref(), log.entry.partitions())?;
         Ok(Topic::new(self.broker.clone(), log, partitioner))
     }
 

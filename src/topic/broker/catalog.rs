@@ -105,6 +105,14 @@ impl Catalog {
         Ok(())
     }
 
+    /// Calls [`Log::refresh`] on the topic, if this broker has it open.
+    pub(crate) fn refresh(&self, name: &str, create: Option<&Settings>) -> Result<()> {
+        let key = name.to_ascii_lowercase();
+        let entry = self.open.lock().get(&key).map(|open| open.entry.clone());
+        let entry = entry.filter(|entry| &*entry.name == name);
+        entry.map_or(Ok(()), |entry| entry.log.refresh(create))
+    }
+
     /// The topic whatever its type, if it exists.
     pub(crate) fn entry(&self, name: &str) -> Result<Arc<Entry>> {
         self.find::<(), _>(name, None, |found| Ok(found.entry.clone()))
@@ -178,7 +186,7 @@ impl Catalog {
                 asked,
             });
         }
-        let has = found.entry.partitions;
+        let has = found.entry.partitions();
         if let Some(asked) = request.partitions.filter(|&asked| asked != has) {
             let topic = topic();
             return Err(TopicError::PartitionCount { topic, has, asked });

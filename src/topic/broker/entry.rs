@@ -29,7 +29,8 @@ pub(crate) struct Entry {
     /// Tells it from an earlier topic of the same name.
     pub(crate) id: u64,
     pub(crate) name: Arc<str>,
-    pub(crate) partitions: u32,
+    /// `None` if the count can change. Otherwise it saves each publish a call to the log.
+    fixed_partitions: Option<u32>,
     pub(crate) log: Arc<dyn Log>,
     pub(crate) publishing: CachePadded<Publishing>,
 }
@@ -47,10 +48,16 @@ impl Entry {
         Self {
             id: next_id(),
             name,
-            partitions: log.partitions(),
+            fixed_partitions: (!log.can_gain_partitions()).then(|| log.partitions()),
             log,
             publishing: CachePadded::default(),
         }
+    }
+
+    #[inline]
+    pub(crate) fn partitions(&self) -> u32 {
+        self.fixed_partitions
+            .unwrap_or_else(|| self.log.partitions())
     }
 
     pub(crate) fn ends(&self) -> Result<Vec<u64>> {
@@ -59,7 +66,11 @@ impl Entry {
 
     #[inline]
     pub(crate) fn check_partition(&self, partition: u32) -> Result<()> {
-        let partitions = self.partitions;
+        if partition < self.partitions() {
+            return Ok(());
+        }
+        self.log.refresh(None)?;
+        let partitions = self.partitions();
         if partition >= partitions {
             return Err(TopicError::PartitionOutOfRange {
                 partition,

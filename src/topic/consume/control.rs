@@ -6,6 +6,7 @@ use std::pin::pin;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
+use super::offsets::PartitionOffsets;
 use crate::dispatch::Dispatcher;
 use crate::runtime::sync::atomic::AtomicU64;
 use crate::runtime::sync::atomic::Ordering::{Relaxed, SeqCst};
@@ -40,7 +41,11 @@ impl EndOffsets {
     }
 
     pub(crate) fn at(&self, topic: &Entry, partition: u32) -> u64 {
-        self.get(topic).map_or(0, |ends| ends[partition as usize])
+        // A partition that was added since had no records then.
+        let end = self
+            .get(topic)
+            .and_then(|ends| ends.get(partition as usize));
+        end.copied().unwrap_or(0)
     }
 
     pub(crate) fn total(&self) -> u64 {
@@ -60,7 +65,7 @@ pub(crate) struct FlushRequest {
 pub(crate) struct Progress {
     pub(crate) topic: Arc<Entry>,
     /// For a member, 0 until it has handled a record of that partition.
-    pub(crate) next_offsets: Arc<[AtomicU64]>,
+    pub(crate) next_offsets: Arc<PartitionOffsets>,
 }
 
 /// Lists the open topics that match a pattern, while their broker lives.
@@ -217,7 +222,7 @@ impl ConsumerControl {
             let group = self.group.as_ref().filter(|_| known.is_none());
             let commits = group.and_then(|group| topic.log.committed(group).ok());
             let behind = |(index, end): (usize, u64)| {
-                let commit = commits.as_ref().and_then(|commits| commits[index]);
+                let commit = commits.as_ref().and_then(|commits| *commits.get(index)?);
                 end.saturating_sub(next_offsets[index].load(Relaxed).max(commit.unwrap_or(0)))
             };
             Some((topic.id, ends.into_iter().enumerate().map(behind).sum()))

@@ -5,7 +5,6 @@ use std::sync::Arc;
 use super::control::{EndOffsets, Progress};
 use super::dead_letters::DeadLetterTopic;
 use crate::event::Event;
-use crate::runtime::sync::atomic::AtomicU64;
 use crate::runtime::sync::atomic::Ordering::Relaxed;
 use crate::store::{Batch, Join, Position, Result, Session};
 use crate::topic::Start;
@@ -36,7 +35,7 @@ impl<E: Event> TopicCursor<E> {
         let start = log.entry.resolve(start)?;
         let letters = group.map(|group| DeadLetterTopic::open(catalog, log, group));
         let letters = letters.transpose()?;
-        let place = |&offset: &u64| AtomicU64::new(if group.is_some() { 0 } else { offset });
+        let place = |&offset: &u64| if group.is_some() { 0 } else { offset };
         Ok(Self {
             session: log.join(Join {
                 group,
@@ -46,7 +45,7 @@ impl<E: Event> TopicCursor<E> {
             batch: Batch::new(),
             progress: Progress {
                 topic: log.entry.clone(),
-                next_offsets: start.iter().map(place).collect(),
+                next_offsets: Arc::new(start.iter().map(place).collect()),
             },
             letters,
             unmarked: Vec::new(),
@@ -100,6 +99,9 @@ impl<E: Event> TopicCursor<E> {
             return true;
         };
         let mut waiting = self.batch.iter().map(|item| item.position());
-        waiting.all(|at| at.offset >= ends[at.partition as usize]) && self.session.unread(ends) == 0
+        waiting.all(|at| {
+            ends.get(at.partition as usize)
+                .is_none_or(|&end| at.offset >= end)
+        }) && self.session.unread(ends) == 0
     }
 }

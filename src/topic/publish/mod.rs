@@ -236,16 +236,18 @@ impl<E: Event> Topic<E> {
 
     fn send(&self, entries: &mut [Outgoing<E>], limit: WaitLimit) -> Result<()> {
         let topic = &self.log.entry;
-        let astray = entries.iter().position(|e| e.partition >= topic.partitions);
-        let (valid, rest) = entries.split_at_mut(astray.unwrap_or(entries.len()));
+        let mut count = 0;
+        let checked = entries
+            .iter()
+            .try_for_each(|entry| topic.check_partition(entry.partition).map(|()| count += 1));
+        let valid = &mut entries[..count];
         match (self.log.append(valid), limit) {
             (Err(TopicError::Full { .. }), Some(limit)) if self.waits() => {
                 self.send_when_room(valid, limit)?;
             }
             (sent, _) => sent?,
         }
-        rest.first()
-            .map_or(Ok(()), |e| topic.check_partition(e.partition))
+        checked
     }
 
     fn waits(&self) -> bool {

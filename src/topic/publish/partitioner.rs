@@ -38,16 +38,17 @@ impl Partitioner {
 
     #[inline]
     pub(crate) fn choose(&self, topic: &Entry, key: Option<&Key<'_>>) -> u32 {
-        if topic.partitions == 1 {
+        let partitions = topic.partitions();
+        if partitions == 1 {
             return 0;
         }
         if let Some(key) = key {
-            return key.slot(topic.partitions);
+            return key.slot(partitions);
         }
         let turn = topic.publishing.turn.fetch_add(1, Relaxed);
         match self.totals.as_deref() {
             Some(totals @ [.., sum]) => totals.partition_point(|&t| t <= turn % sum) as u32,
-            _ => (turn % u64::from(topic.partitions)) as u32,
+            _ => (turn % u64::from(partitions)) as u32,
         }
     }
 }
