@@ -7,7 +7,7 @@ use std::fmt;
 use std::time::Duration;
 
 #[cfg(feature = "serde")]
-pub(crate) use table::{Table, Value, deserialize, keys};
+pub(crate) use table::{NOT_TEXT, Table, Value, deserialize, keys};
 
 /// The longest wait that any setting may ask for: a year.
 pub(crate) const MAX_WAIT: Duration = Duration::from_secs(365 * 24 * 3600);
@@ -37,7 +37,7 @@ impl ConfigError {
 }
 
 /// Enough of a user's text to recognise it in a message.
-fn shorten(text: &str) -> String {
+pub(crate) fn shorten(text: &str) -> String {
     match text.char_indices().nth(80) {
         Some((end, _)) => format!("{}…", &text[..end]),
         None => text.to_owned(),

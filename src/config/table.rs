@@ -8,6 +8,10 @@ use serde::de::{self, Deserializer, MapAccess};
 
 use super::{ConfigError, shorten};
 
+/// The problem with a value whose exact spelling matters.
+pub(crate) const NOT_TEXT: &str =
+    "arrived as a number or a boolean, which may have changed its spelling; quote it";
+
 /// A config that is filled key by key.
 pub(crate) trait Table: Default {
     const NAME: &'static str;
@@ -95,6 +99,8 @@ impl<'de, T: Table> de::Visitor<'de> for TableVisitor<T> {
 pub(crate) struct Value {
     key: &'static str,
     text: String,
+    /// Whether the source gave text, rather than something that it had parsed.
+    is_verbatim: bool,
 }
 
 impl Value {
@@ -105,13 +111,21 @@ impl Value {
         set: impl FnOnce(Self) -> Result<(), ConfigError>,
     ) -> Result<(), M::Error> {
         match map.next_value_seed(Scalar(key))? {
-            Some(text) => set(Self { key, text }).map_err(de::Error::custom),
+            Some(value) => set(value).map_err(de::Error::custom),
             None => Ok(()),
         }
     }
 
     pub(crate) fn text(&self) -> &str {
         self.text.trim()
+    }
+
+    /// As `text`, for a setting in which `2024.10` and `2024.1` differ.
+    pub(crate) fn quoted_text(&self) -> Result<&str, ConfigError> {
+        match self.is_verbatim {
+            true => Ok(self.text()),
+            false => Err(ConfigError::new(self.key, format!("it {NOT_TEXT}"))),
+        }
     }
 
     pub(crate) fn refuse(&self, expected: impl fmt::Display) -> ConfigError {
@@ -160,7 +174,7 @@ impl Value {
 struct Scalar(&'static str);
 
 impl<'de> de::DeserializeSeed<'de> for Scalar {
-    type Value = Option<String>;
+    type Value = Option<Value>;
 
     fn deserialize<D: Deserializer<'de>>(self, source: D) -> Result<Self::Value, D::Error> {
         source.deserialize_any(self)
@@ -168,15 +182,15 @@ impl<'de> de::DeserializeSeed<'de> for Scalar {
 }
 
 macro_rules! as_text {
-    ($($visit:ident($scalar:ty)),+) => {$(
+    ($is_verbatim:literal: $($visit:ident($scalar:ty)),+) => {$(
         fn $visit<E>(self, value: $scalar) -> Result<Self::Value, E> {
-            Ok(Some(value.to_string()))
+            Ok(Some(Value { key: self.0, text: value.to_string(), is_verbatim: $is_verbatim }))
         }
     )+};
 }
 
 impl<'de> de::Visitor<'de> for Scalar {
-    type Value = Option<String>;
+    type Value = Option<Value>;
 
     fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(
@@ -186,13 +200,9 @@ impl<'de> de::Visitor<'de> for Scalar {
         )
     }
 
-    as_text!(visit_str(&str), visit_bool(bool), visit_f64(f64));
-    as_text!(
-        visit_i64(i64),
-        visit_u64(u64),
-        visit_i128(i128),
-        visit_u128(u128)
-    );
+    as_text!(true: visit_str(&str));
+    as_text!(false: visit_bool(bool), visit_f64(f64), visit_i64(i64), visit_u64(u64));
+    as_text!(false: visit_i128(i128), visit_u128(u128));
 
     fn visit_unit<E>(self) -> Result<Self::Value, E> {
         Ok(None)

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::fmt;
-use std::path::PathBuf;
+use std::path::{Component, Path, PathBuf};
 use std::time::Duration;
 
 use crate::config::{self, ConfigError};
@@ -25,6 +25,10 @@ pub enum StoreKind {
 ///
 /// A key that the chosen store does not use is accepted; an unknown key is not.
 ///
+/// Give it a table of its own. Under `#[serde(flatten)]` serde passes on only the keys that are
+/// spelled exactly, so `Store = "disk"` is ignored and the topics stay in memory. The store that
+/// is chosen is logged at the `info` level.
+///
 /// ```
 /// use typebus::{Broker, BrokerConfig};
 ///
@@ -39,7 +43,7 @@ pub struct BrokerConfig {
     pub store: StoreKind,
     /// The broker's label in metrics. The default is `broker`.
     pub name: String,
-    /// Disk: the directory.
+    /// Disk: the directory. A leading `~` or `$HOME` is refused, since only a shell expands them.
     pub path: Option<PathBuf>,
     /// Disk: `always` (the default), `never`, or a period such as `100ms`.
     pub fsync: Fsync,
@@ -79,6 +83,9 @@ impl BrokerConfig {
     pub(crate) fn validate(&self) -> Result<(), ConfigError> {
         let (least, day) = (Duration::from_millis(1), Duration::from_secs(24 * 3600));
         config::check_name(&self.name)?;
+        if let (StoreKind::Disk, Some(path)) = (self.store, &self.path) {
+            check_path(path)?;
+        }
         if let Fsync::Every(period) = self.fsync {
             config::check("fsync", period, least, day)?;
         }
@@ -92,6 +99,24 @@ impl BrokerConfig {
         config::check_wait("shutdown_timeout", self.shutdown_timeout)?;
         config::check_events("dead_letter_limit", self.dead_letter_limit)
     }
+}
+
+/// Refuses what a shell would have expanded. Taken as it is, it would put the store under the
+/// working directory.
+fn check_path(path: &Path) -> Result<(), ConfigError> {
+    let Some(Component::Normal(first)) = path.components().next() else {
+        return Ok(());
+    };
+    let first = first.to_string_lossy();
+    if !first.starts_with(['~', '$', '%']) {
+        return Ok(());
+    }
+    let problem = format!(
+        "it begins with {:?}, which only a shell expands; give the full path, or put \"./\" before \
+         it for a directory of that name",
+        config::shorten(&first)
+    );
+    Err(ConfigError::new("path", problem))
 }
 
 impl fmt::Debug for BrokerConfig {
@@ -134,7 +159,7 @@ mod table {
                 ("kafka", StoreKind::Kafka),
             ])?;
             name = value.text().to_owned();
-            path = Some(value.text().into());
+            path = Some(value.quoted_text()?.into());
             fsync = fsync(&value)?;
             bootstrap_servers = Some(value.text().to_owned());
             max_record_bytes = value.number(1, Settings::MAX_RECORD_BYTES)?;
@@ -160,7 +185,21 @@ mod table {
 
     const MAX_PROPERTY_NAME: usize = 256;
 
+    /// Parts of the names of properties whose text must arrive exactly as it was typed.
+    const CREDENTIALS: [&str; 5] = ["password", "passphrase", "secret", "username", "client.id"];
+
     impl Properties<'_> {
+        /// A source that took `007123` for a number has already lost its zeros.
+        fn set_parsed<E: de::Error>(self, value: impl ToString) -> Result<(), E> {
+            let name = self.0.to_ascii_lowercase().replace('_', ".");
+            // The plain `client.id` is only a label, unlike OAuth's.
+            if name != "client.id" && CREDENTIALS.iter().any(|part| name.contains(part)) {
+                let problem = format!("{:?} {}", self.0, config::NOT_TEXT);
+                return Err(E::custom(ConfigError::new("properties", problem)));
+            }
+            self.set(value)
+        }
+
         /// No error shows the value, which may be a secret.
         fn set<E: de::Error>(self, value: impl ToString) -> Result<(), E> {
             let problem = match self.0 {
@@ -185,7 +224,7 @@ mod table {
     macro_rules! scalars {
         ($($visit:ident($scalar:ty)),+) => {$(
             fn $visit<E: de::Error>(self, value: $scalar) -> Result<(), E> {
-                self.set(value)
+                self.set_parsed(value)
             }
         )+};
     }
@@ -197,8 +236,13 @@ mod table {
             f.write_str("`properties` to be a table of text, numbers and booleans")
         }
 
+        fn visit_str<E: de::Error>(self, value: &str) -> Result<(), E> {
+            self.set(value)
+        }
+
         scalars!(
-            visit_str(&str),
+            visit_i128(i128),
+            visit_u128(u128),
             visit_bool(bool),
             visit_i64(i64),
             visit_u64(u64),

@@ -7,6 +7,10 @@ use crate::topic::{BrokerConfig, StoreKind};
 
 /// `None` is the memory store.
 pub(crate) fn open(config: &BrokerConfig) -> Result<Option<Arc<dyn ByteStore>>> {
+    let (broker, store) = (&config.name, config.store);
+    let path = config.path.as_deref().filter(|_| store == StoreKind::Disk);
+    let path = path.map(tracing::field::debug);
+    tracing::info!(target: "typebus", ?broker, ?store, path, "opening a broker's store");
     match config.store {
         StoreKind::Memory => Ok(None),
         #[cfg(feature = "disk")]
