@@ -63,10 +63,6 @@ impl<T> Cells<T> {
         (Self(cells.clone()), Filler { cells, next: 0 })
     }
 
-    pub(crate) fn capacity(&self) -> usize {
-        self.0.len()
-    }
-
     #[inline]
     pub(crate) fn get(&self, index: usize) -> Option<&T> {
         self.0.get(index)?.get()
@@ -91,10 +87,6 @@ impl<T> Filler<T> {
         cell.full.store(true, Release);
         self.next += 1;
         self.next < self.cells.len()
-    }
-
-    pub(crate) fn first(&self) -> Option<&T> {
-        self.cells.first()?.get()
     }
 }
 

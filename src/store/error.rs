@@ -59,7 +59,7 @@ pub enum TopicError {
     #[error("topic {topic:?} needs a codec: add `.json()`, `.postcard()` or `.codec(..)`")]
     #[non_exhaustive]
     MissingCodec { topic: String },
-    /// The codec could not encode the event.
+    /// The codec could not encode the event, or it would not have read back equal.
     #[error("the event could not be encoded: {reason}")]
     #[non_exhaustive]
     Encode { reason: String },
@@ -105,7 +105,8 @@ pub enum TopicError {
     /// A `flush` or `shutdown` did not see every handler catch up.
     #[error(transparent)]
     Wait(#[from] WaitError),
-    /// The store did not answer in time, for this `reason`. Nothing was written.
+    /// The store did not answer in time or was short of something, such as file descriptors, for
+    /// this `reason`. Nothing was written, and the call may work if it is tried again.
     #[error("the store is unavailable: {reason}")]
     #[non_exhaustive]
     Unavailable { reason: String },

@@ -32,7 +32,9 @@ pub(crate) use entry::{RawEntry, RawRecord, Sink, Timestamp};
 pub use error::TopicError;
 pub use headers::Headers;
 pub use record::Record;
-pub(crate) use record::{Batch, Chunk, Fetched, Outgoing, Run, Slots, Stored, Undecodable, Value};
+pub(crate) use record::{
+    Batch, Chunk, Fetched, Outgoing, Run, Slots, Source, Stored, Undecodable, Value,
+};
 pub(crate) use scratch::Scratch;
 pub use settings::{Fsync, WhenFull};
 pub(crate) use settings::{Retention, Settings, UntilRead};

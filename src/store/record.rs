@@ -9,12 +9,15 @@ use std::time::SystemTime;
 use super::cells::Cells;
 use super::{Headers, Position, Timestamp};
 use crate::event::Key;
+use crate::runtime::sync::atomic::AtomicBool;
+use crate::runtime::sync::atomic::Ordering::Relaxed;
 use crate::runtime::unwind;
 
 /// An event in a topic, with where and when it was published. It derefs to the event.
 ///
-/// A record is a handle: cloning copies no event. It keeps alive the records that it is stored
-/// with, at most 1,024, so to keep a few events for long, copy them out.
+/// A record is a handle: cloning copies no event. Small records share an allocation, which one that
+/// is kept holds on to: 16 KiB of records that were decoded together, or in memory up to 1,024
+/// events that own no memory and take at most 128 bytes each.
 ///
 /// Its own methods, such as `key`, hide an event's of the same name: reach those through
 /// [`event`](Self::event).
@@ -35,16 +38,42 @@ pub struct Record<E> {
     index: usize,
 }
 
+/// The partition that a chunk belongs to.
+pub(crate) struct Source {
+    topic: Arc<str>,
+    pub(crate) partition: u32,
+    /// Whether a dead-letter topic in memory shares one of its records.
+    has_dead_letters: AtomicBool,
+}
+
+impl Source {
+    pub(crate) fn new(topic: Arc<str>, partition: u32) -> Self {
+        Self {
+            topic,
+            partition,
+            has_dead_letters: AtomicBool::new(false),
+        }
+    }
+
+    pub(crate) fn has_dead_letters(&self) -> bool {
+        self.has_dead_letters.load(Relaxed)
+    }
+}
+
 /// Neighbouring records of one partition.
 pub(crate) struct Chunk<E> {
-    pub(crate) topic: Arc<str>,
-    pub(crate) partition: u32,
+    pub(crate) source: Arc<Source>,
     pub(crate) slots: Slots<E>,
 }
 
 pub(crate) enum Slots<E> {
     /// A segment of the memory store, which is read while it fills.
-    Filling(Cells<Stored<E>>),
+    Inline(Cells<Stored<E>>),
+    /// The same, with each record in a `Single` chunk. A handle that leaves the store points to
+    /// that chunk, so that keeping it keeps no other record.
+    Linked(Cells<Arc<Chunk<E>>>),
+    /// `None` only while it is dropped.
+    Single(Option<Stored<E>>),
     /// What a codec decoded. If it kept the encoded values, `spans` says where each is.
     Decoded {
         records: Vec<Stored<E>>,
@@ -53,11 +82,30 @@ pub(crate) enum Slots<E> {
     },
 }
 
+impl<E> Chunk<E> {
+    /// The record in a slot that has been filled.
+    #[inline]
+    pub(crate) fn get(&self, index: usize) -> &Stored<E> {
+        let stored = match &self.slots {
+            Slots::Inline(cells) => cells.get(index),
+            Slots::Linked(cells) => cells.get(index).and_then(|single| match &single.slots {
+                Slots::Single(record) => record.as_ref(),
+                _ => None,
+            }),
+            Slots::Single(record) => record.as_ref(),
+            Slots::Decoded { records, .. } => records.get(index),
+        };
+        stored.expect("below the end")
+    }
+}
+
 impl<E> Drop for Chunk<E> {
     fn drop(&mut self) {
-        if let Slots::Decoded { records, .. } = &mut self.slots {
+        match &mut self.slots {
             // One by one, since two destructors that panic together abort the process.
-            records.drain(..).for_each(unwind::discard);
+            Slots::Decoded { records, .. } => records.drain(..).for_each(unwind::discard),
+            Slots::Single(record) => unwind::discard(record.take()),
+            Slots::Inline(_) | Slots::Linked(_) => {}
         }
     }
 }
@@ -120,13 +168,13 @@ impl<E> Record<E> {
 
     /// The name of its topic.
     pub fn topic(&self) -> &str {
-        &self.chunk.topic
+        &self.chunk.source.topic
     }
 
     /// Its partition.
     #[inline]
     pub fn partition(&self) -> u32 {
-        self.chunk.partition
+        self.chunk.source.partition
     }
 
     /// Its number in that partition.
@@ -167,6 +215,7 @@ impl<E> Record<E> {
 
     /// A value for another topic that shares this record's event.
     pub(crate) fn share(&self) -> Value<E> {
+        self.chunk.source.has_dead_letters.store(true, Relaxed);
         Value::Shared(match &self.stored().value {
             Value::Own(_) => self.clone(),
             Value::Shared(original) => original.clone(),
@@ -175,10 +224,7 @@ impl<E> Record<E> {
 
     #[inline]
     fn stored(&self) -> &Stored<E> {
-        match &self.chunk.slots {
-            Slots::Filling(slots) => slots.get(self.index).expect("below the end"),
-            Slots::Decoded { records, .. } => &records[self.index],
-        }
+        self.chunk.get(self.index)
     }
 }
 
@@ -193,7 +239,10 @@ impl<E> Deref for Record<E> {
 
 impl<E> Clone for Record<E> {
     fn clone(&self) -> Self {
-        let (chunk, index) = (self.chunk.clone(), self.index);
+        let (chunk, index) = match &self.chunk.slots {
+            Slots::Linked(cells) => (cells.get(self.index).expect("below the end").clone(), 0),
+            _ => (self.chunk.clone(), self.index),
+        };
         Self { chunk, index }
     }
 }
@@ -231,46 +280,90 @@ impl<E> Fetched<E> {
 
     pub(crate) fn len(&self) -> usize {
         match self {
-            Self::Run(run) => run.end - run.first.index,
+            Self::Run(run) => run.len,
             Self::Undecodable(_) => 1,
         }
     }
 }
 
-/// One or more records of a chunk. Stepping through it touches no reference count.
+/// One or more neighbouring records. Stepping through a chunk touches no reference count.
 pub(crate) struct Run<E> {
     pub(crate) first: Record<E>,
+    /// How many records it has, from `first` on.
+    len: usize,
+    /// The index after its last record in the chunk of `first`.
     end: usize,
+    /// All its chunks if it has several, each with its length, and which of them comes next.
+    chunks: Option<(Arc<[(Arc<Chunk<E>>, usize)]>, usize)>,
 }
 
 impl<E> Run<E> {
     pub(crate) fn new(chunk: Arc<Chunk<E>>, slots: Range<usize>) -> Self {
-        let (index, end) = (slots.start, slots.end);
-        let first = Record { chunk, index };
-        Self { first, end }
+        let index = slots.start;
+        Self {
+            first: Record { chunk, index },
+            len: slots.len(),
+            end: slots.end,
+            chunks: None,
+        }
+    }
+
+    /// Takes `chunks`, each with its length. `None` if there are none.
+    pub(crate) fn across(chunks: &mut Vec<(Arc<Chunk<E>>, usize)>) -> Option<Self> {
+        let (chunk, len) = chunks.first()?;
+        let mut run = Self::new(chunk.clone(), 0..*len);
+        run.len = chunks.iter().map(|(_, len)| len).sum();
+        run.chunks = (chunks.len() > 1).then(|| (chunks.drain(..).collect(), 1));
+        chunks.clear();
+        Some(run)
     }
 
     /// Moves on to the next record, or returns `false` if `first` is the last.
     #[inline]
     pub(crate) fn advance(&mut self) -> bool {
-        let more = self.first.index + 1 < self.end;
-        self.first.index += usize::from(more);
+        let more = self.len > 1;
+        if more {
+            self.skip(1);
+        }
         more
+    }
+
+    /// Passes `count` records, which must leave at least one.
+    #[inline]
+    fn skip(&mut self, count: usize) {
+        self.len -= count;
+        self.first.index += count;
+        while self.first.index >= self.end {
+            self.enter_next_chunk();
+        }
+    }
+
+    #[cold]
+    fn enter_next_chunk(&mut self) {
+        let (chunks, next) = self.chunks.as_mut().expect("a record is left");
+        self.first.index -= self.end;
+        (self.first.chunk, self.end) = chunks[*next].clone();
+        *next += 1;
     }
 
     /// The first `count` records, at least one, and the rest if there are more.
     pub(crate) fn split(mut self, count: usize) -> (Self, Option<Self>) {
-        let middle = self.end.min(self.first.index.saturating_add(count));
-        let rest =
-            (middle < self.end).then(|| Self::new(self.first.chunk.clone(), middle..self.end));
-        self.end = middle;
-        (self, rest)
+        if count >= self.len {
+            return (self, None);
+        }
+        let mut rest = Self::new(self.first.chunk.clone(), self.first.index..self.end);
+        (rest.len, rest.chunks) = (self.len, self.chunks.clone());
+        rest.skip(count);
+        self.len = count;
+        (self, Some(rest))
     }
 
-    pub(crate) fn into_records(self) -> impl Iterator<Item = Record<E>> {
-        let Record { chunk, index } = self.first;
-        let handles = std::iter::repeat_n(chunk, self.end - index).zip(index..self.end);
-        handles.map(|(chunk, index)| Record { chunk, index })
+    pub(crate) fn into_records(mut self) -> impl Iterator<Item = Record<E>> {
+        (0..self.len).map(move |_| {
+            let record = self.first.clone();
+            self.advance();
+            record
+        })
     }
 }
 

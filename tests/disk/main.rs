@@ -4,6 +4,7 @@
 #[path = "../topics/suite/bytes.rs"]
 mod bytes_suite;
 mod child;
+mod codecs;
 mod damage;
 mod directories;
 mod files;
@@ -14,6 +15,7 @@ mod kills;
 mod limits;
 #[path = "../topics/suite/local.rs"]
 mod local_suite;
+mod operating;
 mod reopening;
 #[path = "../topics/suite/mod.rs"]
 mod suite;

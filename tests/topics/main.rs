@@ -6,6 +6,7 @@ mod local_suite;
 mod memory;
 mod races;
 mod seeing;
+mod sizes;
 mod spelling;
 mod suite;
 #[path = "../support/mod.rs"]

@@ -1,64 +1,65 @@
 //! The work of the store's one thread: timed fsyncs, and retention by age.
+//!
+//! Each chore is planned for one topic, so a busy topic causes no work on the idle ones.
 
-use std::sync::Arc;
+use std::collections::BTreeMap;
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use super::topic::TopicDir;
-use crate::runtime::sync::atomic::AtomicBool;
-use crate::runtime::sync::atomic::Ordering::SeqCst;
-use crate::runtime::sync::{Condvar, Mutex};
+use crate::runtime::sync::{Condvar, Mutex, next_id};
+use crate::store::TopicError;
 
 /// Records are checked for age eight times in their life, but within these bounds.
 const SWEEP_AT_LEAST: Duration = Duration::from_millis(10);
 const SWEEP_AT_MOST: Duration = Duration::from_secs(60);
+/// When an fsync that could not be started is tried again.
+const RETRY: Duration = Duration::from_millis(100);
 
 #[derive(Default)]
 pub(super) struct Chores {
-    /// Whether `plan.sync` is set. It is cleared before the fsyncs begin, so a write that finds it
-    /// set is covered by them.
-    sync_planned: AtomicBool,
     plan: Mutex<Plan>,
     changed: Condvar,
 }
 
 #[derive(Default)]
 struct Plan {
-    topics: Vec<Arc<TopicDir>>,
-    sync: Option<Instant>,
-    sweep: Option<Instant>,
+    /// By time, and then by a number that tells equal times apart.
+    due: BTreeMap<(Instant, u64), (Chore, Weak<TopicDir>)>,
     stopped: bool,
 }
 
-fn next_sweep(topic: &TopicDir) -> Option<Instant> {
-    let age = topic.settings.retention?.age?;
-    Some(Instant::now() + (age / 8).clamp(SWEEP_AT_LEAST, SWEEP_AT_MOST))
-}
-
-fn earliest(times: impl IntoIterator<Item = Option<Instant>>) -> Option<Instant> {
-    times.into_iter().flatten().min()
+#[derive(Clone, Copy)]
+enum Chore {
+    Sync,
+    /// With its number among the topic's sweeps. A newer one replaces it.
+    Sweep(u64),
 }
 
 impl Chores {
-    pub(super) fn add(&self, topic: Arc<TopicDir>) {
-        let mut plan = self.plan.lock();
-        plan.sweep = earliest([plan.sweep, next_sweep(&topic)]);
-        plan.topics.push(topic);
-        self.changed.notify_one();
+    /// Plans the topic's next look at the age of its records, in place of any other.
+    pub(super) fn plan_sweep(&self, topic: &Arc<TopicDir>) {
+        let number = topic.sweeps.fetch_add(1, SeqCst) + 1;
+        if let Some(age) = topic.settings().retention.and_then(|kept| kept.age) {
+            let delay = (age / 8).clamp(SWEEP_AT_LEAST, SWEEP_AT_MOST);
+            self.add(Chore::Sweep(number), topic, delay);
+        }
     }
 
-    pub(super) fn remove(&self, name: &str) {
-        self.plan.lock().topics.retain(|topic| topic.name != name);
-    }
-
-    pub(super) fn topics(&self) -> Vec<Arc<TopicDir>> {
-        self.plan.lock().topics.clone()
-    }
-
-    /// Has everything written so far synced, at most `delay` from now. `delay` never varies.
+    /// Has everything written to the topic so far synced, at most `delay` from now.
     #[inline]
-    pub(super) fn sync_within(&self, delay: Duration) {
-        if !self.sync_planned.load(SeqCst) && !self.sync_planned.swap(true, SeqCst) {
-            self.plan.lock().sync = Instant::now().checked_add(delay);
+    pub(super) fn sync_within(&self, topic: &Arc<TopicDir>, delay: Duration) {
+        if !topic.sync_planned.load(SeqCst) && !topic.sync_planned.swap(true, SeqCst) {
+            self.add(Chore::Sync, topic, delay);
+        }
+    }
+
+    fn add(&self, chore: Chore, topic: &Arc<TopicDir>, delay: Duration) {
+        let when = (Instant::now() + delay, next_id());
+        let mut plan = self.plan.lock();
+        plan.due.insert(when, (chore, Arc::downgrade(topic)));
+        if plan.due.keys().next() == Some(&when) {
             self.changed.notify_one();
         }
     }
@@ -72,30 +73,43 @@ impl Chores {
     pub(super) fn run(&self) {
         let mut plan = self.plan.lock();
         while !plan.stopped {
-            let now = Instant::now();
-            let sync = plan.sync.take_if(|due| *due <= now).is_some();
-            let sweep = plan.sweep.is_some_and(|due| due <= now);
-            if !sync && !sweep {
-                let due = earliest([plan.sync, plan.sweep]);
-                plan = self.changed.wait(plan, due);
-                continue;
-            }
-            let topics = plan.topics.clone();
-            if sweep {
-                plan.sweep = earliest(topics.iter().map(|topic| next_sweep(topic)));
-            }
-            drop(plan);
-            if sync {
-                self.sync_planned.store(false, SeqCst);
-                for error in topics.iter().filter_map(|topic| topic.sync().err()) {
-                    tracing::error!(target: "typebus", %error, "a timed fsync failed");
+            match plan.due.first_entry() {
+                Some(first) if first.key().0 <= Instant::now() => {
+                    let (chore, topic) = first.remove();
+                    drop(plan);
+                    if let Some(topic) = topic.upgrade() {
+                        self.perform(chore, &topic);
+                    }
+                    plan = self.plan.lock();
+                }
+                first => {
+                    let due = first.map(|first| first.key().0);
+                    plan = self.changed.wait(plan, due);
                 }
             }
-            if sweep {
-                topics.iter().for_each(|topic| topic.apply_retention());
+        }
+    }
+
+    fn perform(&self, chore: Chore, topic: &Arc<TopicDir>) {
+        match chore {
+            Chore::Sync => {
+                topic.sync_planned.store(false, SeqCst);
+                match topic.sync() {
+                    Ok(()) | Err(TopicError::UnknownTopic { .. }) => {}
+                    Err(error @ TopicError::Unavailable { .. }) => {
+                        tracing::warn!(target: "typebus", %error, "a timed fsync is put off");
+                        self.sync_within(topic, RETRY);
+                    }
+                    Err(error) => {
+                        tracing::error!(target: "typebus", %error, "a timed fsync failed");
+                    }
+                }
             }
-            drop(topics);
-            plan = self.plan.lock();
+            Chore::Sweep(number) if number == topic.sweeps.load(SeqCst) => {
+                self.plan_sweep(topic);
+                topic.apply_retention();
+            }
+            Chore::Sweep(_) => {}
         }
     }
 }

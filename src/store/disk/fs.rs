@@ -63,6 +63,14 @@ impl dyn Fs {
         Ok(bytes)
     }
 
+    /// Changes bytes of a file in place, and syncs it. That takes no room on a full disk, and is
+    /// atomic for each sector.
+    pub(super) fn overwrite(&self, path: &Path, bytes: &[u8], at: u64) -> Result<()> {
+        let file = self.open(path, Access::Write).at("open", path)?;
+        file.write_at(bytes, at).at("write", path)?;
+        file.sync().at("sync", path)
+    }
+
     /// Makes or replaces a small file, atomically and durably.
     pub(super) fn replace(&self, path: &Path, bytes: &[u8]) -> Result<()> {
         self.replace_with(path, |file, draft| {
@@ -180,7 +188,7 @@ impl Fs for Os {
     }
 }
 
-struct OsFile(fs::File);
+pub(super) struct OsFile(pub(super) fs::File);
 
 #[cfg(unix)]
 impl OsFile {

@@ -10,7 +10,10 @@ use super::fs::{Access, Fs, or_absent};
 use super::handles::{Files, Handle};
 use super::layout;
 use crate::runtime::sync::Mutex;
-use crate::store::{Result, TopicError};
+use crate::store::{Position, Result, TopicError};
+
+/// Changed slots that lie this close together are written in one call.
+const NEAR: u32 = 256;
 
 /// A group's file, as it was read.
 #[derive(Clone)]
@@ -37,6 +40,12 @@ impl Commits {
     pub(super) fn write(&self, fs: &dyn Fs, topic: &Path) -> Result<()> {
         let bytes = group::encode(&self.name, &self.offsets);
         fs.replace(&layout::group(topic, self.number), &bytes)
+    }
+
+    /// Changes the file that exists, which works on a full disk. A crash may change only some slots.
+    pub(super) fn overwrite(&self, fs: &dyn Fs, topic: &Path) -> Result<()> {
+        let bytes = group::encode(&self.name, &self.offsets);
+        fs.overwrite(&layout::group(topic, self.number), &bytes, 0)
     }
 }
 
@@ -91,24 +100,28 @@ impl Groups {
         }
     }
 
-    /// Hands `offsets` to the operating system, and with `sync` to the device.
-    pub(super) fn save(&self, name: &str, offsets: &[u64], sync: bool) -> Result<()> {
+    /// Hands `commits` to the operating system, and with `sync` to the device. They ascend, and for
+    /// a new group there is one for each partition.
+    pub(super) fn save(&self, name: &str, commits: &[Position], sync: bool) -> Result<()> {
         let file = self.file(name)?;
         let file = &mut *file.lock();
         file.retired.clone().map_or(Ok(()), Err)?;
-        let saved = &file.commits.offsets;
-        let changed = |&partition: &usize| saved.get(partition) != Some(&offsets[partition]);
-        let first = (0..offsets.len()).find(changed);
-        let changed = first.zip((0..offsets.len()).rfind(changed));
-        offsets.clone_into(&mut file.commits.offsets);
-        file.unsynced |= changed.is_some() || file.handle.is_none();
-        if let Some((first, last)) = changed
-            && let Some(handle) = file.handle.take()
-        {
-            let mut slots = Vec::new();
-            group::put_slots(&mut slots, first, &offsets[first..=last]);
-            let written = handle.get()?.write_at(&slots, group::slot_at(first) as u64);
-            written.at("write", handle.path())?;
+        let (offsets, mut changed) = (&mut file.commits.offsets, Vec::new());
+        offsets.resize(offsets.len().max(commits.len()), 0);
+        for &Position { partition, offset } in commits {
+            if std::mem::replace(&mut offsets[partition as usize], offset) != offset {
+                changed.push(partition);
+            }
+        }
+        file.unsynced |= !changed.is_empty() || file.handle.is_none();
+        if let Some(handle) = file.handle.take() {
+            for near in changed.chunk_by(|a, b| b - a <= NEAR) {
+                let (first, last) = (near[0] as usize, near[near.len() - 1] as usize);
+                let mut slots = Vec::new();
+                group::put_slots(&mut slots, first, &offsets[first..=last]);
+                let written = handle.get()?.write_at(&slots, group::slot_at(first) as u64);
+                written.at("write", handle.path())?;
+            }
             file.handle = Some(handle);
         }
         if sync || file.handle.is_none() {

@@ -10,6 +10,9 @@ pub(super) const NEW_TOPIC: &str = "new.tmp";
 pub(super) const OLD_TOPIC: &str = "old.tmp";
 pub(super) const SETTINGS: &str = "settings";
 
+/// Begins the name of the file in which macOS archives the attributes of another.
+pub(super) const MACOS_METADATA: &str = "._";
+
 /// The longest name, 249, and this suffix come to the 255 bytes that file systems allow.
 const TOPIC: &str = ".topic";
 const GROUP: &str = ".group";
@@ -19,7 +22,7 @@ const INDEX: &str = ".index";
 /// Whether a directory that holds this entry may still become a new store.
 pub(super) fn is_harmless(name: &str) -> bool {
     let ours = name == LOCK || Path::new(name) == draft(Path::new(MARKER));
-    ours || ["lost+found", ".DS_Store"].contains(&name)
+    ours || ["lost+found", ".DS_Store"].contains(&name) || name.starts_with(MACOS_METADATA)
 }
 
 pub(super) fn draft(path: &Path) -> PathBuf {

@@ -1,12 +1,14 @@
 //! Topics in a directory. `docs/disk-format.md` specifies the files and the order of their fsyncs.
 //!
 //! From the bottom up:
-//! - `fs` is all the I/O, `handles` bounds the open files, `layout` names them and `format`
-//!   encodes them.
+//! - `fs` is all the I/O, which `anchored` ties to the owned directory. `handles` bounds the open
+//!   files, `layout` names them and `format` encodes them.
 //! - `scan`, `index`, `segment` and `cursor` read a segment, and `recovery` finds where it ends.
 //! - `partition` and `groups` write; `topic`, `directory`, `chores` and `store` put them together.
 //! - `inspect`, `verify` and `salvage` work on a directory from outside.
 
+#[cfg(unix)]
+mod anchored;
 mod chores;
 mod cursor;
 mod directory;

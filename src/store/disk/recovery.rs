@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use super::error::{At, damaged, required};
 use super::format::SECTOR;
-use super::format::frame::{self, FIRST_FRAME, Frame, HEADER};
+use super::format::frame::{FIRST_FRAME, Frame, HEADER};
 use super::fs::Fs;
 use super::handles::Files;
 use super::index::Checkpoint;
@@ -36,6 +36,16 @@ impl Tip {
             next: base,
             time,
         }
+    }
+
+    /// The tip of an empty segment whose header has yet to be written.
+    pub(super) fn without_header(base: u64, time: Timestamp) -> Self {
+        let empty = Self::empty(base, time);
+        Self { len: 0, ..empty }
+    }
+
+    pub(super) fn has_header(&self) -> bool {
+        self.len > 0
     }
 
     pub(super) fn after(frame: &Frame) -> Self {
@@ -152,6 +162,14 @@ impl Tail {
         }
     }
 
+    /// Where the next append goes, once the segment has been repaired.
+    pub(super) fn write_from(&self) -> Tip {
+        match self.sound {
+            0 => Tip::without_header(self.tip.next, self.tip.time),
+            _ => self.tip,
+        }
+    }
+
     /// Whether an interrupted write explains the bad frame that follows the sound ones.
     fn is_torn_frame(&self, scan: &mut Scan<'_>) -> Result<bool> {
         let (at, next) = (self.sound, self.tip.next);
@@ -207,9 +225,11 @@ impl Found {
     }
 
     /// Trims a torn tail and syncs the rest. Returns how many bytes are then known to be synced.
+    ///
+    /// It makes no file longer, so it works on a full disk. A torn header waits for the first frame.
     pub(super) fn repair(&self, fs: &dyn Fs, repairs: &mut Vec<Repair>) -> Result<u64> {
         let (segment, tail) = (&self.newest.segment, &self.tail);
-        let checkpoint = tail.tip.checkpoint();
+        let checkpoint = tail.write_from().checkpoint();
         if tail.sound > 0 && tail.sound == tail.file_len {
             match (tail.checkpoint, tail.tip.last) {
                 (Some(stored), _) if stored == checkpoint => return Ok(tail.sound),
@@ -219,10 +239,6 @@ impl Found {
         }
         let (file, path) = (segment.log.get()?, segment.path());
         file.set_len(tail.sound).at("trim", path)?;
-        if tail.sound == 0 {
-            let header = frame::segment_header(segment.base);
-            file.write_at(&header, 0).at("write", path)?;
-        }
         // After a failed fsync, Linux still shows the pages that it could not write but never
         // tries them again. Writing them anew is the only way to make the next fsync cover them.
         let window = &mut Window::default();
@@ -236,7 +252,7 @@ impl Found {
 
         // Bytes that were synced can be gone only if something else cut the file, or the device
         // lied. The old checkpoint must then never be seen again.
-        let lost = tail.checkpoint.filter(|stored| stored.len > tail.tip.len);
+        let lost = tail.checkpoint.filter(|stored| stored.len > tail.sound);
         let noted = segment.index.write_checkpoint(checkpoint);
         if lost.is_some() {
             let index = &segment.index.0;
@@ -251,6 +267,6 @@ impl Found {
                 synced_records_lost: lost.map_or(0, |lost| lost.next.saturating_sub(tail.tip.next)),
             });
         }
-        Ok(tail.tip.len)
+        Ok(tail.sound)
     }
 }

@@ -18,8 +18,8 @@ use super::topic::{self, FoundTopic, TopicDir};
 use crate::runtime::sync::{Mutex, thread};
 use crate::store::local::{ByteStorage, Local, Read, Storage};
 use crate::store::{
-    ByteLog, ByteStore, Fsync, Log, RawEntry, Result, Retention, Settings, Sink, Timestamp,
-    TopicError,
+    ByteLog, ByteStore, Fsync, Log, Position, RawEntry, Result, Retention, Settings, Sink,
+    Timestamp, TopicError,
 };
 
 /// How long a topic keeps its records unless it is told otherwise.
@@ -37,7 +37,12 @@ pub(crate) struct DiskStore {
     repairs: Vec<Repair>,
 }
 
-type Logs = BTreeMap<String, Arc<Local<DiskTopic>>>;
+/// By name in lower case and then by name, which puts twins side by side.
+type Logs = BTreeMap<(String, String), Arc<Local<DiskTopic>>>;
+
+fn key(name: &str) -> (String, String) {
+    (name.to_ascii_lowercase(), name.to_owned())
+}
 
 struct Owned {
     logs: Logs,
@@ -48,11 +53,23 @@ struct Owned {
 impl DiskStore {
     /// Opens the store in `dir`, or makes one there.
     pub(crate) fn open(dir: &Path, fsync: Fsync) -> Result<Self> {
-        Self::open_on(Arc::new(Os), &directory::absolute(dir)?, fsync)
+        let root = &directory::absolute(dir)?;
+        let lock = directory::claim(&Os, root)?;
+        // Elsewhere a directory cannot be renamed while a file in it is open.
+        #[cfg(not(unix))]
+        let fs = Os;
+        #[cfg(unix)]
+        let fs = super::anchored::Anchored::open(root).at("open", root)?;
+        Self::start(Arc::new(fs), root, fsync, lock)
     }
 
+    #[cfg(any(test, fuzzing))]
     pub(super) fn open_on(fs: Arc<dyn Fs>, root: &Path, fsync: Fsync) -> Result<Self> {
         let lock = directory::claim(&*fs, root)?;
+        Self::start(fs, root, fsync, lock)
+    }
+
+    fn start(fs: Arc<dyn Fs>, root: &Path, fsync: Fsync, lock: Lock) -> Result<Self> {
         let names = topic::names(&*fs, root)?;
         let files = Files::new(fs, true);
         // Everything is examined before anything is repaired, so a store that is refused is
@@ -103,23 +120,22 @@ impl DiskStore {
         let (dir, groups) = found.open(&self.files, self.fsync, repairs)?;
         dir.apply_retention();
         let dir = Arc::new(dir);
-        self.chores.add(dir.clone());
+        self.chores.plan_sweep(&dir);
         let storage = DiskTopic {
             dir: dir.clone(),
             fsync: self.fsync,
             chores: self.chores.clone(),
         };
         let groups = groups.into_iter().map(|it| (it.name, it.offsets));
-        let log = Local::new(&dir.name, &dir.settings, storage, groups.collect());
-        logs.insert(dir.name.clone(), log.clone());
+        let log = Local::new(&dir.name, &dir.settings(), storage, groups.collect());
+        logs.insert(key(&dir.name), log.clone());
         Ok(log)
     }
+}
 
-    fn close_topics(&self) -> Result<()> {
-        let topics = self.chores.topics();
-        let closed = topics.iter().map(|topic| topic.close());
-        closed.fold(Ok(()), Result::and)
-    }
+fn close_topics(logs: &Logs) -> Result<()> {
+    let closed = logs.values().map(|log| log.storage().dir.close());
+    closed.fold(Ok(()), Result::and)
 }
 
 impl Drop for DiskStore {
@@ -131,7 +147,7 @@ impl Drop for DiskStore {
 impl ByteStore for DiskStore {
     fn open(&self, name: &str, create: Option<&Settings>) -> Result<Arc<dyn ByteLog>> {
         self.with_logs(|logs| {
-            if let Some(log) = logs.get(name) {
+            if let Some(log) = logs.get(&key(name)) {
                 return Ok(log.clone() as _);
             }
             let mut settings = create
@@ -151,26 +167,35 @@ impl ByteStore for DiskStore {
     }
 
     fn topics(&self) -> Result<Vec<String>> {
-        self.with_logs(|logs| Ok(logs.keys().cloned().collect()))
+        self.with_logs(|logs| Ok(logs.keys().map(|(_, name)| name.clone()).collect()))
+    }
+
+    fn twin_of(&self, name: &str) -> Result<Option<String>> {
+        let key = key(name);
+        self.with_logs(|logs| {
+            let nearest = logs.range((key.0.clone(), String::new())..).next();
+            let twin = nearest.filter(|(other, _)| other.0 == key.0 && !logs.contains_key(&key));
+            Ok(twin.map(|((_, name), _)| name.clone()))
+        })
     }
 
     fn delete(&self, name: &str) -> Result<()> {
         self.with_logs(|logs| {
             let log = logs
-                .get(name)
+                .get(&key(name))
                 .ok_or_else(|| TopicError::unknown_topic(name))?;
             log.retire();
-            self.chores.remove(name);
             log.storage().dir.retire(&TopicError::unknown_topic(name));
             topic::remove(&*self.files.fs, &self.root, name)?;
-            logs.remove(name);
+            logs.remove(&key(name));
             Ok(())
         })
     }
 
     /// An fsync cannot be abandoned, so the deadline does not apply.
     fn close(&self, _deadline: Instant) -> Result<()> {
-        self.close_topics()
+        let logs = self.owned.lock().as_ref().map(|owned| owned.logs.clone());
+        logs.as_ref().map_or(Ok(()), close_topics)
     }
 
     fn release(&self) {
@@ -179,7 +204,7 @@ impl ByteStore for DiskStore {
         };
         self.chores.stop();
         let _ = owned.thread.join();
-        if let Err(error) = self.close_topics() {
+        if let Err(error) = close_topics(&owned.logs) {
             tracing::error!(target: "typebus", %error, "the store could not be synced");
         }
         for log in owned.logs.values() {
@@ -237,13 +262,37 @@ impl Storage for DiskTopic {
         self.partition(partition).trim(offset)
     }
 
-    fn save_group(&self, group: &str, offsets: &[u64], durable: bool) -> Result<()> {
-        let Self { fsync, chores, .. } = self;
+    fn can_trim(&self, partition: u32, offset: u64) -> bool {
+        self.partition(partition).can_trim(offset)
+    }
+
+    fn settings(&self) -> Settings {
+        self.dir.settings()
+    }
+
+    fn set_retention(&self, retention: Retention) -> Result<()> {
+        self.dir.set_retention(retention)?;
+        self.chores.plan_sweep(&self.dir);
+        Ok(())
+    }
+
+    fn apply_retention(&self) {
+        self.dir.apply_retention();
+    }
+
+    fn save_group(&self, group: &str, offsets: &[u64]) -> Result<()> {
+        let commit = |(partition, &offset)| Position { partition, offset };
+        let commits: Vec<_> = (0..).zip(offsets).map(commit).collect();
+        self.save_commits(group, &commits, true)
+    }
+
+    fn save_commits(&self, group: &str, commits: &[Position], durable: bool) -> Result<()> {
+        let Self { dir, fsync, chores } = self;
         let sync = durable && *fsync == Fsync::Always;
-        let saved = self.dir.groups.save(group, offsets, sync);
+        let saved = dir.groups.save(group, commits, sync);
         match *fsync {
-            Fsync::Always if !sync => chores.sync_within(MARK_DELAY),
-            Fsync::Every(period) => chores.sync_within(period),
+            Fsync::Always if !sync => chores.sync_within(dir, MARK_DELAY),
+            Fsync::Every(period) => chores.sync_within(dir, period),
             _ => {}
         }
         saved
@@ -258,7 +307,7 @@ impl ByteStorage for DiskTopic {
     fn append(&self, partition: u32, entries: &mut [RawEntry<'_>], time: Timestamp) -> Result<()> {
         let appended = self.partition(partition).append(entries, time);
         if let Fsync::Every(period) = self.fsync {
-            self.chores.sync_within(period);
+            self.chores.sync_within(&self.dir, period);
         }
         appended
     }

@@ -1,22 +1,32 @@
 //! One topic's directory: its settings, partitions and groups.
 
+use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64};
 
 use super::error::{At, required};
 use super::format::settings;
 use super::fs::{Access, Fs, or_absent};
 use super::groups::{Commits, Groups};
 use super::handles::Files;
-use super::layout::{self, NEW_TOPIC, OLD_TOPIC, SETTINGS};
+use super::layout::{self, MACOS_METADATA, NEW_TOPIC, OLD_TOPIC, SETTINGS};
 use super::partition::Partition;
 use super::recovery::{self, Found};
 use super::report::Repair;
 use super::segment::Segment;
-use crate::store::{Fsync, Result, Settings, Timestamp, TopicError};
+use crate::runtime::sync::Mutex;
+use crate::store::{Fsync, Result, Retention, Settings, Timestamp, TopicError};
 
 pub(super) fn names(fs: &dyn Fs, root: &Path) -> Result<Vec<String>> {
-    Ok(layout::topics(&fs.list(root).at("list", root)?))
+    let mut names = layout::topics(&fs.list(root).at("list", root)?);
+    // A topic's own name may begin so too, but a topic is a directory.
+    names.retain(|name| {
+        let is_file = |error: io::Error| error.kind() == io::ErrorKind::NotADirectory;
+        !(name.starts_with(MACOS_METADATA)
+            && fs.list(&layout::topic(root, name)).is_err_and(is_file))
+    });
+    Ok(names)
 }
 
 pub(super) fn exists(fs: &dyn Fs, root: &Path, name: &str) -> Result<bool> {
@@ -119,7 +129,7 @@ impl FoundTopic {
                 }
             }
             if !clamped.is_empty() {
-                group.write(fs, &self.dir)?;
+                group.overwrite(fs, &self.dir)?;
                 repairs.append(&mut clamped);
             }
         }
@@ -143,7 +153,12 @@ impl FoundTopic {
             partitions: partitions.collect::<Result<_>>()?,
             groups: Groups::new(files, &self.dir, &self.groups),
             name: self.name,
-            settings: self.settings,
+            settings: Mutex::new(self.settings),
+            retired: Mutex::new(None),
+            dir: self.dir,
+            files: files.clone(),
+            sync_planned: AtomicBool::new(false),
+            sweeps: AtomicU64::new(0),
         };
         Ok((topic, self.groups))
     }
@@ -152,12 +167,39 @@ impl FoundTopic {
 /// A topic that is open. A failure in one partition never keeps a chore from the others.
 pub(super) struct TopicDir {
     pub(super) name: String,
-    pub(super) settings: Settings,
+    dir: PathBuf,
+    files: Arc<Files>,
+    settings: Mutex<Settings>,
+    /// Why it takes no more changes. Held while the settings are written.
+    retired: Mutex<Option<TopicError>>,
     pub(super) partitions: Vec<Partition>,
     pub(super) groups: Groups,
+    /// Whether a timed fsync is planned. It is cleared before the fsyncs begin, so a write that
+    /// finds it set is covered by them.
+    pub(super) sync_planned: AtomicBool,
+    /// How many sweeps for old records have been planned.
+    pub(super) sweeps: AtomicU64,
 }
 
 impl TopicDir {
+    pub(super) fn settings(&self) -> Settings {
+        self.settings.lock().clone()
+    }
+
+    /// The file lies within one sector, so it holds the old settings or the new. It is written in
+    /// place so that a shorter retention can free a full disk.
+    pub(super) fn set_retention(&self, retention: Retention) -> Result<()> {
+        let retired = self.retired.lock();
+        retired.clone().map_or(Ok(()), Err)?;
+        let mut new = self.settings();
+        new.retention = Some(retention);
+        let path = self.dir.join(SETTINGS);
+        self.files.fs.overwrite(&path, &settings::encode(&new), 0)?;
+        self.partitions.iter().for_each(|it| it.set_limits(&new));
+        *self.settings.lock() = new;
+        Ok(())
+    }
+
     pub(super) fn sync(&self) -> Result<()> {
         self.each(Partition::sync).and(self.groups.sync())
     }
@@ -176,6 +218,7 @@ impl TopicDir {
 
     /// Waits for the writes under way. After this nothing touches the topic's files.
     pub(super) fn retire(&self, why: &TopicError) {
+        *self.retired.lock() = Some(why.clone());
         self.groups.retire(why);
         for partition in &self.partitions {
             partition.retire(why.clone());

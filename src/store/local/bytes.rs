@@ -11,10 +11,6 @@ impl<S: ByteStorage> ByteLog for Local<S> {
             while let Some(partition) = run.first().map(|entry| entry.partition) {
                 let count = self.append_with(partition, run.len(), headroom, |count| {
                     let appended = self.storage.append(partition, &mut run[..count], time);
-                    if let (Err(_), Some(backlog)) = (&appended, &self.backlog) {
-                        let kept = run.iter().take_while(|entry| entry.offset.is_some());
-                        backlog.keep(partition, kept.count());
-                    }
                     appended.map(|()| count)
                 })?;
                 run = &mut run[count..];

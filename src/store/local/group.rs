@@ -4,14 +4,16 @@
 //! soon as it is not `busy`, that is, once its owner has no record of it in hand. The owner is told
 //! through its [`Flags`], and learns from `lost` what it must forget.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::mem;
 use std::sync::Arc;
 use std::task::Waker;
 
+use smallvec::SmallVec;
+
 use super::Storage;
 use super::balance::balance;
-use super::offsets::{Offsets, shared_offsets};
+use super::offsets::Offsets;
 use crate::runtime::sync::Mutex;
 use crate::runtime::sync::atomic::AtomicBool;
 use crate::runtime::sync::atomic::Ordering::{Relaxed, SeqCst};
@@ -31,12 +33,16 @@ struct State {
     targets: Vec<Option<u64>>,
     owners: Vec<Option<u64>>,
     busy: Vec<bool>,
+    /// When each partition was last read, as a count of `turns`. It outlives the members, so those
+    /// that come and go do not all begin with the same partition.
+    last_turn: Vec<u64>,
+    turns: u64,
 }
 
 #[derive(Default)]
 struct Member {
     flags: Arc<Flags>,
-    lost: Vec<u32>,
+    lost: BTreeSet<u32>,
     waker: Option<Waker>,
 }
 
@@ -62,28 +68,53 @@ impl Group {
     pub(super) fn new(name: &str, offsets: &[u64]) -> Self {
         Self {
             name: name.to_owned(),
-            commits: shared_offsets(offsets),
+            commits: Offsets::new(offsets),
             state: Mutex::new(State {
                 members: BTreeMap::new(),
                 targets: vec![None; offsets.len()],
                 owners: vec![None; offsets.len()],
                 busy: vec![false; offsets.len()],
+                last_turn: vec![0; offsets.len()],
+                turns: offsets.len() as u64,
             }),
             saving: Mutex::default(),
         }
     }
 
     pub(super) fn offsets(&self) -> Vec<u64> {
-        self.commits.iter().map(|next| next.load(Relaxed)).collect()
+        let commits = self.commits.next.iter();
+        commits.map(|next| next.load(Relaxed)).collect()
+    }
+
+    /// Turns are not stored, so a group that is loaded takes its first from its commits. Stepping by
+    /// the golden ratio spreads the first turns of processes that each read only a little.
+    pub(super) fn vary_first_turn(&self) {
+        let progress = self.offsets().into_iter().fold(0, u64::wrapping_add);
+        let fraction = progress.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 32;
+        let mut state = self.state.lock();
+        let first = (fraction * state.last_turn.len() as u64) >> 32;
+        state.last_turn[..first as usize].fill(1);
     }
 
     pub(super) fn is_active(&self) -> bool {
         !self.state.lock().members.is_empty()
     }
 
-    pub(super) fn save(&self, storage: &impl Storage, durable: bool) -> Result<()> {
+    /// Stores the commits of these partitions.
+    pub(super) fn save(
+        &self,
+        storage: &impl Storage,
+        partitions: impl Iterator<Item = u32>,
+        durable: bool,
+    ) -> Result<()> {
         let _saving = self.saving.lock();
-        storage.save_group(&self.name, &self.offsets(), durable)
+        let commit = |partition: u32| Position {
+            partition,
+            offset: self.commits.next[partition as usize].load(Relaxed),
+        };
+        let mut commits: SmallVec<[_; 4]> = partitions.map(commit).collect();
+        commits.sort_unstable();
+        storage.save_commits(&self.name, &commits, durable)
     }
 
     pub(super) fn join(&self, id: u64) -> (Arc<Flags>, Moved) {
@@ -107,22 +138,35 @@ impl Group {
         let _replaced = self.state.lock().member(id).waker.replace(waker.clone());
     }
 
-    /// Starts `next` at the commit in each partition that the member has gained.
-    pub(super) fn adopt(&self, id: u64, next: &mut [Option<u64>]) {
+    /// Starts `next` at the commit in each partition that the member has gained. Returns the
+    /// partition that has waited longest for its turn, among those with records below `end`.
+    pub(super) fn adopt(
+        &self,
+        id: u64,
+        next: &mut [Option<u64>],
+        end: impl Fn(u32) -> u64,
+    ) -> Option<u32> {
         let mut state = self.state.lock();
         state.member(id).flags.granted.store(false, SeqCst);
         for (partition, next) in next.iter_mut().enumerate() {
             if next.is_none() && state.holds(id, partition) {
-                *next = Some(self.commits[partition].load(Relaxed));
+                *next = Some(self.commits.next[partition].load(Relaxed));
             }
         }
+        let has_records = |&at: &u32| next[at as usize].is_some_and(|next| next < end(at));
+        let waiting = (0..next.len() as u32).filter(has_records);
+        waiting.min_by_key(|&partition| state.last_turn[partition as usize])
     }
 
     /// Keeps the partition from moving, unless the member has been asked to release something.
     pub(super) fn pick_up(&self, id: u64, partition: u32) -> bool {
         let mut state = self.state.lock();
         let free = !state.member(id).flags.revoked.load(SeqCst);
-        state.busy[partition as usize] |= free;
+        if free {
+            state.turns += 1;
+            state.last_turn[partition as usize] = state.turns;
+            state.busy[partition as usize] = true;
+        }
         free
     }
 
@@ -155,7 +199,7 @@ impl Group {
         let lost = mem::take(&mut member.lost);
         drop(state);
         moved.wake();
-        lost
+        lost.into_iter().collect()
     }
 
     /// Notes the commits of the partitions that the member holds, and names one that it does not.
@@ -164,7 +208,7 @@ impl Group {
         let mut fenced = None;
         for &Position { partition, offset } in next {
             if state.holds(id, partition as usize) {
-                self.commits[partition as usize].store(offset, Relaxed);
+                self.commits.next[partition as usize].store(offset, Relaxed);
             } else {
                 fenced = Some(partition);
             }
@@ -183,7 +227,7 @@ impl Group {
         let state = self.state.lock();
         let unread = |index: usize| {
             let place = next[index].filter(|_| state.holds(id, index));
-            ends[index].saturating_sub(place.unwrap_or(self.commits[index].load(Relaxed)))
+            ends[index].saturating_sub(place.unwrap_or(self.commits.next[index].load(Relaxed)))
         };
         let meant = (0..ends.len()).filter(|&index| state.targets[index] == Some(id));
         meant.map(unread).sum()
@@ -231,8 +275,8 @@ impl State {
             return;
         }
         if let Some(member) = owner.and_then(|id| self.members.get_mut(&id)) {
-            if !busy && !member.lost.contains(&(index as u32)) {
-                member.lost.push(index as u32);
+            if !busy {
+                member.lost.insert(index as u32);
             }
             member.flags.revoked.store(true, SeqCst);
             moved.0.extend(member.waker.clone());

@@ -4,6 +4,7 @@ mod backlog;
 mod balance;
 mod bytes;
 mod group;
+mod growth;
 mod offsets;
 mod session;
 mod storage;
@@ -12,14 +13,15 @@ mod waiters;
 use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Arc;
+use std::time::Duration;
 
 use self::backlog::Backlog;
 use self::group::Group;
-use self::offsets::Offsets;
+use self::growth::Growth;
 use self::waiters::Waiters;
-use super::{Log, Result, Room, Settings, Timestamp, TopicError, WhenFull};
+use super::{Log, Result, Retention, Room, Settings, Timestamp, TopicError, WhenFull};
 use crate::runtime::sync::Mutex;
-use crate::runtime::sync::atomic::Ordering::{Acquire, Release};
+use crate::runtime::sync::atomic::Ordering::{Acquire, Release, SeqCst};
 use crate::runtime::sync::atomic::{AtomicBool, AtomicU64};
 
 pub(crate) use storage::{ByteStorage, Read, Storage};
@@ -29,11 +31,16 @@ pub(crate) struct Local<S> {
     name: String,
     partitions: u32,
     storage: S,
+    growth: Growth,
     grew: Arc<Waiters>,
     groups: Mutex<BTreeMap<String, Arc<Group>>>,
-    backlog: Option<Backlog>,
-    /// Whether retention also goes by count, size or age.
-    has_other_limit: bool,
+    backlog: Backlog,
+    /// Whether retention goes by count, size or age.
+    has_other_limit: AtomicBool,
+    /// Held to change the retention.
+    updating: Mutex<()>,
+    /// Counts those changes, which a publisher that waits for room must hear of.
+    updates: AtomicU64,
     next_id: AtomicU64,
     retired: AtomicBool,
 }
@@ -46,24 +53,37 @@ impl<S: Storage> Local<S> {
         storage: S,
         groups: Vec<(String, Vec<u64>)>,
     ) -> Arc<Self> {
-        let kept = settings.retention.unwrap_or_default();
-        let until_read = kept.until_read;
         let local = Self {
             name: name.to_owned(),
             partitions: settings.partitions,
-            backlog: until_read.map(|limit| Backlog::new(limit, settings.partitions, &storage)),
-            has_other_limit: kept.records.or(kept.bytes).is_some() || kept.age.is_some(),
+            backlog: Backlog::new(name, settings.partitions, &storage),
+            has_other_limit: AtomicBool::new(false),
+            updating: Mutex::default(),
+            updates: AtomicU64::new(0),
             storage,
+            growth: Growth::new(settings.partitions),
             grew: Arc::default(),
             groups: Mutex::default(),
             next_id: AtomicU64::new(0),
             retired: AtomicBool::new(false),
         };
+        local.note_retention(settings.retention.unwrap_or_default());
         for (name, offsets) in groups {
             let group = local.new_group(&name, &offsets);
+            group.vary_first_turn();
             local.groups.lock().insert(name, group);
         }
+        // A whole segment behind every group would have gone, had anybody read it.
+        let was_read = |partition, offset| !local.storage.can_trim(partition, offset);
+        local.backlog.take_as_read(was_read);
         Arc::new(local)
+    }
+
+    fn note_retention(&self, kept: Retention) {
+        let has_other_limit = kept.records.or(kept.bytes).is_some() || kept.age.is_some();
+        self.has_other_limit.store(has_other_limit, SeqCst);
+        self.backlog.set_limit(kept.until_read);
+        self.updates.fetch_add(1, SeqCst);
     }
 
     pub(crate) fn storage(&self) -> &S {
@@ -81,17 +101,19 @@ impl<S: Storage> Local<S> {
         write: impl FnOnce(usize) -> Result<T>,
     ) -> Result<T> {
         self.check_live()?;
-        let written = match &self.backlog {
-            None => write(count),
-            Some(backlog) => backlog.admit(&self.storage, partition, count, headroom, write),
+        let written = match self.backlog.has_cap() {
+            false => write(count),
+            true => (self.backlog).admit(&self.storage, partition, count, headroom, write),
         };
+        self.growth.note(partition);
         self.grew.notify();
         written
     }
 
+    /// Call `wake_publishers` afterwards, once no lock is held.
     fn new_group(&self, name: &str, offsets: &[u64]) -> Arc<Group> {
         let group = Group::new(name, offsets);
-        self.track(&group.commits);
+        self.backlog.track(&group.commits);
         Arc::new(group)
     }
 
@@ -104,7 +126,7 @@ impl<S: Storage> Local<S> {
             return Err(TopicError::GroupActive { group });
         }
         let old = if let Some(offsets) = offsets {
-            self.storage.save_group(name, offsets, true)?;
+            self.storage.save_group(name, offsets)?;
             groups.insert(name.to_owned(), self.new_group(name, offsets))
         } else {
             self.storage.delete_group(name)?;
@@ -112,36 +134,20 @@ impl<S: Storage> Local<S> {
         };
         drop(groups);
         if let Some(old) = old {
-            self.untrack(&old.commits);
+            self.backlog.untrack(&self.storage, &old.commits);
+        }
+        // Whoever moves a group past records asks for them to be skipped.
+        if let Some(offsets) = offsets {
+            let is_slowest = |partition: u32, slowest| offsets[partition as usize] == slowest;
+            self.backlog.take_as_read(is_slowest);
+            self.backlog.trim(&self.storage);
         }
         self.wake_publishers();
         Ok(())
     }
 
-    /// Call `wake_publishers` afterwards, once no lock is held.
-    fn track(&self, reader: &Offsets) {
-        if let Some(backlog) = &self.backlog {
-            backlog.track(&self.storage, reader);
-        }
-    }
-
-    fn untrack(&self, reader: &Offsets) {
-        if let Some(backlog) = &self.backlog {
-            backlog.untrack(&self.storage, reader);
-        }
-    }
-
     fn wake_publishers(&self) {
-        if let Some(backlog) = &self.backlog {
-            backlog.room.notify();
-        }
-    }
-
-    /// A tracked reader has moved in this partition.
-    fn progressed(&self, partition: u32) {
-        if let Some(backlog) = &self.backlog {
-            backlog.advance(&self.storage, partition);
-        }
+        self.backlog.room.notify();
     }
 
     #[inline]
@@ -197,20 +203,46 @@ impl<S: Storage> Log for Local<S> {
         self.wake_publishers();
     }
 
+    fn settings(&self, asked: &Settings) -> Result<Settings> {
+        self.check_live()?;
+        let mut stored = self.storage.settings();
+        (stored.replication, stored.min_in_sync) = (asked.replication, asked.min_in_sync);
+        // A file holds an age in 64 bits of nanoseconds, and so cuts a longer one.
+        let longest = Some(Duration::from_nanos(u64::MAX));
+        if let (Some(stored), Some(asked)) = (&mut stored.retention, asked.retention)
+            && stored.age.min(asked.age) >= longest
+        {
+            stored.age = asked.age;
+        }
+        Ok(stored)
+    }
+
+    fn set_retention(&self, retention: Retention) -> Result<()> {
+        self.check_live()?;
+        let updating = self.updating.lock();
+        self.storage.set_retention(retention)?;
+        self.note_retention(retention);
+        drop(updating);
+        self.storage.apply_retention();
+        self.backlog.trim(&self.storage);
+        self.wake_publishers();
+        Ok(())
+    }
+
     fn room(&self, partition: u32) -> Room<'_> {
-        let Some(backlog) = &self.backlog else {
-            return Box::pin(std::future::ready(()));
-        };
-        let is_ready = move || backlog.has_room(partition) || self.check_live().is_err();
-        Box::pin(backlog.room.until(is_ready))
+        let updates = self.updates.load(SeqCst);
+        Box::pin(self.backlog.room.until(move || {
+            self.backlog.has_room(partition)
+                || self.updates.load(SeqCst) != updates
+                || self.check_live().is_err()
+        }))
     }
 
     fn makes_room_itself(&self) -> bool {
-        self.has_other_limit
+        self.has_other_limit.load(SeqCst)
     }
 
     fn when_full(&self) -> WhenFull {
-        let backlog = self.backlog.as_ref();
-        backlog.map_or(WhenFull::Reject, |backlog| backlog.limit.when_full)
+        self.backlog.when_full()
     }
 }

@@ -1,10 +1,21 @@
-use std::sync::Arc;
+//! How far a reader has got.
 
 use crate::runtime::sync::atomic::AtomicU64;
 
-/// An offset for each partition, which others may read without a lock.
-pub(super) type Offsets = Arc<[AtomicU64]>;
+/// A group's commits, or the place of a reader that has no group: an offset for each partition.
+pub(super) struct Offsets {
+    /// Others may read these without a lock.
+    pub(super) next: Box<[AtomicU64]>,
+    /// What the backlog last saw of `next`. It writes each under that partition's lock.
+    pub(super) counted: Box<[AtomicU64]>,
+}
 
-pub(super) fn shared_offsets(offsets: &[u64]) -> Offsets {
-    offsets.iter().copied().map(AtomicU64::new).collect()
+impl Offsets {
+    pub(super) fn new(offsets: &[u64]) -> Self {
+        let copy = || offsets.iter().copied().map(AtomicU64::new).collect();
+        Self {
+            next: copy(),
+            counted: copy(),
+        }
+    }
 }

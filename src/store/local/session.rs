@@ -4,7 +4,8 @@ use std::sync::Arc;
 use std::task::Waker;
 
 use super::group::{Flags, Group};
-use super::offsets::{Offsets, shared_offsets};
+use super::growth::IdleBlocks;
+use super::offsets::Offsets;
 use super::{Local, Read, Storage};
 use crate::runtime::sync::atomic::Ordering::{Relaxed, SeqCst};
 use crate::store::{Join, Polled, Position, Result, Session, TopicError};
@@ -21,7 +22,7 @@ impl<S: Storage> Local<S> {
         let group = match groups.get(name) {
             Some(group) => group.clone(),
             None => {
-                self.storage.save_group(name, join.start, true)?;
+                self.storage.save_group(name, join.start)?;
                 let group = self.new_group(name, join.start);
                 groups.entry(name.to_owned()).or_insert(group).clone()
             }
@@ -43,8 +44,13 @@ struct LocalSession<S: Storage> {
     cursor: S::Cursor,
     /// The next offset to read, in each partition that this session has.
     next: Vec<Option<u64>>,
-    /// The partition that was read last. The next search starts after it.
+    idle: IdleBlocks,
+    /// The partition that was read last.
     last: u32,
+    /// Where the search for records starts.
+    turn: u32,
+    /// Whether `advance` may have moved a commit that was not marked.
+    has_advanced: bool,
     waker: Option<Waker>,
 }
 
@@ -56,8 +62,8 @@ enum Role {
 
 impl<S: Storage> LocalSession<S> {
     fn alone(log: Arc<Local<S>>, id: u64, join: Join<'_>) -> Self {
-        let read = shared_offsets(join.start);
-        log.track(&read);
+        let read = Offsets::new(join.start);
+        log.backlog.track(&read);
         log.wake_publishers();
         let next = join.start.iter().copied().map(Some).collect();
         Self::new(log, id, join, Role::Alone(read), next)
@@ -76,7 +82,10 @@ impl<S: Storage> LocalSession<S> {
 
     fn new(log: Arc<Local<S>>, id: u64, join: Join, role: Role, next: Vec<Option<u64>>) -> Self {
         Self {
-            last: log.partitions - 1,
+            idle: log.growth.idle_blocks(),
+            last: 0,
+            turn: 0,
+            has_advanced: false,
             log,
             id,
             pull: join.pull,
@@ -91,32 +100,62 @@ impl<S: Storage> LocalSession<S> {
         if let Role::Member(group, flags) = &self.role
             && flags.granted.load(SeqCst)
         {
-            group.adopt(self.id, &mut self.next);
+            let end = |partition| self.log.storage.end(partition);
+            let longest_waiting = group.adopt(self.id, &mut self.next, end);
+            self.turn = longest_waiting.unwrap_or(self.turn);
+            self.idle.forget_all();
         }
     }
 
     /// The next partition that has something to read, with where that starts and ends.
-    fn find(&self) -> Option<(u32, u64, u64)> {
-        let mut in_turn = (self.last + 1..self.log.partitions).chain(0..=self.last);
-        in_turn.find_map(|partition| {
-            let next = self.next[partition as usize]?;
-            let end = self.log.storage.end(partition);
-            (next < end).then_some((partition, next, end))
-        })
+    fn find(&mut self) -> Option<(u32, u64, u64)> {
+        self.log
+            .growth
+            .find(&mut self.idle, self.turn, |partition| {
+                let next = self.next[partition as usize]?;
+                let end = self.log.storage.end(partition);
+                (next < end).then_some((partition, next, end))
+            })
     }
 
     fn note(&mut self, next: &[Position]) -> Option<u32> {
-        let fenced = match &self.role {
-            Role::Member(group, _) => group.mark(self.id, next),
+        let (offsets, fenced) = match &self.role {
+            Role::Member(group, _) => (&group.commits, group.mark(self.id, next)),
             Role::Alone(read) => {
                 for at in next {
-                    read[at.partition as usize].store(at.offset, Relaxed);
+                    read.next[at.partition as usize].store(at.offset, Relaxed);
                 }
-                None
+                (read, None)
             }
         };
-        next.iter().for_each(|at| self.log.progressed(at.partition));
+        let Local {
+            backlog, storage, ..
+        } = &*self.log;
+        for at in next {
+            backlog.moved(storage, offsets, at.partition);
+        }
         fenced
+    }
+
+    /// Stores and counts the commits that `advance` moved and no `mark` has followed.
+    fn mark_advanced(&self, group: &Group) {
+        let Local {
+            backlog, storage, ..
+        } = &*self.log;
+        let Offsets { next, counted } = &group.commits;
+        let differs =
+            |&at: &u32| next[at as usize].load(Relaxed) != counted[at as usize].load(Relaxed);
+        let unmarked: Vec<_> = (0..self.log.partitions).filter(differs).collect();
+        if unmarked.is_empty() || self.log.check_live().is_err() {
+            return;
+        }
+        if let Err(error) = group.save(storage, unmarked.iter().copied(), false) {
+            let topic = &self.log.name;
+            tracing::warn!(target: "typebus", topic, %error, "a member's last commit was not stored");
+        }
+        for partition in unmarked {
+            backlog.moved(storage, &group.commits, partition);
+        }
     }
 
     fn move_to(&mut self, to: Position) {
@@ -156,7 +195,7 @@ impl<S: Storage> Session<S::Sink> for LocalSession<S> {
             return Ok(Polled::Idle);
         }
 
-        self.last = partition;
+        (self.last, self.turn) = (partition, (partition + 1) % self.log.partitions);
         let wanted = from..end.min(from.saturating_add(max as u64));
         let storage = &self.log.storage;
         let (offset, polled) = match storage.read(&mut self.cursor, partition, wanted, out)? {
@@ -190,7 +229,7 @@ impl<S: Storage> Session<S::Sink> for LocalSession<S> {
         self.log.check_live()?;
         self.note(next);
         match &self.role {
-            Role::Member(group, _) => group.save(&self.log.storage, false),
+            Role::Member(group, _) => group.save(&self.log.storage, partitions(next), false),
             Role::Alone(_) => Ok(()),
         }
     }
@@ -199,7 +238,8 @@ impl<S: Storage> Session<S::Sink> for LocalSession<S> {
     fn advance(&mut self, next: Position) {
         // The partition is busy until the next poll, so it is still this member's.
         if let Role::Member(group, _) = &self.role {
-            group.commits[next.partition as usize].store(next.offset, Relaxed);
+            group.commits.next[next.partition as usize].store(next.offset, Relaxed);
+            self.has_advanced = true;
         }
     }
 
@@ -209,7 +249,7 @@ impl<S: Storage> Session<S::Sink> for LocalSession<S> {
         let Role::Member(group, _) = &self.role else {
             return Ok(());
         };
-        group.save(&self.log.storage, true)?;
+        group.save(&self.log.storage, partitions(next), true)?;
         if self.pull {
             // The reader may have read further than it has returned.
             let whole = |at: &&Position| self.next[at.partition as usize] == Some(at.offset);
@@ -227,6 +267,7 @@ impl<S: Storage> Session<S::Sink> for LocalSession<S> {
             let partition = to.partition;
             return Err(TopicError::NotAssigned { partition });
         }
+        self.idle.forget(to.partition);
         self.move_to(to);
         Ok(())
     }
@@ -253,8 +294,17 @@ impl<S: Storage> Drop for LocalSession<S> {
             self.log.grew.forget(waker);
         }
         match &self.role {
-            Role::Member(group, _) => group.leave(self.id),
-            Role::Alone(read) => self.log.untrack(read),
+            Role::Member(group, _) => {
+                if self.has_advanced {
+                    self.mark_advanced(group);
+                }
+                group.leave(self.id);
+            }
+            Role::Alone(read) => self.log.backlog.untrack(&self.log.storage, read),
         }
     }
+}
+
+fn partitions(positions: &[Position]) -> impl Iterator<Item = u32> {
+    positions.iter().map(|at| at.partition)
 }

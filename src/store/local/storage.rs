@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use crate::store::{RawEntry, Result, Sink, Timestamp};
+use crate::store::{Position, RawEntry, Result, Retention, Settings, Sink, Timestamp};
 
 /// The partitions of one topic, with dense offsets, and a place for its groups' offsets.
 ///
@@ -36,11 +36,29 @@ pub(crate) trait Storage: Send + Sync + 'static {
     /// Removes the whole segments below `offset`, which every reader has read.
     fn trim(&self, partition: u32, offset: u64) -> Result<()>;
 
-    /// Stores a group's offsets, one for each partition. Calls for one group never overlap.
+    /// Whether `trim` would remove something. Asked only of a topic that was stored with groups.
+    fn can_trim(&self, _partition: u32, _offset: u64) -> bool {
+        false
+    }
+
+    /// The topic's settings, with its retention as it is now.
+    fn settings(&self) -> Settings;
+
+    /// Durably replaces the retention. It removes nothing, and calls never overlap.
+    fn set_retention(&self, retention: Retention) -> Result<()>;
+
+    /// Removes what the limits on count, size and age do not keep. It may run user code.
+    fn apply_retention(&self);
+
+    /// Durably stores all the offsets of a group that has no members, new or not.
+    fn save_group(&self, group: &str, offsets: &[u64]) -> Result<()>;
+
+    /// Stores some of a group's offsets, ascending by partition. Calls for one group never overlap.
     ///
-    /// With `durable` it waits as a publish does. Without, it is called after every batch and
-    /// should be cheap, and the offsets become durable soon, and by the time the store closes.
-    fn save_group(&self, group: &str, offsets: &[u64], durable: bool) -> Result<()>;
+    /// With `durable` it waits for these and all earlier ones, as a publish does. Without, it is
+    /// called after every batch and should be cheap, and the offsets become durable soon, and by
+    /// the time the store closes.
+    fn save_commits(&self, group: &str, commits: &[Position], durable: bool) -> Result<()>;
 
     fn delete_group(&self, group: &str) -> Result<()>;
 }

@@ -6,7 +6,8 @@ use super::catalog::{Request, Typing};
 use crate::config;
 use crate::event::Event;
 use crate::store::{Result, Retention, Settings, TopicError, UntilRead, WhenFull};
-use crate::topic::codec::codec_methods;
+use crate::topic::codec::{codec_methods, measure};
+use crate::topic::log::Backend;
 use crate::topic::publish::partitioner::Partitioner;
 use crate::topic::{Broker, Codec, Topic};
 
@@ -20,6 +21,7 @@ impl Broker {
             settings: Settings::default(),
             weights: None,
             codec: None,
+            checks: true,
         }
     }
 }
@@ -47,6 +49,14 @@ pub struct TopicBuilder<E> {
     settings: Settings,
     weights: Option<Vec<u32>>,
     codec: Option<Arc<dyn Codec<E>>>,
+    checks: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Action {
+    Create,
+    Open,
+    Update,
 }
 
 codec_methods!(TopicBuilder);
@@ -65,13 +75,27 @@ impl<E: Event> TopicBuilder<E> {
         self
     }
 
+    /// Whether this handle checks that each event reads back equal before it is stored. The default
+    /// is `true`.
+    ///
+    /// JSON and postcard decode the event again and compare what the two serialize. Turning that off
+    /// makes a publish faster, but an event that the format cannot hold is then stored changed or
+    /// undecodable.
+    pub fn check_on_publish(mut self, check: bool) -> Self {
+        self.checks = check;
+        self
+    }
+
     /// Keeps the newest `count` records. Not on Kafka.
     pub fn retain_records(mut self, count: u64) -> Self {
         self.retention().records = Some(count);
         self
     }
 
-    /// Keeps the newest `bytes`. Memory counts each record's own size, not what it points to.
+    /// Keeps the newest `bytes`.
+    ///
+    /// Memory counts a `String` or `Vec<u8>` by its length. Any other event that may own memory is
+    /// counted by its encoding, so without a codec this setting is refused.
     pub fn retain_bytes(mut self, bytes: u64) -> Self {
         self.retention().bytes = Some(bytes);
         self
@@ -86,6 +110,9 @@ impl<E: Event> TopicBuilder<E> {
     /// Keeps a record until every group has committed it and every live consumer without a group
     /// has read it. While there is no reader at all, records are kept for the first. A partition
     /// takes at most `cap` unread records. Not on Kafka.
+    ///
+    /// Records that every reader started after wait for one that starts earlier, until `cap` more
+    /// have been published. Then they are removed, with a warning.
     pub fn retain_until_read(mut self, cap: u64, when_full: WhenFull) -> Self {
         self.retention().until_read = Some(UntilRead { cap, when_full });
         self
@@ -133,7 +160,7 @@ impl<E: Event> TopicBuilder<E> {
         self.settings.partitions = *self.partitions.get_or_insert(1);
         check(&self.settings)?;
         Partitioner::new(self.weights.as_deref(), self.settings.partitions)?;
-        let topic = self.finish(true)?;
+        let topic = self.finish(Action::Create)?;
         warn_if_other(&topic, self.settings);
         Ok(topic)
     }
@@ -143,7 +170,7 @@ impl<E: Event> TopicBuilder<E> {
     /// # Errors
     /// [`TopicError::UnknownTopic`], or as for [`create`](Self::create).
     pub fn open(self) -> Result<Topic<E>> {
-        self.finish(false)
+        self.finish(Action::Open)
     }
 
     /// Opens a topic that exists, and replaces its retention with this builder's, durably and for
@@ -163,7 +190,7 @@ impl<E: Event> TopicBuilder<E> {
     /// [`TopicError::UnknownTopic`], a retention that the store does not support, or as for `create`.
     pub fn update(mut self) -> Result<Topic<E>> {
         check(&self.settings)?;
-        let topic = self.finish(false)?;
+        let topic = self.finish(Action::Update)?;
         if let Some(retention) = self.settings.retention.take() {
             topic.log.entry.log.set_retention(retention)?;
         }
@@ -171,19 +198,29 @@ impl<E: Event> TopicBuilder<E> {
         Ok(topic)
     }
 
-    fn finish(&self, create: bool) -> Result<Topic<E>> {
+    fn finish(&self, action: Action) -> Result<Topic<E>> {
         let catalog = self.broker.catalog();
         catalog.state.check_open()?;
+        let has_byte_limit = self.settings.retention.is_some_and(|it| it.bytes.is_some());
+        let must_measure = action != Action::Open && has_byte_limit && catalog.store.is_none();
+        let measure = must_measure
+            .then(|| measure(self.codec.as_ref()))
+            .transpose()?;
         let request = Request {
             codec: self.codec.as_ref(),
-            create: create.then_some(&self.settings),
+            create: (action == Action::Create).then_some(&self.settings),
             partitions: self.partitions,
             typing: Typing::Claim,
         };
         if self.partitions.is_some() {
             catalog.refresh(&self.name, request.create)?;
         }
-        let log = catalog.open(&self.name, request)?;
+        let mut log = catalog.open(&self.name, request)?;
+        match (&mut log.backend, measure) {
+            (Backend::Bytes(coded), _) => coded.checks = self.checks,
+            (Backend::Memory(log), Some(measure)) => log.measure_with(measure),
+            (Backend::Memory(_), None) => {}
+        }
         let partitioner = Partitioner::new(self.weights.as_deref(), log.entry.partitions())?;
         Ok(Topic::new(self.broker.clone(), log, partitioner))
     }

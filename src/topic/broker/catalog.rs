@@ -203,6 +203,7 @@ impl Catalog {
                 log: log.clone(),
                 codec: request.codec.expect("the codec was checked").clone(),
                 max_record_bytes: self.max_record_bytes,
+                checks: true,
             }),
         };
         Ok(TypedLog {

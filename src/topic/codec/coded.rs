@@ -8,12 +8,15 @@ use std::task::Waker;
 use smallvec::SmallVec;
 
 use crate::event::Key;
-use crate::store::memory::MAX_CHUNK;
 use crate::store::{
     Batch, ByteLog, Chunk, Fetched, Join, Outgoing, Polled, Position, RawEntry, RawRecord, Result,
-    Run, Scratch, Session, Sink, Slots, Stored, Timestamp, TopicError, Undecodable, Value,
+    Run, Scratch, Session, Sink, Slots, Source, Stored, Timestamp, TopicError, Undecodable, Value,
 };
 use crate::topic::Codec;
+
+/// Records that are decoded together share an allocation of about this size, which is what keeping
+/// one of them can hold on to.
+const CHUNK_BYTES: usize = 16 << 10;
 
 /// Runs a codec, whose panic is an error like any other.
 #[inline]
@@ -21,10 +24,18 @@ fn guarded<T>(codec: impl FnOnce() -> anyhow::Result<T>) -> anyhow::Result<T> {
     crate::runtime::unwind::catch(codec)?
 }
 
+#[cold]
+fn not_encoded(error: anyhow::Error) -> TopicError {
+    let reason = format!("{error:#}");
+    TopicError::Encode { reason }
+}
+
 pub(crate) struct Coded<E> {
     pub(crate) log: Arc<dyn ByteLog>,
     pub(crate) codec: Arc<dyn Codec<E>>,
     pub(crate) max_record_bytes: usize,
+    /// Whether a publish calls [`Codec::check`].
+    pub(crate) checks: bool,
 }
 
 impl<E> Clone for Coded<E> {
@@ -33,6 +44,7 @@ impl<E> Clone for Coded<E> {
             log: self.log.clone(),
             codec: self.codec.clone(),
             max_record_bytes: self.max_record_bytes,
+            checks: self.checks,
         }
     }
 }
@@ -104,10 +116,7 @@ impl<E: Send + Sync + 'static> Coded<E> {
             None => self.codec.encode(value.event(), out).map(|()| None),
             held => Ok(held),
         };
-        let held = guarded(encode).map_err(|error| {
-            let reason = format!("{error:#}");
-            TopicError::Encode { reason }
-        })?;
+        let held = guarded(encode).map_err(not_encoded)?;
         let key = entry.key.as_ref().map_or(0, |key| key.as_bytes().len());
         // Each header counts for its framing too, so that empty ones are not free.
         let headers = entry.headers.iter().map(|(k, v)| k.len() + v.len() + 8);
@@ -116,20 +125,25 @@ impl<E: Send + Sync + 'static> Coded<E> {
             let limit = self.max_record_bytes;
             return Err(TopicError::TooLarge { size, limit });
         }
+        if self.checks && held.is_none() {
+            guarded(|| self.codec.check(value.event(), out)).map_err(not_encoded)?;
+        }
         Ok(held)
     }
 
     pub(crate) fn join(&self, topic: &Arc<str>, join: Join) -> Result<Box<dyn Session<Batch<E>>>> {
         let decoder = Decoder {
             topic: topic.clone(),
+            source: Arc::new(Source::new(topic.clone(), 0)),
             codec: self.codec.clone(),
             // A dead letter holds the value as it was, with any fields that `E` does not know.
             keeps_encoded: join.group.is_some() && !join.pull,
             expected: (0, 0),
-            partition: 0,
+            bytes: 0,
             records: Vec::new(),
             encoded: Vec::new(),
             spans: Vec::new(),
+            chunks: Vec::new(),
             out: Batch::new(),
         };
         let bytes = self.log.clone().join(join)?;
@@ -143,35 +157,57 @@ struct Decoder<E> {
     keeps_encoded: bool,
     /// The records and bytes in the last chunk, which the next is likely to match.
     expected: (usize, usize),
-    partition: u32,
+    source: Arc<Source>,
+    /// The size of `records`, judged by their encoding.
+    bytes: usize,
     records: Vec<Stored<E>>,
     encoded: Vec<u8>,
     spans: Vec<Option<Range<usize>>>,
+    /// The chunks of the run that is being read, each with its length.
+    chunks: Vec<(Arc<Chunk<E>>, usize)>,
     out: Batch<E>,
 }
 
 impl<E> Decoder<E> {
-    fn seal(&mut self) {
+    fn end_chunk(&mut self) {
         let count = self.records.len();
+        self.bytes = 0;
         if count == 0 {
             return;
         }
-        self.expected = (count, self.encoded.len());
+        self.expected = (count, self.encoded.len().min(CHUNK_BYTES));
         let chunk = Arc::new(Chunk {
-            topic: self.topic.clone(),
-            partition: self.partition,
+            source: self.source.clone(),
             slots: Slots::Decoded {
                 records: mem::take(&mut self.records),
                 encoded: mem::take(&mut self.encoded),
                 spans: mem::take(&mut self.spans),
             },
         });
-        self.out.push_back(Fetched::Run(Run::new(chunk, 0..count)));
+        self.chunks.push((chunk, count));
+    }
+
+    fn end_run(&mut self) {
+        self.end_chunk();
+        let run = Run::across(&mut self.chunks);
+        self.out.extend(run.map(Fetched::Run));
+    }
+
+    /// Makes room for a record of this `partition` that does not fit in the chunk so far.
+    #[cold]
+    fn begin_chunk(&mut self, partition: u32) {
+        if self.source.partition != partition {
+            self.end_run();
+            self.source = Arc::new(Source::new(self.topic.clone(), partition));
+        }
+        self.end_chunk();
+        self.records.reserve_exact(self.expected.0);
+        self.encoded.reserve_exact(self.expected.1);
     }
 
     #[cold]
     fn refuse(&mut self, record: RawRecord<'_>, error: &anyhow::Error) {
-        self.seal();
+        self.end_run();
         self.out
             .push_back(Fetched::Undecodable(Box::new(Undecodable {
                 position: record.position,
@@ -185,14 +221,15 @@ impl<E> Decoder<E> {
 
 impl<E: 'static> Sink for Decoder<E> {
     fn record(&mut self, mut record: RawRecord<'_>) {
-        if self.partition != record.position.partition || self.records.len() == MAX_CHUNK {
-            self.seal();
-            self.partition = record.position.partition;
+        let headers = record.headers.iter().map(|(k, v)| k.len() + v.len());
+        let fields = record.key.map_or(0, <[u8]>::len) + record.value.map_or(0, <[u8]>::len);
+        let bytes = size_of::<Stored<E>>() + fields + headers.sum::<usize>();
+        let partition = record.position.partition;
+        let fits = self.bytes > 0 && self.bytes + bytes <= CHUNK_BYTES;
+        if !fits || self.source.partition != partition {
+            self.begin_chunk(partition);
         }
-        if self.records.is_empty() {
-            self.records.reserve(self.expected.0);
-            self.encoded.reserve(self.expected.1);
-        }
+        self.bytes += bytes;
         // Stored from inside the guard, since passing an event out of it copies it several times.
         let stored = guarded(|| {
             let event = match record.value {
@@ -237,7 +274,7 @@ struct Decoding<E> {
 impl<E: Send + Sync + 'static> Session<Batch<E>> for Decoding<E> {
     fn poll(&mut self, out: &mut Batch<E>, max: usize, waker: &Waker) -> Result<Polled> {
         let polled = self.bytes.poll(&mut self.decoder, max, waker);
-        self.decoder.seal();
+        self.decoder.end_run();
         out.append(&mut self.decoder.out);
         polled
     }

@@ -5,15 +5,25 @@
     allow(dead_code, reason = "only those stores keep bytes")
 )]
 pub(super) mod coded;
+#[cfg(feature = "serde")]
+mod fingerprint;
+#[cfg(feature = "serde")]
+mod formats;
+mod measure;
 
 use std::sync::Arc;
 
 use anyhow::{Result, bail};
 
-/// Turns events into bytes and back. The memory store never calls it.
+#[cfg(feature = "serde")]
+pub(crate) use self::formats::{Json, Postcard};
+pub(crate) use self::measure::measure;
+
+/// Turns events into bytes and back. The memory store calls it only to measure events for
+/// [`retain_bytes`](crate::TopicBuilder::retain_bytes).
 ///
-/// An error or a panic in `encode` refuses the publish. One in `decode` makes the record a dead
-/// letter, as bytes.
+/// An error or a panic in `encode` or `check` refuses the publish. One in `decode` makes the record
+/// a dead letter, as bytes.
 ///
 /// ```
 /// use typebus::{Broker, Codec, Event};
@@ -49,6 +59,15 @@ pub trait Codec<E>: Send + Sync + 'static {
         None
     }
 
+    /// Checks at each publish that what `encode` wrote reads back equal to the event. The default
+    /// accepts everything.
+    ///
+    /// # Errors
+    /// If it does not. The publish is then refused.
+    fn check(&self, _event: &E, _encoded: &[u8]) -> Result<()> {
+        Ok(())
+    }
+
     /// Reads an event from all of `bytes`.
     ///
     /// # Errors
@@ -74,6 +93,10 @@ macro_rules! through {
 
             fn encoded<'a>(&self, event: &'a E) -> Option<&'a [u8]> {
                 (**self).encoded(event)
+            }
+
+            fn check(&self, event: &E, encoded: &[u8]) -> Result<()> {
+                (**self).check(event, encoded)
             }
 
             fn decode(&self, bytes: &[u8]) -> Result<E> {
@@ -123,48 +146,11 @@ impl FromBytes for String {
     }
 }
 
-#[cfg(feature = "serde")]
-pub(crate) struct Json;
-
-#[cfg(feature = "serde")]
-impl<E: serde::Serialize + serde::de::DeserializeOwned> Codec<E> for Json {
-    fn encode(&self, event: &E, out: &mut Vec<u8>) -> Result<()> {
-        Ok(serde_json::to_writer(out, event)?)
-    }
-
-    fn decode(&self, bytes: &[u8]) -> Result<E> {
-        Ok(serde_json::from_slice(bytes)?)
-    }
-
-    fn decode_null(&self) -> Result<E> {
-        self.decode(b"null")
-    }
-}
-
-#[cfg(feature = "serde")]
-pub(crate) struct Postcard;
-
-#[cfg(feature = "serde")]
-impl<E: serde::Serialize + serde::de::DeserializeOwned> Codec<E> for Postcard {
-    fn encode(&self, event: &E, out: &mut Vec<u8>) -> Result<()> {
-        postcard::to_io(event, out)?;
-        Ok(())
-    }
-
-    fn decode(&self, bytes: &[u8]) -> Result<E> {
-        // The format names no fields, so leftover bytes are the only sign of another type.
-        match postcard::take_from_bytes(bytes)? {
-            (event, []) => Ok(event),
-            (_, rest) => bail!("{} bytes are left over", rest.len()),
-        }
-    }
-}
-
 /// The methods that choose a codec, for a builder with a `codec` field.
 macro_rules! codec_methods {
     ($builder:ident) => {
         impl<E: crate::event::Event> $builder<E> {
-            /// Stores events with this codec. Disk and Kafka need one; memory ignores it.
+            /// Stores events with this codec. Disk and Kafka need one.
             pub fn codec(mut self, codec: impl crate::topic::Codec<E>) -> Self {
                 self.codec = Some(std::sync::Arc::new(codec));
                 self
@@ -178,8 +164,9 @@ macro_rules! codec_methods {
                 self.codec(crate::topic::codec::Json)
             }
 
-            /// Stores events in the compact binary `postcard` format. It
-            /// has no field names, so old records stop decoding if the type changes.
+            /// Stores events in the compact binary `postcard` format. It stores no names or types,
+            /// so after any change to the event's type, old records may decode to wrong values with
+            /// no error. Use [`json`](Self::json) for a type that may change.
             pub fn postcard(self) -> Self {
                 self.codec(crate::topic::codec::Postcard)
             }

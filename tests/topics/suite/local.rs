@@ -2,6 +2,8 @@
 
 #[path = "churn.rs"]
 mod churn;
+#[path = "retention.rs"]
+mod retention;
 
 use std::time::Duration;
 

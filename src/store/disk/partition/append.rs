@@ -3,10 +3,10 @@
 use std::sync::Arc;
 
 use super::{Partition, Writer};
-use crate::store::disk::error::At;
-use crate::store::disk::format::frame::{FIRST_FRAME, Frame};
+use crate::store::disk::error::{At, is_full};
+use crate::store::disk::format::frame::{self, FIRST_FRAME, Frame};
 use crate::store::disk::format::record;
-use crate::store::disk::fs::File;
+use crate::store::disk::fs::{Access, File};
 use crate::store::disk::index::Slots;
 use crate::store::disk::recovery::Tip;
 use crate::store::disk::segment::{Segment, Span};
@@ -49,6 +49,9 @@ impl Partition {
         if written.sealed {
             self.remove_excess();
         }
+        if outcome.as_ref().is_err_and(is_full) {
+            self.free_room();
+        }
         outcome
     }
 
@@ -64,11 +67,12 @@ impl Partition {
         state.check()?;
         let (segment, mut tip, synced) =
             (state.active.segment.clone(), state.written, state.synced);
+        let limits = state.limits;
         drop(state);
         tip.time = tip.time.max(time);
 
         let entries = &entries[written.count..];
-        let count = self.limits.fit(segment.base, &tip, writer.born, entries);
+        let count = limits.fit(segment.base, &tip, writer.born, entries);
         if count == 0 || writer.rolling {
             return self.roll(writer);
         }
@@ -85,7 +89,7 @@ impl Partition {
         writer.born.get_or_insert(tip.time);
 
         let mut state = self.state.lock();
-        state.written = tip;
+        (state.written, state.out_of_room) = (tip, false);
         if !self.waits_for_sync {
             self.show(&mut state, tip);
         }
@@ -116,10 +120,15 @@ impl Partition {
         self.sync()?;
         let tip = self.state.lock().written;
         writer.rolling = true;
-        Segment::create(&*self.files.fs, &self.dir, tip.next)?;
+        let segment = Segment::new(&self.files, &self.dir, tip.next);
+        let file = self.files.fs.open(segment.path(), Access::Create);
+        let file = file.at("create", segment.path())?;
+        // An empty file takes no room. So on a full disk the old segment can still be sealed and
+        // removed, and the header waits for the first frame.
+        let header = file.write_at(&frame::segment_header(tip.next), 0);
         *writer = Writer::new(None);
         let active = Span {
-            segment: Segment::new(&self.files, &self.dir, tip.next),
+            segment,
             len: FIRST_FRAME,
             next: tip.next,
         };
@@ -132,7 +141,10 @@ impl Partition {
         let sealed = std::mem::replace(&mut state.active, active);
         state.sealed_bytes += sealed.len;
         state.sealed.push_back(sealed);
-        state.written = Tip::empty(tip.next, tip.time);
+        state.written = match header {
+            Ok(()) => Tip::empty(tip.next, tip.time),
+            Err(_) => Tip::without_header(tip.next, tip.time),
+        };
         (state.synced, state.checkpointed, state.dir_changed) = (0, 0, true);
         Ok(())
     }
@@ -148,6 +160,10 @@ fn write(
 ) -> std::io::Result<Tip> {
     let mut out = Scratch::take();
     let mut entries = entries.iter();
+    if !tip.has_header() {
+        out.extend(frame::segment_header(tip.next));
+        tip.len = FIRST_FRAME;
+    }
     while entries.len() > 0 {
         let frame = Frame::write(&mut out, tip.len, tip.next, tip.time, synced, |out| {
             let (full, before) = (out.len() + FRAME_BYTES, entries.len());

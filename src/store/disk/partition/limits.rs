@@ -14,6 +14,7 @@ const SHARE: u64 = 8;
 const LEAST_RECORDS: u64 = 16;
 const LEAST_BYTES: u64 = 4 << 10;
 
+#[derive(Clone, Copy)]
 pub(super) struct Limits {
     pub(super) keep: Retention,
     segment_records: u64,

@@ -16,6 +16,7 @@ use std::time::Instant;
 
 use self::limits::Limits;
 use super::cursor::Cursor;
+use super::error::is_full;
 use super::handles::Files;
 use super::recovery::{Found, Tip};
 use super::report::Repair;
@@ -30,7 +31,6 @@ pub(super) struct Partition {
     number: u32,
     dir: PathBuf,
     files: Arc<Files>,
-    limits: Limits,
     /// Whether a record is acknowledged, and shown to readers, only once it is synced.
     waits_for_sync: bool,
     /// A copy of `state.active.next`.
@@ -42,6 +42,7 @@ pub(super) struct Partition {
 }
 
 struct State {
+    limits: Limits,
     sealed: VecDeque<Span>,
     sealed_bytes: u64,
     /// As much of the newest segment as readers may see.
@@ -58,6 +59,10 @@ struct State {
     dir_changed: bool,
     syncing: bool,
     crowd: Option<Crowd>,
+    /// Every reader has read the records below this, if that is what retention waits for.
+    read_to: u64,
+    /// Whether the last append failed for want of room.
+    out_of_room: bool,
     /// Why it takes no more writes.
     failed: Option<TopicError>,
 }
@@ -122,8 +127,16 @@ impl Partition {
         (settings, fsync): (&Settings, Fsync),
         repairs: &mut Vec<Repair>,
     ) -> Result<Self> {
-        let synced = found.repair(&*files.fs, repairs)?;
-        let (active, mut written) = (found.newest, found.tail.tip);
+        let (synced, failed) = match found.repair(&*files.fs, repairs) {
+            // A full disk must not keep the store from being read and emptied.
+            Err(error) if is_full(&error) => {
+                tracing::error!(target: "typebus", %error, "a partition could not be repaired, and takes no writes");
+                let (path, reason) = (found.dir.clone(), error.to_string());
+                (0, Some(TopicError::NeedsReopen { path, reason }))
+            }
+            repaired => (repaired?, None),
+        };
+        let (active, mut written) = (found.newest, found.tail.write_from());
         // These times only order later records, so damage can wait for a reader to report it.
         let born = (!active.is_empty()).then(|| active.time_of(active.segment.base));
         if let (None, Some(previous)) = (&born, found.sealed.last()) {
@@ -133,12 +146,12 @@ impl Partition {
             number,
             dir: found.dir,
             files: files.clone(),
-            limits: Limits::of(settings),
             waits_for_sync: fsync == Fsync::Always,
             end: AtomicU64::new(active.next),
             reaper: Mutex::default(),
             writer: Mutex::new(Writer::new(born.map(|born| born.unwrap_or(written.time)))),
             state: Mutex::new(State {
+                limits: Limits::of(settings),
                 sealed_bytes: found.sealed.iter().map(|span| span.len).sum(),
                 sealed: found.sealed.into(),
                 active,
@@ -150,10 +163,19 @@ impl Partition {
                 dir_changed: synced == 0,
                 syncing: false,
                 crowd: None,
-                failed: None,
+                read_to: 0,
+                out_of_room: false,
+                failed,
             }),
             sync_ended: Condvar::default(),
         })
+    }
+
+    pub(super) fn set_limits(&self, settings: &Settings) {
+        // Waits for a sweep that goes by the old limits.
+        let _reaper = self.reaper.lock();
+        let mut state = self.state.lock();
+        (state.limits, state.read_to) = (Limits::of(settings), 0);
     }
 
     pub(super) fn start(&self) -> u64 {

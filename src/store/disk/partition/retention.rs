@@ -12,7 +12,7 @@ impl Partition {
         let excess = |state: &State, oldest: &Span| {
             let records = state.active.next - oldest.next;
             let bytes = state.sealed_bytes + state.active.len - oldest.len;
-            let keep = &self.limits.keep;
+            let keep = &state.limits.keep;
             keep.records.is_some_and(|limit| records >= limit)
                 || keep.bytes.is_some_and(|limit| bytes >= limit)
         };
@@ -21,9 +21,42 @@ impl Partition {
         }
     }
 
-    /// Removes the sealed segments that lie wholly below `offset`.
+    /// Removes the segments that lie wholly below `offset`, which every reader has read. The newest
+    /// goes only if the disk is full, since ending it early costs two fsyncs.
     pub(crate) fn trim(&self, offset: u64) -> Result<()> {
-        self.remove_while(|_, oldest| oldest.next <= offset)
+        let mut state = self.state.lock();
+        state.read_to = offset;
+        let takes_newest = |state: &State| {
+            state.out_of_room && state.written.last.is_some() && state.written.next <= offset
+        };
+        let takes_newest_now = takes_newest(&state);
+        drop(state);
+        if takes_newest_now {
+            let mut writer = self.writer.lock();
+            if takes_newest(&self.state.lock()) {
+                self.roll(&mut writer)?;
+            }
+        }
+        self.remove_while(|state, oldest| {
+            state.limits.keep.until_read.is_some() && oldest.next <= offset
+        })
+    }
+
+    pub(crate) fn can_trim(&self, offset: u64) -> bool {
+        let state = self.state.lock();
+        state.sealed.front().is_some_and(|old| old.next <= offset)
+    }
+
+    /// After an append has failed for want of room, frees what has been read.
+    #[cold]
+    pub(super) fn free_room(&self) {
+        let mut state = self.state.lock();
+        state.out_of_room = true;
+        let read_to = state.read_to;
+        drop(state);
+        if let Err(error) = self.trim(read_to) {
+            tracing::warn!(target: "typebus", %error, "records that were read could not be removed");
+        }
     }
 
     /// Applies the limit on age, and tries again any removal that failed.
@@ -32,7 +65,7 @@ impl Partition {
         if self.state.lock().failed.is_some() {
             return Ok(());
         }
-        let age = self.limits.keep.age.map_or(u64::MAX, nanos);
+        let age = self.state.lock().limits.keep.age.map_or(u64::MAX, nanos);
         let cutoff = Timestamp(now.0.saturating_sub(age));
         loop {
             self.remove_doomed(&mut reaper)?;

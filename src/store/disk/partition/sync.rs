@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use super::{Crowd, Partition, State};
 use crate::runtime::sync::MutexGuard;
-use crate::store::disk::error::{At, is_out_of_descriptors};
+use crate::store::disk::error::At;
 use crate::store::disk::index::STRIDE;
 use crate::store::{Result, TopicError};
 
@@ -86,7 +86,8 @@ impl Partition {
         let (segment, tip, changes) = (state.active.segment.clone(), state.written, state.changes);
         let (unsynced, dir_changed) = (changes > state.synced_changes, state.dir_changed);
         state.dir_changed = false;
-        let checkpoint = state.checkpointed == 0 || tip.len >= state.checkpointed + lag;
+        let is_behind = state.checkpointed == 0 || tip.len >= state.checkpointed + lag;
+        let checkpoint = is_behind && tip.has_header();
         drop(state);
 
         let began = Instant::now();
@@ -121,7 +122,7 @@ impl Partition {
                 Ok(())
             }
             // No fsync failed: one could not be started, and may be later.
-            Err(error) if is_out_of_descriptors(&error) => {
+            Err(error @ TopicError::Unavailable { .. }) => {
                 state.dir_changed |= dir_changed;
                 Err(error)
             }

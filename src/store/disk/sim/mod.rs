@@ -71,6 +71,8 @@ pub(super) struct Machine {
     pub(super) syncs: u64,
     pub(super) bytes_read: u64,
     pub(super) open_files: usize,
+    /// How many more bytes files may grow by, if the disk has a size. Removing one gives them back.
+    pub(super) room: Option<usize>,
     /// Runs, under no lock, after the fsync of a file has done its work and before it returns.
     pub(super) after_sync: Option<Arc<dyn Fn() + Send + Sync>>,
     /// A name that is not there during these steps, as if another process removed and remade it.
@@ -91,6 +93,7 @@ impl Sim {
             syncs: 0,
             bytes_read: 0,
             open_files: 0,
+            room: None,
             after_sync: None,
             absent: None,
         })))
@@ -252,7 +255,10 @@ impl Fs for Sim {
 
     fn remove_file(&self, path: &Path) -> io::Result<()> {
         let mut machine = self.step(Op::Name)?;
-        machine.find(path)?;
+        let node = machine.find(path)?;
+        if let Node::File(content) = &machine.nodes[node] {
+            machine.room = machine.room.map(|room| room + content.cached.len());
+        }
         let change = vec![(name(path), None)];
         machine.siblings(path).map(|names| names.change(change))
     }
@@ -301,6 +307,11 @@ impl File for SimFile {
 
     fn write_at(&self, bytes: &[u8], at: u64) -> io::Result<()> {
         let mut machine = self.sim.machine();
+        let len = machine.content(self.node).cached.len();
+        if let Some(room) = machine.room {
+            let left = room.checked_sub((at as usize + bytes.len()).saturating_sub(len));
+            machine.room = Some(left.ok_or(ErrorKind::StorageFull)?);
+        }
         let (was_dead, outcome) = (machine.dead, machine.step(Op::Write));
         let mut rng = Rng(machine.rng.below(usize::MAX) as u64);
         let content = machine.content(self.node);

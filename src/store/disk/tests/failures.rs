@@ -267,7 +267,7 @@ fn a_segment_does_not_grow_once_its_successor_may_exist() {
     let next_week = Timestamp(now.0 + 7 * 86_400_000_000_000);
     let append = |value: &str, time| append_at(&*log, 0, &[value.into()], time).1;
     append("a", now).unwrap();
-    fail_next(&sim, [Op::Write], FULL);
+    fail_next(&sim, [Op::Write, Op::Write], FULL);
     append("b", next_week).unwrap_err();
     // The clock is set right again, so the old segment would do.
     append("c", now).unwrap();

@@ -2,6 +2,7 @@
 
 mod crashes;
 mod failures;
+mod full;
 mod inspecting;
 mod model;
 mod reading;
