@@ -60,7 +60,26 @@ impl<E> fmt::Display for PublishError<E> {
     }
 }
 
-impl<E> std::error::Error for PublishError<E> {}
+/// The source of a `Closed` error is its [`PublishErrorKind`], which can be found in a chain of
+/// errors without knowing `E`.
+impl<E> std::error::Error for PublishError<E> {
+    fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
+        (self.kind == PublishErrorKind::Closed).then_some(&self.kind)
+    }
+}
+
+impl fmt::Display for PublishErrorKind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Full => "full",
+            Self::Timeout => "timed out",
+            Self::Closed => "closed",
+            Self::CascadeLimit => "cascade limit reached",
+        })
+    }
+}
+
+impl std::error::Error for PublishErrorKind {}
 
 /// Why a subscription could not be made.
 #[derive(Debug, thiserror::Error)]

@@ -147,6 +147,11 @@ pub(crate) trait Log: Send + Sync {
         Box::pin(std::future::ready(()))
     }
 
+    /// How many more records the partition would take now. Never waits.
+    fn free_slots(&self, _partition: u32) -> u64 {
+        u64::MAX
+    }
+
     /// Whether retention can make room with no reader moving, which `room` does not hear of.
     fn makes_room_itself(&self) -> bool {
         false

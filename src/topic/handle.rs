@@ -4,7 +4,7 @@ use std::fmt;
 use std::ops::Range;
 
 use crate::event::Event;
-use crate::store::{Headers, Result, TopicError};
+use crate::store::{Headers, Result};
 use crate::topic::log::TypedLog;
 use crate::topic::publish::partitioner::Partitioner;
 use crate::topic::{Broker, Start, names};
@@ -100,28 +100,16 @@ impl<E: Event> Topic<E> {
     /// How far the group's commits are behind, for each partition.
     ///
     /// # Errors
-    /// [`TopicError::UnknownGroup`], or a failure of the store.
+    /// [`UnknownGroup`](crate::TopicError::UnknownGroup), or a failure of the store.
     pub fn lag(&self, group: &str) -> Result<Vec<Lag>> {
-        let commits = self.committed(group)?;
-        let lag = |(partition, (kept, committed)): (u32, (Range<u64>, Option<u64>))| {
-            let committed = committed.unwrap_or(kept.start);
-            Lag {
-                partition,
-                committed,
-                end: kept.end,
-                records: kept.end.saturating_sub(committed.max(kept.start)),
-            }
-        };
-        let commits = commits.into_iter().chain(std::iter::repeat(None));
-        let partitions = self.offsets()?.into_iter().zip(commits);
-        Ok((0..).zip(partitions).map(lag).collect())
+        self.log.entry.lag(group)
     }
 
     /// Sets where the group resumes, making it if it is new. [`Start::At`] moves one partition of
     /// a group that exists, and leaves the others.
     ///
     /// # Errors
-    /// [`TopicError::GroupActive`] while it has members, an invalid name or position, or a failure
+    /// [`GroupActive`](crate::TopicError::GroupActive) while it has members, an invalid name or position, or a failure
     /// of the store.
     pub fn reset_group(&self, group: &str, to: Start) -> Result<()> {
         names::check(group)?;
@@ -144,22 +132,14 @@ impl<E: Event> Topic<E> {
     /// Forgets the group's offsets. Its dead-letter topic stays.
     ///
     /// # Errors
-    /// [`TopicError::GroupActive`] while it has members, [`TopicError::UnknownGroup`], or a failure
+    /// [`GroupActive`](crate::TopicError::GroupActive) while it has members, [`UnknownGroup`](crate::TopicError::UnknownGroup), or a failure
     /// of the store.
     pub fn delete_group(&self, group: &str) -> Result<()> {
         self.log.state.check_open()?;
-        self.committed(group)?;
-        self.log.entry.log.delete_group(group)
-    }
-
-    fn committed(&self, group: &str) -> Result<Vec<Option<u64>>> {
-        names::check(group)?;
-        let commits = self.log.entry.log.committed(group)?;
-        if commits.iter().all(Option::is_none) {
-            let (topic, group) = (self.name().to_owned(), group.to_owned());
-            return Err(TopicError::UnknownGroup { topic, group });
-        }
-        Ok(commits)
+        self.log.entry.committed(group)?;
+        self.log.entry.log.delete_group(group)?;
+        self.log.entry.joined_groups.lock().remove(group);
+        self.broker.catalog().delete_start_markers(group)
     }
 }
 

@@ -51,7 +51,7 @@ impl<E: Event> TypedLog<E> {
         let unsent =
             |entries: &[Outgoing<E>]| entries.iter().filter(|e| e.offset.is_none()).count();
         let offered = unsent(entries);
-        self.state.publishing(offered, || {
+        self.state.publishing(&self.entry, offered, || {
             let (time, stored) = (Timestamp::now(), entries.len() - offered);
             let appended = match &self.backend {
                 Backend::Memory(log) => log.append(&mut entries[stored..], time, headroom, || {
@@ -77,7 +77,16 @@ impl<E: Event> TypedLog<E> {
         }
     }
 
+    /// The broker, if a call to this log may block: what [`Offloaded::call`] takes.
+    ///
+    /// [`Offloaded::call`]: super::offload::Offloaded::call
+    pub(crate) fn blocking(&self) -> Option<&BrokerState> {
+        self.codec().map(|_| &*self.state)
+    }
+
     pub(crate) fn join(&self, join: Join<'_>) -> Result<Box<dyn Session<Batch<E>>>> {
+        let groups = &self.entry.joined_groups;
+        groups.lock().extend(join.group.map(str::to_owned));
         match &self.backend {
             Backend::Memory(log) => log.clone().session(join),
             Backend::Bytes(coded) => coded.join(&self.entry.name, join),

@@ -1,9 +1,9 @@
 //! Named topics: everything between the public handles and a store.
 //!
 //! A [`Broker`] owns a `Catalog` of open topics. A [`Topic`] appends to its store directly. A
-//! [`Reader`] is a store session and nothing more; a subscription is a `Runner` that a dispatcher
-//! drives, with a `TopicCursor` for each topic and a
-//! `ConsumerControl` through which it is flushed and cancelled.
+//! [`Reader`] is a store session and nothing more. A subscription is a `Runner` that a dispatcher
+//! drives. It reads from a `Source`, which has a `TopicCursor` for each topic, and it is flushed and
+//! cancelled through its `ConsumerControl`.
 
 mod broker;
 mod codec;
@@ -11,6 +11,7 @@ mod consume;
 mod handle;
 mod log;
 mod names;
+mod offload;
 mod publish;
 #[cfg(all(test, feature = "serde", not(shuttle)))]
 mod tests;

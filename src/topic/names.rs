@@ -4,6 +4,8 @@ use crate::store::{Result, TopicError};
 
 const MAX_LEN: usize = 249;
 const DEAD_LETTER_SUFFIX: &str = ".dlq";
+/// Begins the names of the empty topics that typebus keeps for itself.
+const MARKER_PREFIX: &str = "__typebus-";
 
 pub(crate) fn refused(name: &str, reason: impl Into<String>) -> TopicError {
     let name = name.chars().take(2 * MAX_LEN).collect();
@@ -43,6 +45,25 @@ pub(crate) fn dead_letter_sources(name: &str) -> impl Iterator<Item = (&str, &st
     dots.map(|(dot, _)| (&stem[..dot], &stem[dot + 1..]))
 }
 
+/// Begins the name of each of the group's start markers.
+pub(crate) fn start_markers(group: &str) -> String {
+    format!("{MARKER_PREFIX}started-{:08x}-", hash(group))
+}
+
+/// The topic whose existence says that `group` has started to read `pattern`.
+pub(crate) fn start_marker(group: &str, pattern: &Glob) -> String {
+    format!("{}{:08x}", start_markers(group), hash(&pattern.0))
+}
+
+pub(crate) fn is_marker(topic: &str) -> bool {
+    topic.starts_with(MARKER_PREFIX)
+}
+
+/// It is stored, so it must never change.
+fn hash(text: &str) -> u32 {
+    murmur2::murmur2(text.as_bytes(), murmur2::KAFKA_SEED)
+}
+
 /// Segments between dots: `*` matches any one, and a final `>` one or more.
 #[derive(Debug, Clone)]
 pub(crate) struct Glob(String);
@@ -67,7 +88,7 @@ impl Glob {
 
     pub(crate) fn matches(&self, topic: &str) -> bool {
         // A pattern that heard its own dead letters would fail on them for ever.
-        if topic.ends_with(DEAD_LETTER_SUFFIX) {
+        if topic.ends_with(DEAD_LETTER_SUFFIX) || is_marker(topic) {
             return false;
         }
         let mut segments = topic.split('.');

@@ -151,8 +151,12 @@ impl Backlog {
     }
 
     pub(super) fn has_room(&self, partition: u32) -> bool {
+        self.free_slots(partition) > 0
+    }
+
+    pub(super) fn free_slots(&self, partition: u32) -> u64 {
         let unread = &self.partitions[partition as usize];
-        self.room_at(unread, unread.admitted.load(SeqCst), 0) > 0
+        self.room_at(unread, unread.admitted.load(SeqCst), 0)
     }
 
     fn room_at(&self, unread: &Unread, admitted: u64, headroom: u64) -> u64 {

@@ -238,6 +238,10 @@ impl<S: Storage> Log for Local<S> {
         }))
     }
 
+    fn free_slots(&self, partition: u32) -> u64 {
+        self.backlog.free_slots(partition)
+    }
+
     fn makes_room_itself(&self) -> bool {
         self.has_other_limit.load(SeqCst)
     }

@@ -24,12 +24,16 @@ pub(crate) struct Catalog {
     max_record_bytes: usize,
     /// By lower-case name, since names that differ only by case would be one file on some systems.
     open: Mutex<BTreeMap<String, Open>>,
-    /// OpenLog to add or remove a topic, so that `open` is never held while the store is asked.
+    /// The topics in `open` by id, which is the order in which they were opened.
+    by_id: Mutex<BTreeMap<u64, Arc<Entry>>>,
+    /// Held to add or remove a topic, so that `open` is never held while the store is asked.
     changing: Mutex<()>,
     /// Notified when a topic is added to `open`, for patterns to notice.
     pub(crate) opened: Arc<Signal>,
     /// The last handle is gone, and the store has yet to be released.
     pub(crate) leaving: AtomicBool,
+    #[cfg(feature = "metrics")]
+    pub(super) lag_gauges: super::lag_gauges::LagGauges,
 }
 
 #[derive(Clone)]
@@ -76,9 +80,12 @@ impl Catalog {
             state: Arc::new(state),
             max_record_bytes,
             open: Mutex::default(),
+            by_id: Mutex::default(),
             changing: Mutex::default(),
             opened: Arc::default(),
             leaving: AtomicBool::new(false),
+            #[cfg(feature = "metrics")]
+            lag_gauges: Default::default(),
         }
     }
 
@@ -143,7 +150,11 @@ impl Catalog {
         }
         let mut loaded = self.load::<E>(name, create)?;
         let found = then(&mut loaded);
-        self.open.lock().insert(key, loaded);
+        let entry = loaded.entry.clone();
+        let mut open = self.open.lock();
+        open.insert(key, loaded);
+        self.by_id.lock().insert(entry.id, entry);
+        drop(open);
         drop(changing);
         self.opened.notify();
         found
@@ -215,8 +226,30 @@ impl Catalog {
 
     /// The topics that this process has opened.
     pub(crate) fn entries(&self) -> Vec<Arc<Entry>> {
-        let open = self.open.lock();
-        open.values().map(|open| open.entry.clone()).collect()
+        self.entries_after(0)
+    }
+
+    /// The topics that were opened after the one with this id, oldest first.
+    pub(crate) fn entries_after(&self, id: u64) -> Vec<Arc<Entry>> {
+        let by_id = self.by_id.lock();
+        by_id.range(id + 1..).map(|(_, e)| e.clone()).collect()
+    }
+
+    /// Makes an empty topic, unless it exists.
+    pub(crate) fn create_marker(&self, name: &str) -> Result<()> {
+        self.find::<(), _>(name, Some(&Settings::default()), |_| Ok(()))
+    }
+
+    /// Lets each pattern that the group has read start afresh.
+    pub(crate) fn delete_start_markers(&self, group: &str) -> Result<()> {
+        let prefix = names::start_markers(group);
+        for name in self.names()?.iter().filter(|n| n.starts_with(&prefix)) {
+            match self.delete(name) {
+                Ok(()) | Err(TopicError::UnknownTopic { .. }) => {}
+                Err(error) => return Err(error),
+            }
+        }
+        Ok(())
     }
 
     pub(crate) fn wait_for_appends_in_memory(&self) {
@@ -253,6 +286,7 @@ impl Catalog {
         let removed = is_open.then(|| self.open.lock().remove(&key)).flatten();
         drop(changing);
         if let Some(removed) = removed {
+            self.by_id.lock().remove(&removed.entry.id);
             removed.entry.log.retire();
         }
         Ok(())

@@ -1,17 +1,15 @@
-//! Flush and shutdown.
-//!
-//! A flush goes in rounds. Each notes where every topic ends and waits for every subscription to get
-//! there. If a handler published meanwhile, or a group changed, another round follows.
+//! Flush, shutdown and stop.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::catalog::Catalog;
+use super::unfinished::{Fails, GroupId};
 use crate::runtime::sync::atomic::Ordering::SeqCst;
-use crate::runtime::sync::{Mutex, thread};
-use crate::runtime::wait::{self, Hold, Listener};
+use crate::runtime::wait::{self, Listener};
 use crate::store::{Result, TopicError};
-use crate::topic::consume::control::{EndOffsets, FlushRequest, total_backlog};
+use crate::topic::consume::control::{EndOffsets, total_backlog};
+use crate::topic::offload;
 use crate::worker::{Control, Deputy, Phase, WaitError};
 
 /// After this long, silence is the store's fault rather than a short timeout's.
@@ -24,8 +22,18 @@ impl Catalog {
     }
 
     pub(crate) async fn flush(&self, deadline: Option<Instant>) -> Result<()> {
-        let lost = &self.state.lost_commits;
-        lost.report(self.flush_noting(deadline, &mut None)).await
+        let mut ends = None;
+        let work = self.flush_noting(deadline, &mut ends);
+        let unfinished = &self.state.unfinished;
+        unfinished
+            .report(Fails::Flush, work, || self.running_groups())
+            .await
+    }
+
+    fn running_groups(&self) -> Vec<GroupId> {
+        let consumers = self.state.consumers();
+        let running = consumers.iter().filter(|control| !control.is_cancelled());
+        running.filter_map(|control| control.group_id()).collect()
     }
 
     /// Leaves in `ends` the last that the store reported.
@@ -50,45 +58,31 @@ impl Catalog {
         Err(WaitError::Timeout { left }.into())
     }
 
-    async fn rounds(&self, noted: &mut Option<Arc<EndOffsets>>) -> Result<()> {
-        let state = &self.state;
-        let (done_at_first, mut total_at_first) = (state.follow_ups_done.load(SeqCst), None);
-        // Under outside load handlers never stop publishing. A round for each topic then still
-        // follows every chain of topics to its end.
-        let mut busy_rounds = 0;
-        loop {
-            let done_before = state.follow_ups_done.load(SeqCst);
-            if state.consumers().is_empty() {
-                return Ok(());
-            }
-            let topics = self.entries();
-            let count = topics.len();
-            let ends = noted.insert(Arc::new(match self.is_remote() {
-                true => offload(move || EndOffsets::of(&topics)).await?,
-                false => EndOffsets::of(&topics)?,
-            }));
-            let grown = ends
-                .total()
-                .saturating_sub(*total_at_first.get_or_insert(ends.total()));
-            let follow_ups = state.follow_ups_begun.load(SeqCst) - done_at_first;
-            busy_rounds += usize::from(grown > follow_ups);
-
-            let (hold, caught_up) = Hold::new();
-            for control in state.consumers() {
-                let (ends, _hold) = (Arc::downgrade(ends), hold.clone());
-                control.request_flush(FlushRequest { ends, _hold });
-            }
-            drop(hold);
-            caught_up.opened().await;
-            if state.follow_ups_begun.load(SeqCst) == done_before || busy_rounds > count {
-                return Ok(());
-            }
-        }
+    pub(crate) async fn shutdown(&self, deadline: Option<Instant>) -> Result<()> {
+        let (work, unfinished) = (self.drain_and_close(deadline), &self.state.unfinished);
+        unfinished
+            .report(Fails::FlushAndShutdown, work, Vec::new)
+            .await
     }
 
-    pub(crate) async fn shutdown(&self, deadline: Option<Instant>) -> Result<()> {
-        let lost = &self.state.lost_commits;
-        lost.report(self.drain_and_close(deadline)).await
+    /// Waits for the subscriptions that have been told to stop, and for any that they start.
+    async fn stopped(&self, deadline: Option<Instant>) -> Result<()> {
+        let ended = wait::until(deadline, async {
+            loop {
+                let mut consumers = self.state.consumers();
+                consumers.retain(|control| !control.subscriber.released.is_open());
+                if consumers.is_empty() {
+                    break;
+                }
+                for control in consumers {
+                    control.subscriber.released.opened().await;
+                }
+            }
+        });
+        ended.await.ok_or_else(|| {
+            let left = self.state.consumers().len() as u64;
+            WaitError::Timeout { left }.into()
+        })
     }
 
     async fn drain_and_close(&self, deadline: Option<Instant>) -> Result<()> {
@@ -96,7 +90,10 @@ impl Catalog {
         state.enter(Phase::Draining);
         let quiet = wait::until(deadline, self.appends_ended()).await;
         let mut ends = None;
-        let flushed = self.flush_noting(deadline, &mut ends).await;
+        let flushed = match state.is_stopping() {
+            true => self.stopped(deadline).await,
+            false => self.flush_noting(deadline, &mut ends).await,
+        };
 
         state.enter(Phase::Closed);
         let consumers = state.consumers();
@@ -117,11 +114,13 @@ impl Catalog {
             state.threads.join();
         });
         let ended = ended.await.and(quiet).ok_or(WaitError::Timeout { left: 0 });
-        state.shared.set_on_error(None);
+        state.set_on_error(None);
 
         let deadline = deadline.unwrap_or_else(|| Instant::now() + state.timeout);
         let closed = match self.store.clone() {
-            Some(store) => offload(move || store.close(deadline)).await,
+            Some(store) => {
+                async { offload::on_new_thread(move || store.close(deadline))?.await }.await
+            }
             None => Ok(()),
         };
         closed.and(flushed).and(ended.map_err(TopicError::from))
@@ -178,21 +177,4 @@ impl Catalog {
             }
         }
     }
-}
-
-/// Runs a call that may block on a thread that can be given up on.
-async fn offload<T: Send + 'static>(
-    call: impl FnOnce() -> Result<T> + Send + 'static,
-) -> Result<T> {
-    let (slot, (hold, done)) = (Arc::new(Mutex::new(None)), Hold::new());
-    let filled = slot.clone();
-    let work = move || {
-        let (_hold, result) = (hold, call());
-        *filled.lock() = Some(result);
-    };
-    let thread = thread::Builder::new().name("typebus store".into());
-    thread.spawn(work).map_err(TopicError::other)?;
-    done.opened().await;
-    let result = slot.lock().take();
-    result.unwrap_or_else(|| Err(TopicError::other("a call to the store panicked")))
 }

@@ -1,13 +1,18 @@
-//! An open topic whatever its event type, and the next_offsets in it where reading can start.
+//! An open topic whatever its event type, and the places in it where reading can start.
 
+use std::collections::BTreeSet;
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::SystemTime;
 
 use crossbeam::utils::CachePadded;
 
+use super::state::FollowUps;
 use crate::runtime::sync::atomic::AtomicU64;
-use crate::runtime::sync::next_id;
+use crate::runtime::sync::{Mutex, next_id};
 use crate::store::{Log, Position, Result, TopicError};
+use crate::topic::publish::waitlist::Waitlists;
+use crate::topic::{Lag, names};
 
 /// Where a consumer starts. A group that has a commit resumes there instead.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash)]
@@ -33,6 +38,9 @@ pub(crate) struct Entry {
     fixed_partitions: Option<u32>,
     pub(crate) log: Arc<dyn Log>,
     pub(crate) publishing: CachePadded<Publishing>,
+    pub(crate) waitlists: Waitlists,
+    /// The groups that have had a member in this broker.
+    pub(crate) joined_groups: Mutex<BTreeSet<String>>,
 }
 
 #[derive(Default)]
@@ -41,6 +49,8 @@ pub(crate) struct Publishing {
     pub(crate) turn: AtomicU64,
     /// Appends to a store of bytes, which shutdown must wait for.
     pub(crate) under_way: AtomicU64,
+    /// Records that handlers publish to this topic.
+    pub(crate) follow_ups: FollowUps,
 }
 
 impl Entry {
@@ -51,6 +61,8 @@ impl Entry {
             fixed_partitions: (!log.can_gain_partitions()).then(|| log.partitions()),
             log,
             publishing: CachePadded::default(),
+            waitlists: Waitlists::default(),
+            joined_groups: Mutex::default(),
         }
     }
 
@@ -78,6 +90,33 @@ impl Entry {
             });
         }
         Ok(())
+    }
+
+    pub(crate) fn lag(&self, group: &str) -> Result<Vec<Lag>> {
+        let commits = self.committed(group)?;
+        let lag = |(partition, (kept, committed)): (u32, (Range<u64>, Option<u64>))| {
+            let committed = committed.unwrap_or(kept.start);
+            Lag {
+                partition,
+                committed,
+                end: kept.end,
+                records: kept.end.saturating_sub(committed.max(kept.start)),
+            }
+        };
+        let commits = commits.into_iter().chain(std::iter::repeat(None));
+        let partitions = self.log.bounds()?.into_iter().zip(commits);
+        Ok((0..).zip(partitions).map(lag).collect())
+    }
+
+    /// Where a group that exists resumes.
+    pub(crate) fn committed(&self, group: &str) -> Result<Vec<Option<u64>>> {
+        names::check(group)?;
+        let commits = self.log.committed(group)?;
+        if commits.iter().all(Option::is_none) {
+            let (topic, group) = (self.name.to_string(), group.to_owned());
+            return Err(TopicError::UnknownGroup { topic, group });
+        }
+        Ok(commits)
     }
 
     /// The offset in each partition that `start` means now.

@@ -3,10 +3,13 @@ pub(super) mod catalog;
 pub(super) mod config;
 pub(super) mod drain;
 pub(super) mod entry;
-pub(super) mod lost_commits;
+#[cfg(feature = "metrics")]
+mod lag_gauges;
 pub(super) mod reopen;
+mod rounds;
 pub(super) mod state;
 pub(super) mod stores;
+pub(super) mod unfinished;
 
 use std::fmt;
 use std::sync::Arc;
@@ -18,7 +21,7 @@ use crate::runtime::sync::atomic::Ordering::SeqCst;
 use crate::runtime::wait;
 use crate::store::{ByteStore, Result};
 use crate::topic::consume::control::total_backlog;
-use crate::topic::{BrokerConfig, StoreKind};
+use crate::topic::{BrokerConfig, StoreKind, names};
 use crate::worker::{BusStats, DeadLetter, DeadLetterQueue, WaitError};
 
 /// A set of named topics in one store: memory, a directory or a Kafka cluster.
@@ -128,7 +131,9 @@ impl Broker {
     /// # Errors
     /// If the store fails.
     pub fn topics(&self) -> Result<Vec<String>> {
-        self.catalog().names()
+        let mut topics = self.catalog().names()?;
+        topics.retain(|topic| !names::is_marker(topic));
+        Ok(topics)
     }
 
     /// Removes a topic with its records and offsets, and ends its subscriptions. Its groups'
@@ -146,8 +151,8 @@ impl Broker {
     ///
     /// # Errors
     /// [`TopicError::Wait`](crate::TopicError::Wait) on a timeout, and at once from a handler or a
-    /// thread that one needs. Or a failure of the store, such as a subscription's commit that has
-    /// failed for good since the last flush.
+    /// thread that one needs. A failure of the store. Or, once, the reason why a subscription ended
+    /// with records unhandled or uncommitted, unless another member of its group has taken over.
     pub fn flush(&self, timeout: Duration) -> Result<()> {
         if self.catalog().would_deadlock() {
             return Err(WaitError::WouldDeadlock.into());
@@ -196,13 +201,44 @@ impl Broker {
         self.catalog().shutdown(wait::deadline(timeout)).await
     }
 
-    /// Calls `hook` with every subscription's dead letters, in place of any earlier hook. It is
-    /// dropped at shutdown.
+    /// As [`shutdown`](Self::shutdown), without catching up. Calls under way finish and are
+    /// committed, and a record that is waiting to be tried again is left. A group's backlog stays for
+    /// its next member, and any other subscription's counts as `dropped`.
+    ///
+    /// ```
+    /// use std::time::Duration;
+    ///
+    /// let broker = typebus::Broker::in_memory();
+    /// let jobs = broker.topic::<String>("jobs").create()?;
+    /// let _worker = jobs.consumer().group("workers").subscribe(|job| println!("{}", job.event()))?;
+    /// broker.stop(Duration::from_secs(10))?;
+    /// # anyhow::Ok(())
+    /// ```
+    ///
+    /// # Errors
+    /// As for `shutdown`. A timeout counts the calls that were still under way.
+    pub fn stop(&self, timeout: Duration) -> Result<()> {
+        self.catalog().state.stop_consumers();
+        self.shutdown(timeout)
+    }
+
+    /// As [`stop`](Self::stop), without blocking a thread. It needs no particular runtime.
+    ///
+    /// # Errors
+    /// As for `stop`.
+    ///
+    /// # Cancel safety
+    /// Once polled it refuses publishes and ends subscriptions for good. If it is dropped, call it
+    /// again to finish.
+    pub async fn stop_async(&self, timeout: Duration) -> Result<()> {
+        self.catalog().state.stop_consumers();
+        self.shutdown_async(timeout).await
+    }
+
+    /// Calls `hook` with every subscription's dead letters, and with whatever ends or delays a
+    /// subscription, in place of any earlier hook. It is dropped at shutdown.
     pub fn on_error(&self, hook: impl Fn(&DeadLetter) + Send + Sync + 'static) {
-        self.catalog()
-            .state
-            .shared
-            .set_on_error(Some(Box::new(hook)));
+        self.catalog().state.set_on_error(Some(Arc::new(hook)));
     }
 
     /// The newest dead letters of this process's subscriptions.
@@ -222,7 +258,8 @@ impl Broker {
     }
 
     /// Sends the statistics of the broker and of each subscription to the `metrics` recorder, under
-    /// the names that a bus uses. Call it before each scrape.
+    /// the names that a bus uses, and each group's lag as `typebus_group_lag`. Call it before each
+    /// scrape. On Kafka it waits for the cluster.
     #[cfg(feature = "metrics")]
     pub fn record_metrics(&self) {
         use crate::worker::Control;
@@ -232,6 +269,7 @@ impl Broker {
         for control in state.consumers() {
             control.subscriber.record_metrics(control.queued());
         }
+        self.catalog().record_lag();
     }
 }
 

@@ -5,32 +5,36 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::entry::Entry;
-use super::lost_commits::LostCommits;
+use super::unfinished::UnfinishedWork;
 use crate::runtime::sync::Mutex;
 use crate::runtime::sync::atomic::Ordering::SeqCst;
-use crate::runtime::sync::atomic::{AtomicU8, AtomicU64};
+use crate::runtime::sync::atomic::{AtomicBool, AtomicU8, AtomicU64};
 use crate::runtime::wait::Signal;
 use crate::store::{Result, TopicError};
 use crate::topic::BrokerConfig;
 use crate::topic::consume::control::ConsumerControl;
 use crate::worker::WorkerThreads;
-use crate::worker::{Control, Count, Deputy, Phase, Shared};
+use crate::worker::{Control, Count, DeadLetter, Deputy, ErrorHook, Phase, Shared};
+
+pub(crate) type SharedHook = Arc<dyn Fn(&DeadLetter) + Send + Sync>;
 
 pub(crate) struct BrokerState {
     pub(crate) shared: Arc<Shared>,
     pub(crate) threads: Arc<WorkerThreads>,
     pub(crate) deputy: Deputy,
     phase: AtomicU8,
+    /// Shutdown is not to wait for backlogs.
+    is_stopping: AtomicBool,
+    on_error: Mutex<Option<SharedHook>>,
     /// Notified when `phase` changes, and after that when an append ends.
     pub(crate) changed: Signal,
-    /// Notified when a `forward_to` begins to wait for its bus, and when a subscription begins to read a topic.
+    /// Notified when a `forward_to` begins to wait for its bus, and when a subscription begins to
+    /// read a topic.
     pub(crate) consumers_changed: Arc<Signal>,
-    pub(crate) lost_commits: LostCommits,
+    pub(crate) unfinished: UnfinishedWork,
     consumers: Mutex<BTreeMap<usize, Arc<ConsumerControl>>>,
-    /// Records that handlers have begun to publish, and members that have begun to join or leave: work that
-    /// a flush under way may have missed.
-    pub(crate) follow_ups_begun: AtomicU64,
-    pub(crate) follow_ups_done: AtomicU64,
+    /// Records that handlers publish, and members that join or leave.
+    pub(crate) follow_ups: FollowUps,
     pub(crate) timeout: Duration,
 }
 
@@ -43,10 +47,11 @@ impl BrokerState {
             phase: AtomicU8::new(Phase::Open as u8),
             changed: Signal::default(),
             consumers_changed: Arc::default(),
-            lost_commits: LostCommits::default(),
+            unfinished: UnfinishedWork::default(),
+            is_stopping: AtomicBool::new(false),
+            on_error: Mutex::default(),
             consumers: Mutex::default(),
-            follow_ups_begun: AtomicU64::new(0),
-            follow_ups_done: AtomicU64::new(0),
+            follow_ups: FollowUps::default(),
             timeout: config.timeout,
         }
     }
@@ -86,17 +91,42 @@ impl BrokerState {
 
     /// Runs an append of up to `offered` records, and counts what it says that it has published.
     #[inline(always)]
-    pub(crate) fn publishing<T>(&self, offered: usize, append: impl FnOnce() -> (usize, T)) -> T {
+    pub(crate) fn publishing<T>(
+        &self,
+        topic: &Entry,
+        offered: usize,
+        append: impl FnOnce() -> (usize, T),
+    ) -> T {
         let local = self.shared.thread();
-        let _follow_up = local.is_inside().then(|| self.follow_up(offered as u64));
+        let counters = [&self.follow_ups, &topic.publishing.follow_ups];
+        let _follow_up = local
+            .is_inside()
+            .then(|| counters.map(|c| c.begin(offered as u64)));
         let (published, outcome) = append();
         local.add(Count::Published, published as u64);
         outcome
     }
 
-    pub(crate) fn follow_up(&self, count: u64) -> FollowUp<'_> {
-        self.follow_ups_begun.fetch_add(count, SeqCst);
-        FollowUp(self, count)
+    /// Has every subscription, now or later, end after the call that it is in.
+    pub(crate) fn stop_consumers(&self) {
+        self.enter(Phase::Draining);
+        self.is_stopping.store(true, SeqCst);
+        self.consumers().iter().for_each(|control| control.halt());
+    }
+
+    pub(crate) fn is_stopping(&self) -> bool {
+        self.is_stopping.load(SeqCst)
+    }
+
+    pub(crate) fn set_on_error(&self, hook: Option<SharedHook>) {
+        let boxed = |hook: SharedHook| -> ErrorHook { Box::new(move |letter| hook(letter)) };
+        self.shared.set_on_error(hook.clone().map(boxed));
+        let replaced = std::mem::replace(&mut *self.on_error.lock(), hook);
+        self.shared.discard(replaced);
+    }
+
+    pub(crate) fn on_error(&self) -> Option<SharedHook> {
+        self.on_error.lock().clone()
     }
 
     #[inline]
@@ -119,6 +149,12 @@ impl BrokerState {
         self.check_open()?;
         consumers.insert(Arc::as_ptr(control).addr(), control.clone());
         drop(consumers);
+        if self.is_stopping() {
+            control.halt();
+        }
+        if let Some(group) = control.group_id() {
+            self.unfinished.resumed(&group);
+        }
         self.consumers_changed.notify();
         Ok(())
     }
@@ -154,10 +190,24 @@ impl Drop for Admitted<'_> {
     }
 }
 
-pub(crate) struct FollowUp<'a>(&'a BrokerState, u64);
+/// Counts work that a flush under way may have missed.
+#[derive(Default)]
+pub(crate) struct FollowUps {
+    pub(crate) begun: AtomicU64,
+    pub(crate) done: AtomicU64,
+}
+
+impl FollowUps {
+    pub(crate) fn begin(&self, count: u64) -> FollowUp<'_> {
+        self.begun.fetch_add(count, SeqCst);
+        FollowUp(self, count)
+    }
+}
+
+pub(crate) struct FollowUp<'a>(&'a FollowUps, u64);
 
 impl Drop for FollowUp<'_> {
     fn drop(&mut self) {
-        self.0.follow_ups_done.fetch_add(self.1, SeqCst);
+        self.0.done.fetch_add(self.1, SeqCst);
     }
 }

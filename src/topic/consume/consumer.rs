@@ -11,6 +11,7 @@ use super::failure::Failures;
 use super::pace::Pace;
 use super::policy::{Commit, Gap, OnFailure, Policy};
 use super::runner::{Call, Commits, Relay, Runner, Settle};
+use super::source::Source;
 use crate::config;
 use crate::dispatch::{Dispatcher, PerHandler, Worker, WorkerStatus};
 use crate::event::Event;
@@ -34,7 +35,7 @@ impl<E: Event> Topic<E> {
 
     /// Describes a subscription or a reader: its group, start, retries and dispatcher.
     pub fn consumer(&self) -> Consumer<E> {
-        Consumer::new(self.clone(), |topic| Source::Topic(topic))
+        Consumer::new(self.clone(), |topic| Subject::Topic(topic))
     }
 }
 
@@ -48,9 +49,10 @@ impl<E: Event> Pattern<E> {
         self.consumer().subscribe(handler)
     }
 
-    /// Describes a subscription. Its start applies to the topics that exist when it subscribes.
+    /// Describes a subscription. Its start applies to the topics that exist when it subscribes, and
+    /// for a group [`Start::Latest`] applies only the first time.
     pub fn consumer(self) -> Consumer<E, Self> {
-        Consumer::new(self, |pattern| Source::Pattern(pattern))
+        Consumer::new(self, |pattern| Subject::Pattern(pattern))
     }
 }
 
@@ -74,7 +76,7 @@ impl<E: Event> Pattern<E> {
 #[must_use = "call `subscribe` or `reader`"]
 pub struct Consumer<E, S = Topic<E>> {
     source: S,
-    view: fn(&S) -> Source<'_, E>,
+    view: fn(&S) -> Subject<'_, E>,
     name: Option<String>,
     group: Option<String>,
     start: Start,
@@ -86,7 +88,7 @@ pub struct Consumer<E, S = Topic<E>> {
     handler_option: Option<&'static str>,
 }
 
-enum Source<'a, E> {
+enum Subject<'a, E> {
     Topic(&'a Topic<E>),
     Pattern(&'a Pattern<E>),
 }
@@ -97,6 +99,7 @@ impl<E: Event> Consumer<E> {
     /// # Errors
     /// An option that only a handler can use, an invalid group name or start, a deleted topic, a
     /// broker that is shut down, or a failure of the store.
+    #[track_caller]
     pub fn reader(self) -> Result<Reader<E>> {
         if let Some(key) = self.handler_option {
             let problem = "it applies only to a handler, and a reader has none";
@@ -108,7 +111,7 @@ impl<E: Event> Consumer<E> {
 }
 
 impl<E: Event, S> Consumer<E, S> {
-    fn new(source: S, view: fn(&S) -> Source<'_, E>) -> Self {
+    fn new(source: S, view: fn(&S) -> Subject<'_, E>) -> Self {
         Self {
             source,
             view,
@@ -161,7 +164,8 @@ impl<E: Event, S> Consumer<E, S> {
         self.for_handler("commit")
     }
 
-    /// Calls `hook` with each of this subscription's dead letters, before the broker's own hook.
+    /// Calls `hook` with each of this subscription's dead letters, and with whatever ends or delays
+    /// it, before the broker's own hook.
     pub fn on_error(mut self, hook: impl Fn(&DeadLetter) + Send + Sync + 'static) -> Self {
         self.policy.on_error = Some(Box::new(hook));
         self.for_handler("on_error")
@@ -204,7 +208,7 @@ impl<E: Event, S> Consumer<E, S> {
 
     /// As [`subscribe`](Self::subscribe), awaiting each call. It runs on the
     /// [`Tokio`](crate::dispatch::Tokio) dispatcher that this consumer names, or else on the current
-    /// runtime.
+    /// runtime. Reads, commits and dead letters go to the runtime's blocking pool.
     ///
     /// # Errors
     /// [`TopicError::NoRuntime`] if there is neither, or as for `subscribe`.
@@ -237,8 +241,8 @@ impl<E: Event, S> Consumer<E, S> {
 
     pub(crate) fn broker(&self) -> &Broker {
         match (self.view)(&self.source) {
-            Source::Topic(topic) => &topic.broker,
-            Source::Pattern(pattern) => &pattern.broker,
+            Subject::Topic(topic) => &topic.broker,
+            Subject::Pattern(pattern) => &pattern.broker,
         }
     }
 
@@ -255,13 +259,13 @@ impl<E: Event, S> Consumer<E, S> {
         let catalog = self.broker().catalog().clone();
         let (state, group) = (&catalog.state, self.group.as_deref());
         // It may take partitions from members that a flush under way is waiting for.
-        let _joining = group.map(|_| state.follow_up(1));
+        let _joining = group.map(|_| state.follow_ups.begin(1));
         let (hears, discovery, cursors) = match (self.view)(&self.source) {
-            Source::Topic(topic) => {
+            Subject::Topic(topic) => {
                 let cursor = TopicCursor::open(&catalog, &topic.log, group, self.start)?;
                 (topic.name(), None, vec![cursor])
             }
-            Source::Pattern(pattern) => {
+            Subject::Pattern(pattern) => {
                 let (discovery, cursors) = TopicDiscovery::open(pattern, group, self.start)?;
                 (&*pattern.pattern, Some(discovery), cursors)
             }
@@ -284,24 +288,34 @@ impl<E: Event, S> Consumer<E, S> {
             catalog.is_remote(),
             dispatcher.clone(),
         );
-        let failures = Failures::new(control.clone(), self.policy);
-        let pace = Pace::new(status.clone());
-        let runner = Runner::new(
+        let offloads = catalog.store.is_some() && runs_on_a_runtime(&*dispatcher);
+        let failures = Failures::new(
             control.clone(),
-            call,
-            failures,
-            self.commits,
-            pace,
-            cursors,
-            discovery,
+            state.clone(),
+            self.policy,
+            self.commits.when,
+            offloads,
         );
+        let pace = Pace::new(status.clone());
+        let source = Source::new(control.clone(), cursors, discovery);
+        let runner = Runner::new(control.clone(), call, failures, self.commits, pace, source);
         let job = Job(Some(runner), state.clone());
-        state.add(&control)?;
+        state
+            .add(&control)
+            .inspect_err(|_| subscriber.aborted.open())?;
 
         let worker = Worker::new(&subscriber.name, status, &state.threads, job.run());
         dispatcher.start(worker).map_err(TopicError::other)?;
         Ok(Subscription::new(subscriber, control))
     }
+}
+
+/// Whether other tasks share the dispatcher's threads, so that a call to the store must not block one.
+fn runs_on_a_runtime(_dispatcher: &dyn Dispatcher) -> bool {
+    #[cfg(feature = "tokio")]
+    return _dispatcher.layout().runtime().is_some();
+    #[cfg(not(feature = "tokio"))]
+    false
 }
 
 /// Finishes its runner however it ends, since a dispatcher may drop a worker unrun.

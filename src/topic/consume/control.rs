@@ -1,6 +1,6 @@
 //! How the rest of the program talks to a running subscription.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::future::poll_fn;
 use std::pin::pin;
 use std::sync::{Arc, Weak};
@@ -8,13 +8,15 @@ use std::time::Duration;
 
 use super::offsets::PartitionOffsets;
 use crate::dispatch::Dispatcher;
+use crate::runtime::sync::Mutex;
 use crate::runtime::sync::atomic::AtomicU64;
 use crate::runtime::sync::atomic::Ordering::{Relaxed, SeqCst};
-use crate::runtime::sync::{Mutex, thread};
 use crate::runtime::wait::graph::Actor;
-use crate::runtime::wait::{self, Hold, Signal};
+use crate::runtime::wait::{self, Hold, Latch, Signal};
 use crate::store::{Result, TopicError};
 use crate::topic::broker::entry::Entry;
+use crate::topic::broker::unfinished::GroupId;
+use crate::topic::offload;
 use crate::worker::{Control, Subscriber};
 
 /// How long a cancel waits for a remote store to say where the subscription ends.
@@ -47,10 +49,6 @@ impl EndOffsets {
             .and_then(|ends| ends.get(partition as usize));
         end.copied().unwrap_or(0)
     }
-
-    pub(crate) fn total(&self) -> u64 {
-        self.0.values().flatten().sum()
-    }
 }
 
 /// A flush that waits for one subscription. Dropping it says that the subscription has caught up.
@@ -77,6 +75,8 @@ pub(crate) struct ConsumerControl {
     pattern: Option<Matches>,
     /// Notified when the runner has something to look at other than records.
     pub(crate) changed: Signal,
+    /// Opens when it is to end after the call that it is in, whatever its backlog.
+    pub(crate) halted: Latch,
     pub(crate) worker: Actor,
     /// The bus that its runner is waiting for, or 0.
     awaited_bus: AtomicU64,
@@ -93,7 +93,8 @@ struct State {
     /// Cancelled, though a remote store may have yet to say where to `stop`.
     stopping: bool,
     flushes: Vec<FlushRequest>,
-    topics: Vec<Progress>,
+    /// By the topic's id.
+    topics: BTreeMap<u64, Progress>,
     /// `None` once the runner has ended.
     dispatcher: Option<Arc<dyn Dispatcher>>,
 }
@@ -113,6 +114,7 @@ impl ConsumerControl {
             group,
             pattern,
             changed: Signal::default(),
+            halted: Latch::default(),
             worker,
             awaited_bus: AtomicU64::new(0),
             consumers_changed,
@@ -153,8 +155,27 @@ impl ConsumerControl {
     }
 
     pub(crate) fn reads(&self, topic: &Entry) -> bool {
-        let topics = &self.state.lock().topics;
-        topics.iter().any(|progress| progress.topic.id == topic.id)
+        self.state.lock().topics.contains_key(&topic.id)
+    }
+
+    pub(crate) fn group_id(&self) -> Option<GroupId> {
+        Some((self.group.clone()?, self.subscriber.hears.to_string()))
+    }
+
+    pub(crate) fn halt(&self) {
+        self.halted.open();
+        self.changed.notify();
+    }
+
+    /// Ready once it is to end without handling its backlog.
+    pub(crate) async fn leaving(&self) {
+        loop {
+            let changed = wait::Listener::new(&self.changed);
+            if self.halted.is_open() || (self.group.is_some() && self.is_cancelled()) {
+                return;
+            }
+            changed.await;
+        }
     }
 
     pub(crate) fn request_flush(&self, flush: FlushRequest) {
@@ -167,7 +188,7 @@ impl ConsumerControl {
         }
     }
 
-    /// Moves new flushes to `flushes`, and says where to stop.
+    /// Moves new requests to `flushes`, and says where to stop.
     pub(crate) fn take_requests(&self, flushes: &mut Vec<FlushRequest>) -> Option<Arc<EndOffsets>> {
         let mut state = self.state.lock();
         flushes.append(&mut state.flushes);
@@ -176,7 +197,8 @@ impl ConsumerControl {
 
     pub(crate) fn is_cancelled(&self) -> bool {
         let state = self.state.lock();
-        state.stopping || state.stop.is_some() || state.dispatcher.is_none()
+        let has_ended = state.dispatcher.is_none();
+        state.stopping || state.stop.is_some() || has_ended || self.halted.is_open()
     }
 
     pub(crate) fn stop_at(&self, ends: Arc<EndOffsets>) {
@@ -185,13 +207,13 @@ impl ConsumerControl {
     }
 
     pub(crate) fn add_topic(&self, progress: Progress) {
-        self.state.lock().topics.push(progress);
+        self.state.lock().topics.insert(progress.topic.id, progress);
         self.consumers_changed.notify();
     }
 
     pub(crate) fn remove_topic(&self, topic: &Entry) {
         // The runner's own handle on the topic outlives this, so no event is dropped here.
-        self.state.lock().topics.retain(|g| g.topic.id != topic.id);
+        self.state.lock().topics.remove(&topic.id);
     }
 
     /// Lets go of the topics and the dispatcher, and returns the flushes that were still waiting.
@@ -227,7 +249,7 @@ impl ConsumerControl {
             };
             Some((topic.id, ends.into_iter().enumerate().map(behind).sum()))
         };
-        topics.iter().filter_map(behind).collect()
+        topics.values().filter_map(behind).collect()
     }
 
     fn stop_after(&self, owed: Result<EndOffsets>) {
@@ -244,33 +266,29 @@ impl ConsumerControl {
             return;
         }
         let (control, topics) = (self.this.clone(), self.topics());
-        let (hold, answered) = Hold::new();
         let ask = move || {
-            let (_hold, owed) = (hold, EndOffsets::of(&topics));
+            let owed = EndOffsets::of(&topics);
             drop(topics);
             if let Some(control) = control.upgrade() {
                 control.stop_after(owed);
             }
+            Ok(())
         };
-        let thread = thread::Builder::new().name("typebus store".into());
-        if let Err(error) = thread.spawn(ask) {
-            return self.stop_after(Err(TopicError::other(error)));
+        match offload::on_new_thread(ask) {
+            Ok(answer) => drop(wait::block_on(wait::until(
+                wait::deadline(CANCEL_TIMEOUT),
+                answer,
+            ))),
+            Err(error) => self.stop_after(Err(error)),
         }
-        wait::block_on(wait::until(
-            wait::deadline(CANCEL_TIMEOUT),
-            answered.opened(),
-        ));
     }
 
-    fn topics(&self) -> Vec<Arc<Entry>> {
-        // A pattern's include those that the runner has yet to notice.
+    /// What it reads. A pattern's include those that the runner has yet to notice.
+    pub(crate) fn topics(&self) -> Vec<Arc<Entry>> {
         let matched = self.pattern.as_ref().and_then(|matches| matches());
         matched.unwrap_or_else(|| {
             let topics = &self.state.lock().topics;
-            topics
-                .iter()
-                .map(|progress| progress.topic.clone())
-                .collect()
+            topics.values().map(|read| read.topic.clone()).collect()
         })
     }
 }

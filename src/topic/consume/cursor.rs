@@ -18,11 +18,26 @@ pub(crate) struct TopicCursor<E> {
     pub(crate) batch: Batch<E>,
     pub(crate) progress: Progress,
     /// A group has one.
-    pub(crate) letters: Option<DeadLetterTopic<E>>,
+    pub(crate) letters: Option<Arc<DeadLetterTopic<E>>>,
     /// Handled, and not yet marked in the session.
-    unmarked: Vec<Position>,
+    pub(crate) unmarked: Unmarked,
     /// Whether something has been marked since the last commit.
     uncommitted: bool,
+}
+
+/// The next offset in each partition that has moved.
+#[derive(Default)]
+pub(crate) struct Unmarked(Vec<Position>);
+
+impl Unmarked {
+    pub(crate) fn set(&mut self, next: Position) {
+        self.0.retain(|at| at.partition != next.partition);
+        self.0.push(next);
+    }
+
+    pub(crate) fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
 }
 
 impl<E: Event> TopicCursor<E> {
@@ -34,7 +49,7 @@ impl<E: Event> TopicCursor<E> {
     ) -> Result<Self> {
         let start = log.entry.resolve(start)?;
         let letters = group.map(|group| DeadLetterTopic::open(catalog, log, group));
-        let letters = letters.transpose()?;
+        let letters = letters.transpose()?.map(Arc::new);
         let place = |&offset: &u64| if group.is_some() { 0 } else { offset };
         Ok(Self {
             session: log.join(Join {
@@ -48,7 +63,7 @@ impl<E: Event> TopicCursor<E> {
                 next_offsets: Arc::new(start.iter().map(place).collect()),
             },
             letters,
-            unmarked: Vec::new(),
+            unmarked: Unmarked::default(),
             uncommitted: false,
         })
     }
@@ -60,14 +75,13 @@ impl<E: Event> TopicCursor<E> {
     /// Everything in the partition below `offset` has been dealt with.
     pub(crate) fn passed(&mut self, partition: u32, offset: u64) {
         self.progress.next_offsets[partition as usize].fetch_max(offset, Relaxed);
-        self.unmarked.retain(|at| at.partition != partition);
-        self.unmarked.push(Position { partition, offset });
+        self.unmarked.set(Position { partition, offset });
     }
 
     pub(crate) fn mark(&mut self) -> Result<()> {
         if !self.unmarked.is_empty() {
-            self.session.mark(&self.unmarked)?;
-            self.unmarked.clear();
+            self.session.mark(&self.unmarked.0)?;
+            self.unmarked.0.clear();
             self.uncommitted = true;
         }
         Ok(())
@@ -84,24 +98,24 @@ impl<E: Event> TopicCursor<E> {
 
     /// Gives up the partitions that the group wants. Call it only between records.
     pub(crate) fn release(&mut self) -> Result<()> {
-        if self.session.revoked() {
-            self.mark()?;
-            let lost = self.session.release()?;
-            self.batch
-                .retain(|item| !lost.contains(&item.position().partition));
-        }
+        self.mark()?;
+        let lost = self.session.release()?;
+        self.batch
+            .retain(|item| !lost.contains(&item.position().partition));
         Ok(())
     }
 
-    /// Whether it has dealt with all its records below `ends`.
-    pub(crate) fn has_reached(&mut self, ends: &EndOffsets) -> bool {
-        let Some(ends) = ends.get(&self.progress.topic) else {
-            return true;
+    /// How many of its records below `ends` have yet to be dealt with.
+    pub(crate) fn left(&mut self, ends: &EndOffsets) -> u64 {
+        let topic = &self.progress.topic;
+        let Some(each) = ends.get(topic) else {
+            return 0;
         };
-        let mut waiting = self.batch.iter().map(|item| item.position());
-        waiting.all(|at| {
-            ends.get(at.partition as usize)
-                .is_none_or(|&end| at.offset >= end)
-        }) && self.session.unread(ends) == 0
+        let in_hand = self.batch.iter().map(|item| {
+            let at = item.position();
+            let below = ends.at(topic, at.partition).saturating_sub(at.offset);
+            below.min(item.len() as u64)
+        });
+        in_hand.sum::<u64>() + self.session.unread(each)
     }
 }

@@ -154,7 +154,7 @@ impl<E: Event> DeadLetterTopic<E> {
             value,
             offset: None,
         };
-        state.publishing(1, || {
+        state.publishing(&log.entry, 1, || {
             let appended = coded.log.append(&mut [entry], Timestamp::now(), 0);
             (usize::from(appended.is_ok()), appended)
         })

@@ -1,20 +1,26 @@
-//! What becomes of a record that a subscription cannot handle.
+//! What becomes of a record that a subscription cannot handle, and how the operator is told.
 
 use std::any::Any;
 use std::collections::VecDeque;
 use std::sync::{Arc, Weak};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::anyhow;
 
 use super::control::ConsumerControl;
 use super::dead_letters::DeadLetterTopic;
-use super::policy::{Gap, OnFailure, Policy};
+use super::policy::{Commit, Gap, OnFailure, Policy};
+use crate::bus::PublishErrorKind;
 use crate::event::{Cause, Event};
 use crate::runtime::sync::Mutex;
 use crate::runtime::{unwind, wait};
 use crate::store::{Record, Result, TopicError, Undecodable};
-use crate::worker::{Count, DeadLetter, RedeliverError, Undelivered};
+use crate::topic::broker::state::BrokerState;
+use crate::topic::broker::unfinished::Fails;
+use crate::topic::offload::Offloaded;
+use crate::worker::{
+    Count, DeadLetter, ErrorHook, Identity, RedeliverError, Shared, Subscriber, Undelivered,
+};
 
 /// The most dead letters that may wait to be redelivered to one subscription.
 const MAX_REDELIVERIES: usize = 65_536;
@@ -34,6 +40,11 @@ pub(crate) struct Failures<E> {
     control: Arc<ConsumerControl>,
     redeliveries: Arc<Redeliveries<E>>,
     policy: Policy,
+    broker: Arc<BrokerState>,
+    /// Whether the group gets a record again if the subscription ends at it.
+    can_leave_record: bool,
+    /// Whether calls to the store must be kept off the subscription's thread.
+    offloads: bool,
 }
 
 /// What the runner does after a record.
@@ -46,19 +57,32 @@ pub(crate) enum Flow {
 }
 
 impl<E: Event> Failures<E> {
-    pub(crate) fn new(control: Arc<ConsumerControl>, policy: Policy) -> Self {
-        let redeliveries = Arc::new(Mutex::new(Some(VecDeque::new())));
+    pub(crate) fn new(
+        control: Arc<ConsumerControl>,
+        broker: Arc<BrokerState>,
+        policy: Policy,
+        commit: Commit,
+        offloads: bool,
+    ) -> Self {
         Self {
+            can_leave_record: control.group.is_some() && commit == Commit::AfterHandling,
             control,
-            redeliveries,
+            redeliveries: Arc::new(Mutex::new(Some(VecDeque::new()))),
             policy,
+            broker,
+            offloads,
         }
+    }
+
+    /// What [`Offloaded::call`] takes.
+    pub(crate) fn blocking(&self) -> Option<&BrokerState> {
+        self.offloads.then_some(&self.broker)
     }
 
     pub(crate) async fn failed(
         &self,
         record: &Record<E>,
-        letters: Option<&DeadLetterTopic<E>>,
+        letters: Option<&Arc<DeadLetterTopic<E>>>,
         error: anyhow::Error,
         attempts: u32,
     ) -> Flow {
@@ -66,9 +90,15 @@ impl<E: Event> Failures<E> {
             return Flow::End;
         }
         let why = unwind::catch(|| format!("{error:#}")).unwrap_or_default();
-        let flow = self
-            .store(letters, |l| l.append(record, attempts, &why))
-            .await;
+        if self.can_leave_record && unwind::catch(|| is_shutdown(&error)).unwrap_or(false) {
+            let (topic, at) = (record.topic(), record.position());
+            let reason = format!("the record at {at} of {topic:?} stays for the group: {why}");
+            self.ended_early(TopicError::other(reason));
+            return Flow::End;
+        }
+        let letter = record.clone();
+        let append = move |topic: &DeadLetterTopic<E>| topic.append(&letter, attempts, &why);
+        let flow = self.store(letters, append).await;
         let kept = FailedRecord {
             record: record.clone(),
             redeliveries: Arc::downgrade(&self.redeliveries),
@@ -80,21 +110,72 @@ impl<E: Event> Failures<E> {
 
     pub(crate) async fn undecodable(
         &self,
-        bad: &Undecodable,
+        bad: Arc<Undecodable>,
         topic: &str,
-        letters: Option<&DeadLetterTopic<E>>,
+        letters: Option<&Arc<DeadLetterTopic<E>>>,
     ) -> Flow {
-        let flow = self.store(letters, |l| l.append_undecodable(bad)).await;
-        let (position, reason) = (bad.position, bad.reason.clone());
-        let error = TopicError::Decode { position, reason };
-        let text = format!("in topic {topic:?}, {error}");
-        let value = NotRedeliverable(bad.value.clone().unwrap_or_default());
-        self.report(value, anyhow!(error).context(text), 0);
+        let letter = bad.clone();
+        let append = move |topic: &DeadLetterTopic<E>| topic.append_undecodable(&letter);
+        let flow = self.store(letters, append).await;
+        let hook = self.policy.on_error.as_ref();
+        report_undecodable(&self.control.subscriber, hook, topic, &bad);
         flow
     }
 
-    pub(crate) fn store_failed(&self, error: TopicError) {
+    /// A failure of the store that lasts. The subscription reads no more of the topic.
+    pub(crate) fn store_failed(&self, error: TopicError, is_whole_subscription: bool) {
+        let (subscriber, text) = (&self.control.subscriber.name, error.to_string());
+        tracing::warn!(target: "typebus", ?subscriber, error = ?text, "a subscription stopped reading a topic");
+        let group = self.control.group_id().filter(|_| is_whole_subscription);
+        let unfinished = &self.broker.unfinished;
+        unfinished.add(group, Fails::FlushAndShutdown, error.clone());
         self.report(NotRedeliverable(error.clone()), error.into(), 0);
+    }
+
+    /// The subscription's last commit failed, so the group will get those records again.
+    pub(crate) fn commit_failed(&self, error: TopicError, is_awaited: bool) {
+        // A store that is only unavailable goes on trying by itself.
+        if is_awaited || !matches!(error, TopicError::Unavailable { .. }) {
+            let unfinished = &self.broker.unfinished;
+            unfinished.add(None, Fails::FlushAndShutdown, error.clone());
+        }
+        self.report(NotRedeliverable(error.clone()), error.into(), 0);
+    }
+
+    /// The subscription ends with a backlog, through no fault of a record or of the store.
+    pub(crate) fn ended_early(&self, reason: TopicError) {
+        let group = self.control.group_id();
+        self.broker
+            .unfinished
+            .add(group, Fails::Flush, reason.clone());
+        self.notify("a subscription ended", reason);
+    }
+
+    /// A warning and a call of the error hooks, for something that is no failed delivery.
+    pub(crate) fn notify(&self, what: &'static str, error: TopicError) {
+        let own = &self.control.subscriber;
+        let (subscriber, text) = (&own.name, error.to_string());
+        tracing::warn!(target: "typebus", ?subscriber, error = ?text, "{what}");
+        let of_broker = self.broker.on_error();
+        if self.policy.on_error.is_none() && of_broker.is_none() {
+            return;
+        }
+        // A subscriber counts and keeps all that it reports, so a stand-in that keeps nothing does it.
+        let of_broker = of_broker.map(|hook| -> ErrorHook { Box::new(move |l| hook(l)) });
+        let identity = Identity {
+            name: Some(own.name.to_string()),
+            hears: own.hears.clone(),
+            site: own.site,
+        };
+        let shared = Shared::new(own.shared.name.clone(), 0, of_broker);
+        let stand_in = Subscriber::new(&shared, identity, own.retry);
+        let (event, error) = (
+            NotRedeliverable(error.clone()),
+            anyhow!(error).context(what),
+        );
+        own.shared.thread().because(Cause::ERROR_HOOK, || {
+            stand_in.fail_with(self.policy.on_error.as_ref(), event, error, 0);
+        });
     }
 
     pub(crate) fn gap(&self, gap: &Gap<'_>) {
@@ -128,20 +209,34 @@ impl<E: Event> Failures<E> {
     /// Appends to the dead-letter topic, for as long as it takes unless the subscription ends.
     async fn store(
         &self,
-        letters: Option<&DeadLetterTopic<E>>,
-        append: impl Fn(&DeadLetterTopic<E>) -> Result<()>,
+        letters: Option<&Arc<DeadLetterTopic<E>>>,
+        append: impl Fn(&DeadLetterTopic<E>) -> Result<()> + Clone + Send + 'static,
     ) -> Flow {
         if self.policy.on_failure == OnFailure::Stop {
+            let subscriber = &self.control.subscriber.name;
+            tracing::warn!(target: "typebus", ?subscriber, "a subscription ended at a record that failed");
             return Flow::End;
         }
         let mut backoff = StoreBackoff::default();
-        while let Some(Err(error)) = letters.map(&append) {
+        while let Some(topic) = letters {
+            let (mut topic, append) = (Offloaded::new(topic.clone()), append.clone());
+            let Err(error) = topic
+                .call(self.blocking(), move |topic| append(topic))
+                .await
+            else {
+                break;
+            };
             if self.control.is_cancelled() {
+                self.notify(
+                    "a subscription ended at a dead letter that it could not write",
+                    error,
+                );
                 return Flow::End;
             }
-            backoff
-                .wait(&self.control, "write a dead letter", &error)
-                .await;
+            if backoff.is_news() {
+                self.notify("could not write a dead letter; trying again", error);
+            }
+            backoff.pause(&self.control).await;
         }
         Flow::Continue
     }
@@ -154,20 +249,54 @@ impl<E: Event> Failures<E> {
     }
 }
 
+/// Counts a record that does not decode as a failure of `subscriber`.
+pub(crate) fn report_undecodable(
+    subscriber: &Subscriber,
+    hook: Option<&ErrorHook>,
+    topic: &str,
+    bad: &Undecodable,
+) {
+    let (position, reason) = (bad.position, bad.reason.clone());
+    let error = TopicError::Decode { position, reason };
+    let text = format!("in topic {topic:?}, {error}");
+    let value = NotRedeliverable(bad.value.clone().unwrap_or_default());
+    subscriber.fail_with(hook, value, anyhow!(error).context(text), 0);
+}
+
+/// Whether a handler failed because a bus or a broker that it publishes to has been shut down.
+fn is_shutdown(error: &anyhow::Error) -> bool {
+    error.chain().any(|cause| {
+        matches!(cause.downcast_ref(), Some(PublishErrorKind::Closed))
+            || matches!(cause.downcast_ref(), Some(TopicError::Closed))
+    })
+}
+
 /// Waits out a store that keeps failing, a little longer each time.
 #[derive(Default)]
-pub(crate) struct StoreBackoff(u32);
+pub(crate) struct StoreBackoff {
+    failures: u32,
+    last: Option<Instant>,
+}
 
 impl StoreBackoff {
-    pub(crate) async fn wait(&mut self, control: &ConsumerControl, what: &str, error: &TopicError) {
-        let changed = wait::Listener::new(&control.changed);
-        self.0 = self.0.saturating_add(1);
-        if self.0.is_power_of_two() {
-            let (subscriber, error) = (&control.subscriber.name, error.to_string());
-            tracing::warn!(target: "typebus", ?subscriber, ?error, "could not {what}; trying again");
+    /// After this long with no failure, the next begins a new series.
+    const QUIET: Duration = Duration::from_secs(5);
+    /// About 40 s at the longest pause.
+    const FAILURES_PER_REPORT: u32 = 32;
+
+    /// Counts a failure, and says whether to report it: the first, and then at intervals.
+    pub(crate) fn is_news(&mut self) -> bool {
+        let before = self.last.replace(Instant::now());
+        if before.is_some_and(|before| before.elapsed() > Self::QUIET) {
+            self.failures = 0;
         }
-        let pause = Duration::from_millis(5 << self.0.min(8));
-        wait::until(wait::deadline(pause), changed).await;
+        self.failures = self.failures.wrapping_add(1);
+        self.failures % Self::FAILURES_PER_REPORT == 1
+    }
+
+    pub(crate) async fn pause(&self, control: &ConsumerControl) {
+        let pause = Duration::from_millis(5 << self.failures.min(8));
+        wait::until(wait::deadline(pause), wait::Listener::new(&control.changed)).await;
     }
 }
 

@@ -11,4 +11,7 @@ mod pace;
 pub(super) mod pattern;
 pub(super) mod policy;
 pub(super) mod reader;
+mod reader_state;
+mod retry;
 pub(super) mod runner;
+mod source;

@@ -1,18 +1,14 @@
 //! The pull side of a topic.
 
-use std::collections::BTreeMap;
 use std::fmt;
-use std::future::poll_fn;
-use std::pin::Pin;
-use std::task::{Poll, Waker};
 use std::time::Duration;
 
-use super::dead_letters::DeadLetterTopic;
+use super::reader_state::ReaderState;
 use crate::event::Event;
 use crate::runtime::wait::{self, Listener};
-use crate::store::{
-    Batch, Fetched, Join, Polled, Position, Record, Result, Session, TopicError, Undecodable,
-};
+use crate::store::{Position, Record, Result, TopicError};
+use crate::topic::broker::state::BrokerState;
+use crate::topic::offload::{self, Offloaded};
 use crate::topic::{Start, Topic};
 
 /// Reads a topic when asked to, and commits only when told to.
@@ -37,34 +33,17 @@ use crate::topic::{Start, Topic};
 /// ```
 pub struct Reader<E> {
     // Before `topic`, so that it leaves its group while the broker is still open.
-    session: Box<dyn Session<Batch<E>>>,
+    state: Offloaded<ReaderState<E>>,
     group: Option<String>,
-    /// Read from the store and not yet returned.
-    fetched: Batch<E>,
-    /// A gap that was found behind some records, to be reported after them.
-    gap: Option<(u32, std::ops::Range<u64>)>,
-    /// Where the next `commit` puts each partition.
-    uncommitted: BTreeMap<u32, u64>,
-    /// A partition that was lost with uncommitted records.
-    fenced: Option<u32>,
     topic: Topic<E>,
 }
 
 impl<E: Event> Reader<E> {
+    #[track_caller]
     pub(crate) fn new(topic: Topic<E>, group: Option<String>, start: Start) -> Result<Self> {
-        let entry = &topic.log.entry;
-        let session = topic.log.join(Join {
-            group: group.as_deref(),
-            start: &entry.resolve(start)?,
-            pull: true,
-        })?;
         Ok(Self {
-            session,
+            state: Offloaded::new(ReaderState::join(&topic, group.clone(), start)?),
             group,
-            fetched: Batch::new(),
-            gap: None,
-            uncommitted: BTreeMap::new(),
-            fenced: None,
             topic,
         })
     }
@@ -72,7 +51,8 @@ impl<E: Event> Reader<E> {
     /// Waits up to `timeout` for a record, and returns up to `max`, in order within each partition.
     /// On a timeout it returns none.
     ///
-    /// In a group, a record that does not decode goes to the group's dead-letter topic.
+    /// In a group, a record that does not decode goes to the group's dead-letter topic, and counts
+    /// as `failed`.
     ///
     /// # Errors
     /// [`Gap`](TopicError::Gap) if retention overtook this reader, and with no group
@@ -80,31 +60,35 @@ impl<E: Event> Reader<E> {
     /// [`Closed`](TopicError::Closed) once the broker is shut down and nothing is left to read. Or a
     /// failure of the store, which skips nothing.
     pub fn poll(&mut self, max: usize, timeout: Duration) -> Result<Vec<Record<E>>> {
-        if max == 0 {
-            return Ok(Vec::new());
-        }
-        let state = self.topic.log.state.clone();
-        let mut closing = None;
-        let polled = poll_fn(|cx| {
-            // Read first, so that what was published before the close is still found.
-            let closed = state.is_closed();
-            let mut records = Vec::new();
-            let filled = self.fill(&mut records, max, cx.waker());
-            if !records.is_empty() {
-                // Whatever went wrong is still there for the next poll to find.
-                return Poll::Ready(Ok(records));
-            }
-            filled?;
-            if closed {
-                return Poll::Ready(Err(TopicError::Closed));
-            }
-            let changed = closing.insert(Listener::new(&state.changed));
-            if Pin::new(changed).poll(cx).is_ready() || state.is_closed() {
-                cx.waker().wake_by_ref();
-            }
-            Poll::Pending
-        });
-        wait::block_on(wait::until(wait::deadline(timeout), polled)).unwrap_or(Ok(Vec::new()))
+        wait::block_on(poll(&mut self.state, &self.topic, None, max, timeout))
+    }
+
+    /// As [`poll`](Self::poll), without blocking the task's thread. It needs no particular runtime.
+    ///
+    /// ```
+    /// use std::time::Duration;
+    /// use typebus::{Broker, Start};
+    ///
+    /// let jobs = Broker::in_memory().topic::<String>("jobs").create()?;
+    /// let mut reader = jobs.consumer().group("workers").start(Start::Earliest).reader()?;
+    /// futures_lite::future::block_on(async {
+    ///     jobs.publish_async("resize".to_owned()).await?;
+    ///     assert_eq!(reader.poll_async(100, Duration::from_secs(1)).await?.len(), 1);
+    ///     reader.commit_async().await
+    /// })?;
+    /// # anyhow::Ok(())
+    /// ```
+    ///
+    /// # Errors
+    /// As for `poll`.
+    ///
+    /// # Cancel safety
+    /// Dropping the future loses nothing. The next poll returns what it had read, and no commit
+    /// passes those records before that.
+    pub async fn poll_async(&mut self, max: usize, timeout: Duration) -> Result<Vec<Record<E>>> {
+        offload::cooperate().await;
+        let blocking = self.topic.log.blocking();
+        poll(&mut self.state, &self.topic, blocking, max, timeout).await
     }
 
     /// Stores the group's place after everything polled so far, and waits until the store has it.
@@ -114,19 +98,24 @@ impl<E: Event> Reader<E> {
     /// [`Fenced`](TopicError::Fenced) if a partition went to another member first: that member
     /// reads those records again, and the other partitions are committed. Or a failure of the store.
     pub fn commit(&mut self) -> Result<()> {
-        if self.group.is_none() {
-            return Ok(());
-        }
-        let position = |(&partition, &offset)| Position { partition, offset };
-        let next: Vec<_> = self.uncommitted.iter().map(position).collect();
-        let committed = self.session.commit(&next);
-        if matches!(committed, Ok(()) | Err(TopicError::Fenced { .. })) {
-            self.uncommitted.clear();
-            if let Some(partition) = self.fenced.take() {
-                return Err(TopicError::Fenced { partition });
-            }
-        }
-        committed
+        let state = self.state.get();
+        state.commit()?;
+        state.check_fenced()
+    }
+
+    /// As [`commit`](Self::commit), without blocking the task's thread.
+    ///
+    /// # Errors
+    /// As for `commit`.
+    ///
+    /// # Cancel safety
+    /// If the future is dropped, the commit may or may not be stored. The next one covers it, and
+    /// reports a `Fenced` that it met.
+    pub async fn commit_async(&mut self) -> Result<()> {
+        offload::cooperate().await;
+        let blocking = self.topic.log.blocking().filter(|_| self.group.is_some());
+        self.state.call(blocking, ReaderState::commit).await?;
+        self.state.get().check_fenced()
     }
 
     /// Moves one partition, so that its next record is the one at `to`. A `commit` stores the move.
@@ -136,98 +125,55 @@ impl<E: Event> Reader<E> {
     /// failure of the store.
     pub fn seek(&mut self, to: Position) -> Result<()> {
         self.topic.log.entry.resolve(Start::At(to))?;
-        self.release()?;
-        self.session.seek(to)?;
-        self.forget(to.partition);
-        self.uncommitted.insert(to.partition, to.offset);
-        Ok(())
+        self.state.get().seek(to)
     }
 
     /// The partitions that it reads now, ascending.
     pub fn assignment(&self) -> Vec<u32> {
-        self.session.assignment()
+        self.state.inspect(ReaderState::assignment)
     }
+}
 
-    fn fill(&mut self, records: &mut Vec<Record<E>>, max: usize, waker: &Waker) -> Result<()> {
-        while records.len() < max {
-            if self.session.revoked() {
-                // What is about to be returned must be handled before its partition moves.
-                if !records.is_empty() {
-                    break;
-                }
-                self.release()?;
-            }
-            if self.gap.is_some() && !records.is_empty() {
-                break;
-            }
-            if let Some((partition, missed)) = self.gap.take() {
-                self.uncommitted.insert(partition, missed.end);
-                return Err(TopicError::Gap { partition, missed });
-            }
-            let room = max - records.len();
-            match self.fetched.pop_front() {
-                Some(Fetched::Run(run)) => {
-                    let (taken, rest) = run.split(room);
-                    records.extend(taken.into_records());
-                    if let Some(rest) = rest {
-                        self.fetched.push_front(Fetched::Run(rest));
-                    }
-                    self.pass(records.last().map(Record::position));
-                }
-                Some(Fetched::Undecodable(bad)) if !records.is_empty() => {
-                    self.fetched.push_front(Fetched::Undecodable(bad));
-                    break;
-                }
-                Some(Fetched::Undecodable(bad)) => self.set_aside(bad)?,
-                None => match self.session.poll(&mut self.fetched, room, waker)? {
-                    Polled::Records => {}
-                    Polled::Gap { partition, missed } => self.gap = Some((partition, missed)),
-                    Polled::Idle if self.session.revoked() => {}
-                    Polled::Idle => break,
-                },
-            }
+async fn poll<E: Event>(
+    state: &mut Offloaded<ReaderState<E>>,
+    topic: &Topic<E>,
+    blocking: Option<&BrokerState>,
+    max: usize,
+    timeout: Duration,
+) -> Result<Vec<Record<E>>> {
+    if max == 0 {
+        return Ok(Vec::new());
+    }
+    let (broker, deadline) = (&topic.log.state, wait::deadline(timeout));
+    loop {
+        let woken = state.returned().await.woken();
+        let closing = Listener::new(&broker.changed);
+        // Read first, so that what was published before the close is still found.
+        let is_closed = broker.is_closed();
+        let fetched = state.call(blocking, move |state| state.fetch(max)).await;
+        let records = state.get().take(max)?;
+        if !records.is_empty() {
+            // Whatever went wrong is still there for the next poll to find.
+            return Ok(records);
         }
-        Ok(())
-    }
-
-    fn set_aside(&mut self, bad: Box<Undecodable>) -> Result<()> {
-        let position = bad.position;
-        let Some(group) = &self.group else {
-            let reason = bad.reason;
-            return Err(TopicError::Decode { position, reason });
-        };
-        let letters = DeadLetterTopic::open(self.topic.broker.catalog(), &self.topic.log, group);
-        if let Err(error) = letters.and_then(|letters| letters.append_undecodable(&bad)) {
-            self.fetched.push_front(Fetched::Undecodable(bad));
-            return Err(error);
+        fetched?;
+        if is_closed {
+            return Err(TopicError::Closed);
         }
-        let (topic, reason) = (self.topic.name(), &bad.reason);
-        tracing::warn!(target: "typebus", topic, group, %position, ?reason, "a record that does not decode is a dead letter");
-        self.pass(Some(position));
-        Ok(())
-    }
-
-    fn pass(&mut self, record: Option<Position>) {
-        self.uncommitted
-            .extend(record.map(|at| (at.partition, at.offset + 1)));
-    }
-
-    fn release(&mut self) -> Result<()> {
-        if self.session.revoked() {
-            for partition in self.session.release()? {
-                self.forget(partition);
-                if self.uncommitted.remove(&partition).is_some() {
-                    self.fenced = Some(partition);
-                }
-            }
+        let changed = wait::unless(closing, woken);
+        if wait::unless(changed, wait::sleep_until(deadline))
+            .await
+            .is_some()
+        {
+            return Ok(records);
         }
-        Ok(())
     }
+}
 
-    fn forget(&mut self, partition: u32) {
-        self.fetched
-            .retain(|item| item.position().partition != partition);
-        self.gap.take_if(|(found_in, _)| *found_in == partition);
+impl<E> Drop for Reader<E> {
+    fn drop(&mut self) {
+        // The session of an abandoned call must leave its group here, not on the pool.
+        self.state.get();
     }
 }
 

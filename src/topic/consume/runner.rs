@@ -7,20 +7,21 @@
 use std::future::poll_fn;
 use std::pin::Pin;
 use std::sync::Arc;
-use std::task::{Context, Poll};
+use std::task::Poll;
 
 use super::control::{ConsumerControl, EndOffsets, FlushRequest};
-use super::cursor::TopicCursor;
-use super::discovery::TopicDiscovery;
 use super::failure::{Failures, Flow, StoreBackoff};
 use super::pace::Pace;
 use super::policy::{Commit, Gap};
+use super::retry::settle;
+use super::source::{Found, NO_TOPIC, Source};
 use crate::event::Event;
 use crate::runtime::sync::atomic::Ordering::Relaxed;
 use crate::runtime::wait::{self, Listener};
-use crate::store::memory::MAX_CHUNK;
-use crate::store::{Fetched, Polled, Position, Record, Result, TopicError, WhenFull};
+use crate::store::{Fetched, Position, Record, Result, TopicError, WhenFull};
 use crate::topic::broker::state::BrokerState;
+use crate::topic::broker::unfinished::Fails;
+use crate::topic::offload::Offloaded;
 use crate::worker::{Attempt, Control, Count, Settled};
 
 /// One try at a record.
@@ -49,14 +50,31 @@ pub(crate) struct Runner<E, C> {
     failures: Failures<E>,
     commits: Commits,
     pace: Pace,
-    cursors: Vec<TopicCursor<E>>,
-    /// The cursor in use, which an error is about.
-    current: usize,
-    discovery: Option<TopicDiscovery<E>>,
+    source: Offloaded<Source<E>>,
     /// The generation of the control's signal when its requests were last taken.
     seen: u64,
     flushes: Vec<FlushRequest>,
     stop: Option<Arc<EndOffsets>>,
+    /// Records to handle before a flush or the stop is worth another look.
+    check_in: u64,
+    /// Whether `run` has left its loop, as opposed to being dropped.
+    has_ended: bool,
+    closed: Option<Closed>,
+}
+
+/// What came of leaving the topics.
+struct Closed {
+    failed_commits: Vec<TopicError>,
+    backlog: u64,
+}
+
+impl Closed {
+    fn of<E: Event>(source: &mut Source<E>, control: &ConsumerControl, count: bool) -> Self {
+        Self {
+            failed_commits: source.close(),
+            backlog: if count { control.queued() } else { 0 },
+        }
+    }
 }
 
 impl<E: Event, C: Call<E>> Runner<E, C> {
@@ -66,115 +84,144 @@ impl<E: Event, C: Call<E>> Runner<E, C> {
         failures: Failures<E>,
         commits: Commits,
         pace: Pace,
-        cursors: Vec<TopicCursor<E>>,
-        discovery: Option<TopicDiscovery<E>>,
+        source: Source<E>,
     ) -> Self {
-        cursors
-            .iter()
-            .for_each(|cursor| control.add_topic(cursor.progress.clone()));
         Self {
             control,
             call,
             failures,
             commits,
             pace,
-            cursors,
-            current: 0,
-            discovery,
+            source: Offloaded::new(source),
             seen: 0,
             flushes: Vec::new(),
             stop: None,
+            check_in: 0,
+            has_ended: false,
+            closed: None,
         }
     }
 
     pub(crate) async fn run(&mut self, state: &BrokerState) {
         let mut backoff = StoreBackoff::default();
         loop {
-            match self.step().await {
-                Ok(Flow::Continue) => backoff = StoreBackoff::default(),
-                Ok(Flow::End) => break,
-                Err(error @ (TopicError::Unavailable { .. } | TopicError::Fenced { .. })) => {
-                    backoff.wait(&self.control, "read or commit", &error).await;
-                }
-                Err(TopicError::UnknownTopic { topic }) => {
-                    let subscriber = &self.control.subscriber.name;
-                    tracing::info!(target: "typebus", ?subscriber, topic, "a subscriber's topic was deleted");
-                    self.control
-                        .remove_topic(self.cursors[self.current].topic());
-                    self.control
-                        .subscriber
-                        .shared
-                        .discard([self.cursors.swap_remove(self.current)]);
-                    self.current = 0;
-                }
-                Err(error) => {
-                    self.failures.store_failed(error);
-                    break;
-                }
+            let flow = match self.step().await {
+                Ok(flow) => flow,
+                Err(error) => self.recover(error, &mut backoff, state).await,
+            };
+            if flow == Flow::End {
+                break;
             }
         }
-        for cursor in &mut self.cursors {
-            match cursor.commit() {
-                Ok(()) | Err(TopicError::UnknownTopic { .. } | TopicError::Fenced { .. }) => {}
-                Err(error @ TopicError::Unavailable { .. }) => self.failures.store_failed(error),
-                Err(error) => {
-                    state.lost_commits.add(error.clone());
-                    self.failures.store_failed(error);
+        self.has_ended = true;
+        let control = self.control.clone();
+        let _leaving = control.group.as_ref().map(|_| state.follow_ups.begin(1));
+        let close = move |source: &mut _| Ok(Closed::of(source, &control, control.group.is_none()));
+        self.closed = self.with_store(close).await.ok();
+    }
+
+    /// Every call that may wait for the store goes through here.
+    async fn with_store<R: Send + 'static>(
+        &mut self,
+        call: impl FnOnce(&mut Source<E>) -> Result<R> + Send + 'static,
+    ) -> Result<R> {
+        self.source.call(self.failures.blocking(), call).await
+    }
+
+    /// Waits out a failure of the store that may pass, and reports one that lasts.
+    async fn recover(
+        &mut self,
+        error: TopicError,
+        backoff: &mut StoreBackoff,
+        state: &BrokerState,
+    ) -> Flow {
+        let topic = self.source.get().take_failed_topic();
+        match error {
+            TopicError::Unavailable { .. } | TopicError::Fenced { .. } => {
+                if backoff.is_news() {
+                    self.failures
+                        .notify("could not read or commit; trying again", error);
                 }
+                // Discovery keeps its own time, and the other topics are read meanwhile.
+                if topic != Some(NO_TOPIC) {
+                    backoff.pause(&self.control).await;
+                }
+                return Flow::Continue;
             }
+            TopicError::UnknownTopic { topic: name } if topic.is_some() => {
+                let subscriber = &self.control.subscriber.name;
+                tracing::info!(target: "typebus", ?subscriber, topic = name, "a topic of a pattern was deleted");
+            }
+            TopicError::UnknownTopic { .. } => self.failures.notify("a subscription ended", error),
+            error => self.failures.store_failed(error, topic.is_none()),
         }
+        let Some(topic) = topic else {
+            return Flow::End;
+        };
+        self.check_in = 0;
+        let _leaving = state.follow_ups.begin(1);
+        // The failure has been reported, and the group keeps whatever this cannot commit.
+        let _ = self.with_store(move |source| source.remove(topic)).await;
+        Flow::Continue
     }
 
     async fn step(&mut self) -> Result<Flow> {
         if self.review().await? == Flow::End {
             return Ok(Flow::End);
         }
-        let Some(cursor) = self.cursors.get_mut(self.current) else {
+        let Some(cursor) = self.source.get().current() else {
             return self.fetch().await;
         };
-        cursor.mark()?;
         let Some(at) = cursor.batch.front().map(Fetched::position) else {
             return self.fetch().await;
         };
+        let end_of = |ends: &EndOffsets| ends.at(&cursor.progress.topic, at.partition);
+        if self
+            .stop
+            .as_deref()
+            .is_some_and(|stop| at.offset >= end_of(stop))
+        {
+            cursor.batch.pop_front();
+            self.check_in = self.check_in.saturating_sub(1);
+            return Ok(Flow::Continue);
+        }
         let flushes = self.flushes.iter().filter_map(|flush| flush.ends.upgrade());
-        let ends = flushes.chain(self.stop.clone());
-        let ends = ends.map(|ends| ends.at(cursor.topic(), at.partition));
+        let ends = flushes.chain(self.stop.clone()).map(|ends| end_of(&ends));
         let mut barrier = ends
             .filter(|&end| end > at.offset)
             .min()
             .unwrap_or(u64::MAX);
-        if self
-            .stop
-            .as_ref()
-            .is_some_and(|stop| at.offset >= stop.at(cursor.topic(), at.partition))
-        {
-            cursor.batch.pop_front();
-            return Ok(Flow::Continue);
+        if !cursor.unmarked.is_empty() {
+            self.with_store(Source::mark).await?;
         }
         if self.commits.when == Commit::BeforeHandling {
             barrier = at.offset + 1;
-            cursor.session.commit(&[Position {
+            let next = [Position {
                 offset: barrier,
                 ..at
-            }])?;
+            }];
+            let commit = move |s: &mut Source<E>| s.with_current(|c| c.session.commit(&next));
+            self.with_store(commit).await?;
         }
         let flow = self.handle(at, barrier).await;
         self.pace.share_thread().await;
         Ok(flow)
     }
 
+    fn must_end_now(&self) -> bool {
+        self.control.subscriber.aborted.is_open() || self.control.halted.is_open()
+    }
+
     /// Does what has been asked of it, and says whether to go on.
     async fn review(&mut self) -> Result<Flow> {
-        if self.control.subscriber.aborted.is_open() {
+        let generation = self.control.changed.generation();
+        if self.must_end_now() {
             return Ok(Flow::End);
         }
-        let generation = self.control.changed.generation();
         if self.seen != generation {
-            self.seen = generation;
+            (self.seen, self.check_in) = (generation, 0);
             self.stop = self.control.take_requests(&mut self.flushes);
-            self.discovery
-                .iter_mut()
-                .for_each(TopicDiscovery::look_again);
+            self.source.get().look_again();
             if self.redeliver().await == Flow::End {
                 return Ok(Flow::End);
             }
@@ -182,144 +229,114 @@ impl<E: Event, C: Call<E>> Runner<E, C> {
         if self.stop.is_some() && self.control.group.is_some() {
             return Ok(Flow::End);
         }
-        match &mut self.discovery {
-            Some(discovery) => {
-                discovery.refresh(&self.control, &self.failures, &mut self.cursors)?
-            }
-            None if self.cursors.is_empty() => return Ok(Flow::End),
-            None => {}
+        if self.source.get().is_discovery_due() {
+            self.with_store(Source::discover).await?;
         }
-        if self.control.group.is_some() {
-            self.each_cursor(TopicCursor::release)?;
+        if self.control.group.is_some() && self.source.get().is_revoked() {
+            self.check_in = 0;
+            self.with_store(Source::release).await?;
         }
+        self.answer_requests().await
+    }
 
-        let mut index = 0;
+    /// Answers each flush that it has caught up with, and says whether it has reached its stop.
+    async fn answer_requests(&mut self) -> Result<Flow> {
+        if self.check_in > 0 || (self.flushes.is_empty() && self.stop.is_none()) {
+            return Ok(Flow::Continue);
+        }
+        // A look costs a step for each partition, so it is not repeated before it can succeed. The
+        // bound is for offsets that hold no record, and for partitions that go to another member.
+        let (mut soonest, mut index) = (self.source.get().partitions() / 16, 0);
         while let Some(flush) = self.flushes.get(index) {
-            if flush
+            match flush
                 .ends
                 .upgrade()
-                .is_none_or(|ends| self.has_reached(&ends))
+                .map_or(0, |ends| self.source.get().left(&ends))
             {
-                self.each_cursor(TopicCursor::commit)?;
-                self.flushes.swap_remove(index);
-            } else {
-                index += 1;
+                0 => {
+                    self.with_store(Source::commit).await?;
+                    self.flushes.swap_remove(index);
+                }
+                left => (soonest, index) = (soonest.min(left), index + 1),
             }
         }
-        let done = self
-            .stop
-            .clone()
-            .is_some_and(|ends| self.has_reached(&ends));
-        Ok(if done { Flow::End } else { Flow::Continue })
-    }
-
-    fn has_reached(&mut self, ends: &EndOffsets) -> bool {
-        self.cursors
-            .iter_mut()
-            .all(|cursor| cursor.has_reached(ends))
-    }
-
-    fn each_cursor(&mut self, action: impl Fn(&mut TopicCursor<E>) -> Result<()>) -> Result<()> {
-        for (index, cursor) in self.cursors.iter_mut().enumerate() {
-            action(cursor).inspect_err(|_| self.current = index)?;
-        }
-        Ok(())
+        let left = self.stop.as_ref().map(|ends| self.source.get().left(ends));
+        self.check_in = soonest.min(left.unwrap_or(u64::MAX));
+        Ok(if left == Some(0) {
+            Flow::End
+        } else {
+            Flow::Continue
+        })
     }
 
     /// Reads a batch, or waits until something may have changed.
     async fn fetch(&mut self) -> Result<Flow> {
         self.pace.gather();
-        let (control, mut listener) = (self.control.clone(), None);
-        let mut waited = false;
-        poll_fn(|cx| {
-            // Whatever woke it may call for a review.
-            if std::mem::replace(&mut waited, true) {
-                self.pace.resume();
-                return Poll::Ready(Ok(Flow::Continue));
-            }
-            if self.poll_cursors(cx)? {
-                return Poll::Ready(Ok(Flow::Continue));
-            }
-            let changed = listener.insert(Listener::new(&control.changed));
-            let asked =
-                Pin::new(changed).poll(cx).is_ready() || control.changed.generation() != self.seen;
-            let grown = self
-                .discovery
-                .as_mut()
-                .is_some_and(|discovery| discovery.poll_changed(cx));
-            if asked || grown || self.is_caught_up_for_someone() {
-                return Poll::Ready(Ok(Flow::Continue));
-            }
-            Poll::Pending
-        })
-        .await
-    }
-
-    /// A poll that hands out nothing can still move a session past offsets that hold no record.
-    fn is_caught_up_for_someone(&mut self) -> bool {
-        let flushes = self.flushes.iter().filter_map(|flush| flush.ends.upgrade());
-        let mut awaited = flushes.chain(self.stop.clone());
-        awaited.any(|ends| {
-            self.cursors
-                .iter_mut()
-                .all(|cursor| cursor.has_reached(&ends))
-        })
-    }
-
-    /// Whether any cursor has something to be done.
-    fn poll_cursors(&mut self, cx: &Context<'_>) -> Result<bool> {
-        for _ in 0..self.cursors.len() {
-            self.current = (self.current + 1) % self.cursors.len();
-            let cursor = &mut self.cursors[self.current];
-            if !cursor.batch.is_empty() {
-                return Ok(true);
-            }
-            cursor.mark()?;
-            match cursor
-                .session
-                .poll(&mut cursor.batch, MAX_CHUNK, cx.waker())?
-            {
-                Polled::Idle if !cursor.session.revoked() => continue,
-                Polled::Idle => {}
-                Polled::Records => self
-                    .pace
-                    .fetched(cursor.batch.iter().map(Fetched::len).sum()),
-                Polled::Gap {
-                    partition,
-                    mut missed,
-                } => {
-                    cursor.passed(partition, missed.end);
-                    let topic = cursor.topic();
-                    if let Some(stop) = &self.stop {
-                        missed.end = missed.end.min(stop.at(topic, partition));
-                    }
-                    if !missed.is_empty() {
-                        self.failures.gap(&Gap {
-                            topic: &topic.name,
-                            partition,
-                            missed,
-                        });
-                    }
+        let mut woken = self.source.get().woken();
+        let found = match self.source.get().is_ready() {
+            true => self.with_store(Source::poll).await?,
+            false => Found::Nothing,
+        };
+        match found {
+            Found::Records(count) => self.pace.fetched(count),
+            Found::Revoked => {}
+            Found::Gap(topic, partition, mut missed) => {
+                self.check_in = 0;
+                if let Some(stop) = &self.stop {
+                    missed.end = missed.end.min(stop.at(&topic, partition));
+                }
+                if !missed.is_empty() {
+                    let topic = &topic.name;
+                    self.failures.gap(&Gap {
+                        topic,
+                        partition,
+                        missed,
+                    });
                 }
             }
-            return Ok(true);
+            Found::Nothing => {
+                // A poll that hands out nothing can still move a session past offsets with no record.
+                self.check_in = 0;
+                if self.answer_requests().await? == Flow::End {
+                    return Ok(Flow::End);
+                }
+                let (source, signal) = (self.source.get(), &self.control.changed);
+                let mut changed = Listener::new(signal);
+                poll_fn(|cx| {
+                    let is_due = Pin::new(&mut woken).poll(cx).is_ready()
+                        || Pin::new(&mut changed).poll(cx).is_ready()
+                        || signal.generation() != self.seen
+                        || source.is_ready()
+                        || source.poll_discovery(cx);
+                    if is_due {
+                        Poll::Ready(())
+                    } else {
+                        Poll::Pending
+                    }
+                })
+                .await;
+                self.pace.resume();
+            }
         }
-        Ok(false)
+        Ok(Flow::Continue)
     }
 
     /// Handles the front of the batch, which begins `at`, as far as `barrier` at most.
     async fn handle(&mut self, at: Position, barrier: u64) -> Flow {
-        let (control, cursor) = (&*self.control, &mut self.cursors[self.current]);
+        let (control, cursor) = (&*self.control, self.source.get().current());
+        let cursor = cursor.expect("`at` is in its batch");
         let (mut next, mut delivered) = (at.offset, 0);
         let bus = self.commits.relay.as_ref().map(|relay| relay.bus);
         // Each wait for the bus lets its forwarder pass the cap, so that one's own records cause none.
         let mut must_settle = cursor.topic().log.when_full() != WhenFull::Block;
         let flow = match cursor.batch.front_mut().expect("`at` is its position") {
-            Fetched::Undecodable(bad) => {
+            Fetched::Undecodable(_) => {
+                let Some(Fetched::Undecodable(bad)) = cursor.batch.pop_front() else {
+                    unreachable!("it was at the front");
+                };
                 let (topic, letters) = (&cursor.progress.topic.name, cursor.letters.as_ref());
-                let flow = self.failures.undecodable(bad, topic, letters).await;
+                let flow = self.failures.undecodable(bad.into(), topic, letters).await;
                 next += u64::from(flow == Flow::Continue);
-                cursor.batch.pop_front();
                 self.pace.count_record();
                 flow
             }
@@ -333,8 +350,18 @@ impl<E: Event, C: Call<E>> Runner<E, C> {
                     first => {
                         let letters = cursor.letters.as_ref();
                         must_settle |= !matches!(first, Attempt::Skipped);
-                        let settled = control.subscriber.settle(first, || (self.call)(record));
-                        let settled = control.waiting_for(bus, settled).await;
+                        if bus.is_none() && next > at.offset {
+                            // The worker may be dropped while it waits, and then commits this much.
+                            cursor.unmarked.set(Position { offset: next, ..at });
+                            control
+                                .subscriber
+                                .count(Count::Delivered, std::mem::take(&mut delivered));
+                        }
+                        let again = || (self.call)(record);
+                        let settled = settle(control, self.commits.when, first, again);
+                        let Some(settled) = control.waiting_for(bus, settled).await else {
+                            break Flow::End;
+                        };
                         let flow = match settled {
                             Settled::Done | Settled::Skipped => Flow::Continue,
                             Settled::Failed { error, attempts } => {
@@ -375,6 +402,7 @@ impl<E: Event, C: Call<E>> Runner<E, C> {
                 return Flow::End;
             }
         }
+        self.check_in = self.check_in.saturating_sub(next - at.offset);
         if next > at.offset {
             cursor.passed(at.partition, next);
         }
@@ -397,7 +425,7 @@ impl<E: Event, C: Call<E>> Runner<E, C> {
             };
             subscriber.shared.thread().set_cause(outer);
             subscriber.shared.discard([record]);
-            if flow == Flow::End || subscriber.aborted.is_open() {
+            if flow == Flow::End || self.must_end_now() {
                 return Flow::End;
             }
             self.pace.count_record();
@@ -407,32 +435,51 @@ impl<E: Event, C: Call<E>> Runner<E, C> {
     }
 
     /// Lets go of everything, and only then tells those who wait for it.
-    pub(crate) fn finish(self, state: &BrokerState) {
-        let Self {
-            control,
-            call,
-            failures,
-            commits,
-            cursors,
-            discovery,
-            flushes,
-            ..
-        } = self;
+    pub(crate) fn finish(mut self, state: &BrokerState) {
+        let control = self.control.clone();
         let subscriber = &control.subscriber;
-        if control.group.is_none() {
-            subscriber.count(Count::Dropped, control.queued());
-        }
-        failures.close();
         // Its partitions go to members that a flush may have seen catch up already.
-        let leaving = control.group.as_ref().map(|_| state.follow_up(1));
+        let leaving = control.group.as_ref().map(|_| state.follow_ups.begin(1));
+        let was_dropped = !self.has_ended
+            && !self.must_end_now()
+            && !(control.group.is_some() && control.is_cancelled());
+        // A worker that is dropped cannot await, and its process may be about to exit.
+        let closed = self.closed.take().unwrap_or_else(|| {
+            Closed::of(
+                self.source.get(),
+                &control,
+                was_dropped || control.group.is_none(),
+            )
+        });
+        control.take_requests(&mut self.flushes);
+        let is_awaited = self.flushes.iter().any(|f| f.ends.strong_count() > 0);
+        for error in closed.failed_commits {
+            if !matches!(
+                error,
+                TopicError::UnknownTopic { .. } | TopicError::Fenced { .. }
+            ) {
+                self.failures.commit_failed(error, is_awaited);
+            }
+        }
+        if control.group.is_none() {
+            subscriber.count(Count::Dropped, closed.backlog);
+        }
+        if was_dropped {
+            let reason = TopicError::other("its runtime or dispatcher dropped the subscription");
+            match closed.backlog {
+                0 => self.failures.notify("a subscription ended", reason),
+                _ => self.failures.ended_early(reason),
+            }
+        } else if is_awaited && control.halted.is_open() {
+            state.unfinished.add(None, Fails::Flush, TopicError::Closed);
+        }
+        self.failures.close();
         let unseen = control.end();
-        subscriber.shared.discard(cursors);
         drop(leaving);
-        subscriber.shared.discard(discovery);
-        subscriber.shared.discard([(failures, commits)]);
-        subscriber.shared.discard([call]);
+        subscriber.shared.discard([(self.failures, self.commits)]);
+        subscriber.shared.discard([self.call]);
         subscriber.release();
         state.remove(&control);
-        drop((flushes, unseen));
+        drop((self.flushes, unseen));
     }
 }

@@ -3,6 +3,7 @@
 use std::error::Error;
 use std::fmt;
 
+use crate::bus::PublishErrorKind;
 use crate::event::Key;
 use crate::store::{Headers, TopicError};
 
@@ -109,6 +110,10 @@ impl<E> fmt::Display for TopicPublishError<E> {
 
 impl<E> Error for TopicPublishError<E> {
     fn source(&self) -> Option<&(dyn Error + 'static)> {
-        self.error().source()
+        match self.error() {
+            // As for a bus, so that a shutdown can be found in a chain without knowing `E`.
+            TopicError::Closed => Some(&PublishErrorKind::Closed),
+            error => error.source(),
+        }
     }
 }

@@ -1,14 +1,16 @@
 //! Publishing to a [`Topic`].
 
+mod asynchronous;
 pub(super) mod message;
 pub(super) mod partitioner;
-pub(super) mod room;
+mod room;
+pub(super) mod waitlist;
 
 use std::ops::Range;
 use std::slice;
 use std::time::Duration;
 
-use self::room::Caller;
+use self::room::{Caller, RoomWait};
 use crate::event::{Event, Key};
 use crate::runtime::wait;
 use crate::store::{
@@ -36,16 +38,17 @@ impl<E: Event> Topic<E> {
     /// the store has it. No subscriber's code runs here.
     ///
     /// Only a topic with [`retain_until_read`](crate::topic::TopicBuilder::retain_until_read) can be full.
-    /// A topic's handler waits for room there no longer than the broker's `timeout`, since it may be
-    /// the reader that it waits for. A thread that any of the broker's subscriptions needs, such as a
-    /// runtime's, does not wait.
+    /// Publishers get room in the order in which they began to wait. A topic's handler waits no
+    /// longer than the broker's `timeout`, since it may be the reader that it waits for. A thread
+    /// that any of the broker's subscriptions needs, such as a runtime's, does not wait.
     ///
     /// # Errors
     /// The broker is shut down, the topic is deleted or full, the event cannot be encoded or is too
     /// large, or the store fails. The event is handed back.
     #[inline]
     pub fn publish(&self, event: E) -> Published<E> {
-        let Backend::Memory(log) = &self.log.backend else {
+        let nobody_waits = self.log.entry.waitlists.is_empty();
+        let (Backend::Memory(log), true) = (&self.log.backend, nobody_waits) else {
             return self.publish_one(Message::new(event), FOREVER);
         };
         // The usual case moves the event once, straight into its slot.
@@ -60,6 +63,7 @@ impl<E: Event> Topic<E> {
             value: Value::Own(event.take().expect("it is stored once")),
         };
         let stored = state.publishing(
+            &self.log.entry,
             1,
             #[inline(always)]
             || {
@@ -119,12 +123,7 @@ impl<E: Event> Topic<E> {
     /// As for [`publish`](Self::publish). The events that were not acknowledged are left in
     /// `events`, in order.
     pub fn publish_batch(&self, events: &mut Vec<E>) -> Result<Vec<Position>> {
-        // Every key is taken before any event is, so that a panic in one loses nothing.
-        let route = |event| self.route(event, None, None, Headers::new());
-        let mut entries: Vec<_> = events.iter().map(route).collect();
-        for (entry, event) in entries.iter_mut().zip(events.drain(..)) {
-            entry.value = Some(Value::Own(event));
-        }
+        let mut entries = self.prepare_batch(events);
         if let Err(error) = self.send(&mut entries, FOREVER) {
             events.extend(entries.into_iter().filter_map(unsent));
             return Err(error);
@@ -181,14 +180,15 @@ impl<E: Event> Topic<E> {
         }
         let mut entry = [self.prepare(Message::new(event))];
         let deadline = wait::deadline(self.log.state.limit_in_handler(Duration::MAX));
+        let mut room = RoomWait::new(&self.log, &entry, Caller::Forwarder(bus), deadline);
         loop {
-            let partition = match self.log.append(&mut entry) {
-                Err(TopicError::Full { partition }) => partition,
-                sent => return sent,
-            };
-            match wait::block_on(self.room(partition, deadline, Caller::Forwarder(bus))) {
+            match wait::block_on(room.turn()) {
                 Err(TopicError::Full { .. }) => return self.log.append_over(&mut entry, HEADROOM),
                 waited => waited?,
+            }
+            match self.log.append(&mut entry) {
+                Err(TopicError::Full { partition }) => room.refused(partition),
+                sent => return sent,
             }
         }
     }
@@ -208,6 +208,16 @@ impl<E: Event> Topic<E> {
         );
         entry.value = Some(Value::Own(message.event));
         entry
+    }
+
+    fn prepare_batch(&self, events: &mut Vec<E>) -> Vec<Outgoing<E>> {
+        // Every key is taken before any event is, so that a panic in one loses nothing.
+        let route = |event| self.route(event, None, None, Headers::new());
+        let mut entries: Vec<_> = events.iter().map(route).collect();
+        for (entry, event) in entries.iter_mut().zip(events.drain(..)) {
+            entry.value = Some(Value::Own(event));
+        }
+        entries
     }
 
     /// An entry for the event, still without it.
@@ -235,109 +245,47 @@ impl<E: Event> Topic<E> {
     }
 
     fn send(&self, entries: &mut [Outgoing<E>], limit: WaitLimit) -> Result<()> {
+        let Some(limit) = limit else {
+            return self.try_send(entries);
+        };
+        if self.log.entry.waitlists.is_empty() {
+            match self.try_send(entries) {
+                Err(TopicError::Full { .. }) if self.waits() => {}
+                sent => return sent,
+            }
+        }
+        self.send_in_turn(entries, limit)
+    }
+
+    /// Appends as far as the first entry whose partition does not exist, without waiting for room.
+    fn try_send(&self, entries: &mut [Outgoing<E>]) -> Result<()> {
         let topic = &self.log.entry;
         let mut count = 0;
         let checked = entries
             .iter()
             .try_for_each(|entry| topic.check_partition(entry.partition).map(|()| count += 1));
-        let valid = &mut entries[..count];
-        match (self.log.append(valid), limit) {
-            (Err(TopicError::Full { .. }), Some(limit)) if self.waits() => {
-                self.send_when_room(valid, limit)?;
-            }
-            (sent, _) => sent?,
-        }
-        checked
+        self.log.append(&mut entries[..count]).and(checked)
     }
 
     fn waits(&self) -> bool {
         self.log.entry.log.when_full() == WhenFull::Block
     }
 
+    /// Each slice takes a new turn, so that a large batch does not keep other publishers waiting.
     #[cold]
-    fn send_when_room(&self, entries: &mut [Outgoing<E>], limit: Duration) -> Result<()> {
+    fn send_in_turn(&self, entries: &mut [Outgoing<E>], limit: Duration) -> Result<()> {
         let deadline = wait::deadline(self.log.state.limit_in_handler(limit));
         for slice in entries.chunks_mut(RETRY_SLICE) {
+            let mut room = RoomWait::new(&self.log, slice, Caller::Thread, deadline);
             loop {
-                match self.log.append(slice) {
-                    Err(TopicError::Full { partition }) => {
-                        wait::block_on(self.room(partition, deadline, Caller::Thread))?;
-                    }
+                wait::block_on(room.turn())?;
+                match self.try_send(slice) {
+                    Err(TopicError::Full { partition }) if self.waits() => room.refused(partition),
                     sent => break sent?,
                 }
             }
         }
         Ok(())
-    }
-}
-
-#[cfg(feature = "tokio")]
-impl<E: Event> Topic<E> {
-    /// As [`publish`](Self::publish), without blocking the task's thread.
-    ///
-    /// # Errors
-    /// As for `publish`.
-    ///
-    /// # Cancel safety
-    /// In memory, dropping the future unfinished publishes nothing. On disk and on Kafka the write
-    /// runs on Tokio's blocking pool, and once begun it goes on.
-    pub async fn publish_async(&self, event: E) -> Published<E> {
-        self.publish_message_async(Message::new(event)).await
-    }
-
-    /// As [`publish_async`](Self::publish_async), with the message's key, partition and headers.
-    ///
-    /// # Errors
-    /// [`TopicError::PartitionOutOfRange`], or as for [`publish`](Self::publish).
-    ///
-    /// # Cancel safety
-    /// As for `publish_async`.
-    pub async fn publish_message_async(&self, message: Message<E>) -> Published<E> {
-        let mut entry = self.prepare(message);
-        let deadline = wait::deadline(self.log.state.limit_in_handler(Duration::MAX));
-        loop {
-            let sent;
-            (entry, sent) = self.try_send_async(entry).await;
-            match sent {
-                Err(TopicError::Full { partition }) if self.waits() => {
-                    if let Err(error) = self.room(partition, deadline, Caller::Task).await {
-                        return conclude(entry, Err(error));
-                    }
-                }
-                sent => return conclude(entry, sent),
-            }
-        }
-    }
-
-    async fn try_send_async(&self, mut entry: Outgoing<E>) -> (Outgoing<E>, Result<()>) {
-        use crate::runtime::sync::Mutex;
-        use std::sync::Arc;
-
-        let runtime = self
-            .log
-            .codec()
-            .and_then(|_| tokio::runtime::Handle::try_current().ok());
-        let Some(runtime) = runtime else {
-            let sent = self.send(slice::from_mut(&mut entry), None);
-            return (entry, sent);
-        };
-        // Shared, so that the event comes back even if the runtime never runs the closure.
-        let slot = Arc::new(Mutex::new(Some(entry)));
-        let (topic, shared, in_handler) = (self.clone(), slot.clone(), self.log.state.in_handler());
-        let sending = runtime.spawn_blocking(move || {
-            let mut entry = shared.lock().take().expect("it is taken once");
-            let mut send = || topic.send(slice::from_mut(&mut entry), None);
-            let sent = if in_handler {
-                topic.log.state.shared.inside(send)
-            } else {
-                send()
-            };
-            *shared.lock() = Some(entry);
-            sent
-        });
-        let sent = sending.await.unwrap_or_else(|e| Err(TopicError::other(e)));
-        let entry = slot.lock().take();
-        (entry.expect("a send does not panic"), sent)
     }
 }
 

@@ -1,5 +1,8 @@
 //! What the stores of bytes, disk and Kafka, do beyond the common suite.
 
+#[path = "reader_failures.rs"]
+mod reader_failures;
+
 use anyhow::{Result, ensure};
 use typebus::{Codec, Topic, TopicError};
 

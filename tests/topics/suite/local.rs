@@ -4,6 +4,8 @@
 mod churn;
 #[path = "retention.rs"]
 mod retention;
+#[path = "waiting.rs"]
+mod waiting;
 
 use std::time::Duration;
 

@@ -6,13 +6,16 @@
 #![allow(dead_code, reason = "each store uses its own part")]
 
 mod bridge;
+mod ending;
 mod failures;
 mod groups;
 mod lifecycle;
 mod patterns;
 mod publishing;
 mod reading;
+mod restarts;
 mod subscribing;
+mod tasks;
 
 use std::any::Any;
 use std::time::{Duration, Instant};

@@ -1,5 +1,7 @@
 //! A broker on a remote store that stops answering, or cannot commit.
 
+mod store_calls;
+
 use std::ops::Range;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;

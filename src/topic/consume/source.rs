@@ -1,0 +1,275 @@
+//! The store's side of a subscription: its topics, whose turn it is, and what to commit.
+//!
+//! Any method that returns a `Result` may block on the store. None calls a handler or a hook.
+//!
+//! Topics take turns through a queue. One joins it when its session wakes it, and again after each
+//! batch, so idle topics cost nothing and a busy one starves no other.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::ops::Range;
+use std::sync::Arc;
+use std::task::{Context, Wake, Waker};
+use std::time::{Duration, Instant};
+
+use super::control::{ConsumerControl, EndOffsets};
+use super::cursor::TopicCursor;
+use super::discovery::TopicDiscovery;
+use crate::event::Event;
+use crate::runtime::sync::Mutex;
+use crate::runtime::sync::atomic::AtomicBool;
+use crate::runtime::sync::atomic::Ordering::SeqCst;
+use crate::runtime::wait::{Listener, Signal};
+use crate::store::memory::MAX_CHUNK;
+use crate::store::{Fetched, Polled, Result, TopicError};
+use crate::topic::broker::entry::Entry;
+
+/// How often the topics that wait for their turn are asked whether the group wants a partition.
+const REVOCATION_CHECK: Duration = Duration::from_millis(20);
+
+/// The id of no topic. An error about a topic that could not be opened has it.
+pub(crate) const NO_TOPIC: u64 = 0;
+
+pub(crate) struct Source<E> {
+    control: Arc<ConsumerControl>,
+    /// By the topic's id.
+    cursors: BTreeMap<u64, (TopicCursor<E>, Arc<TopicWaker>)>,
+    /// The topic whose turn it is. No other has records in hand.
+    current: u64,
+    ready: Arc<ReadyTopics>,
+    discovery: Option<TopicDiscovery<E>>,
+    revocations_checked: Instant,
+    /// The topic that the last error was about, unless it was about the whole subscription.
+    failed: Option<u64>,
+}
+
+/// What a [`Source::poll`] found.
+pub(crate) enum Found {
+    /// This many records are in the current topic's batch.
+    Records(usize),
+    Gap(Arc<Entry>, u32, Range<u64>),
+    /// The group wants a partition of the current topic.
+    Revoked,
+    Nothing,
+}
+
+#[derive(Default)]
+struct ReadyTopics {
+    queue: Mutex<VecDeque<u64>>,
+    woken: Arc<Signal>,
+}
+
+struct TopicWaker {
+    topic: u64,
+    is_queued: AtomicBool,
+    ready: Arc<ReadyTopics>,
+}
+
+impl TopicWaker {
+    fn enqueue(&self) {
+        if !self.is_queued.swap(true, SeqCst) {
+            self.ready.queue.lock().push_back(self.topic);
+        }
+    }
+}
+
+impl Wake for TopicWaker {
+    fn wake(self: Arc<Self>) {
+        self.enqueue();
+        self.ready.woken.notify();
+    }
+}
+
+impl<E: Event> Source<E> {
+    pub(crate) fn new(
+        control: Arc<ConsumerControl>,
+        cursors: Vec<TopicCursor<E>>,
+        discovery: Option<TopicDiscovery<E>>,
+    ) -> Self {
+        let mut source = Self {
+            control,
+            cursors: BTreeMap::new(),
+            current: NO_TOPIC,
+            ready: Arc::default(),
+            discovery,
+            revocations_checked: Instant::now(),
+            failed: None,
+        };
+        cursors.into_iter().for_each(|cursor| source.add(cursor));
+        source
+    }
+
+    fn add(&mut self, cursor: TopicCursor<E>) {
+        let waker = Arc::new(TopicWaker {
+            topic: cursor.topic().id,
+            is_queued: AtomicBool::new(false),
+            ready: self.ready.clone(),
+        });
+        waker.enqueue();
+        self.control.add_topic(cursor.progress.clone());
+        self.cursors.insert(waker.topic, (cursor, waker));
+    }
+
+    #[inline]
+    pub(crate) fn current(&mut self) -> Option<&mut TopicCursor<E>> {
+        Some(&mut self.cursors.get_mut(&self.current)?.0)
+    }
+
+    /// Ready when a topic has been woken from now on.
+    pub(crate) fn woken(&self) -> Listener<Arc<Signal>> {
+        Listener::new(self.ready.woken.clone())
+    }
+
+    /// Whether `poll` has anything to do.
+    pub(crate) fn is_ready(&self) -> bool {
+        !self.ready.queue.lock().is_empty()
+    }
+
+    /// Marks what has been handled, and reads a batch from the next topic that has one.
+    pub(crate) fn poll(&mut self) -> Result<Found> {
+        self.mark()?;
+        let turns = self.ready.queue.lock().len();
+        for _ in 0..turns {
+            let topic = self.ready.queue.lock().pop_front().unwrap_or(NO_TOPIC);
+            let Some((cursor, waker)) = self.cursors.get_mut(&topic) else {
+                continue;
+            };
+            // Before the poll, so that a wake-up during it queues the topic again.
+            waker.is_queued.store(false, SeqCst);
+            self.current = topic;
+            let wakes_topic = Waker::from(waker.clone());
+            let polled = cursor
+                .session
+                .poll(&mut cursor.batch, MAX_CHUNK, &wakes_topic);
+            if matches!(polled, Ok(Polled::Idle)) && !cursor.session.revoked() {
+                continue;
+            }
+            waker.enqueue();
+            return Ok(match polled.inspect_err(|_| self.failed = Some(topic))? {
+                Polled::Idle => Found::Revoked,
+                Polled::Records => Found::Records(cursor.batch.iter().map(Fetched::len).sum()),
+                Polled::Gap { partition, missed } => {
+                    cursor.passed(partition, missed.end);
+                    Found::Gap(cursor.topic().clone(), partition, missed)
+                }
+            });
+        }
+        Ok(Found::Nothing)
+    }
+
+    pub(crate) fn mark(&mut self) -> Result<()> {
+        self.with_current(TopicCursor::mark)
+    }
+
+    pub(crate) fn with_current(
+        &mut self,
+        action: impl FnOnce(&mut TopicCursor<E>) -> Result<()>,
+    ) -> Result<()> {
+        let done = self.current().map_or(Ok(()), action);
+        done.inspect_err(|_| self.failed = Some(self.current))
+    }
+
+    fn with_each(
+        &mut self,
+        action: impl Fn(&mut TopicCursor<E>, &TopicWaker) -> Result<()>,
+    ) -> Result<()> {
+        for (&topic, (cursor, waker)) in &mut self.cursors {
+            action(cursor, waker).inspect_err(|_| self.failed = Some(topic))?;
+        }
+        Ok(())
+    }
+
+    /// Whether it is time to `release`.
+    pub(crate) fn is_revoked(&mut self) -> bool {
+        let is_revoked = |(cursor, _): &(TopicCursor<E>, _)| cursor.session.revoked();
+        if self.cursors.len() > 1 && self.revocations_checked.elapsed() >= REVOCATION_CHECK {
+            self.revocations_checked = Instant::now();
+            return self.cursors.values().any(is_revoked);
+        }
+        self.cursors.get(&self.current).is_some_and(is_revoked)
+    }
+
+    /// Gives up the partitions that the group wants. Call it only between records.
+    pub(crate) fn release(&mut self) -> Result<()> {
+        self.with_each(|cursor, waker| {
+            if cursor.session.revoked() {
+                // It may have gained other partitions meanwhile.
+                waker.enqueue();
+                cursor.release()?;
+            }
+            Ok(())
+        })
+    }
+
+    pub(crate) fn commit(&mut self) -> Result<()> {
+        self.with_each(|cursor, _| cursor.commit())
+    }
+
+    /// How many records below `ends` have yet to be dealt with: at least 1 while it cannot tell.
+    pub(crate) fn left(&mut self, ends: &EndOffsets) -> u64 {
+        let unopened = self.discovery.as_ref().map_or(0, TopicDiscovery::unopened);
+        let each = self.cursors.values_mut().map(|(c, _)| c.left(ends));
+        each.sum::<u64>() + unopened
+    }
+
+    /// How many partitions `left` has to look at.
+    pub(crate) fn partitions(&self) -> u64 {
+        let each = self
+            .cursors
+            .values()
+            .map(|(c, _)| c.topic().log.partitions());
+        each.map(u64::from).sum()
+    }
+
+    /// Has the next `discover` look, since a topic can be published to before it is announced.
+    pub(crate) fn look_again(&mut self) {
+        self.discovery
+            .iter_mut()
+            .for_each(TopicDiscovery::look_again);
+    }
+
+    pub(crate) fn is_discovery_due(&self) -> bool {
+        self.discovery.as_ref().is_some_and(TopicDiscovery::is_due)
+    }
+
+    /// Whether it is time to `discover`. If not, the task is woken when it is.
+    pub(crate) fn poll_discovery(&mut self, cx: &mut Context<'_>) -> bool {
+        self.discovery.as_mut().is_some_and(|d| d.poll_due(cx))
+    }
+
+    /// Adds the topics that have come to match a pattern.
+    pub(crate) fn discover(&mut self) -> Result<()> {
+        self.discovery.as_mut().map_or(Ok(()), |d| d.look())?;
+        while let Some(opened) = self.discovery.as_mut().and_then(TopicDiscovery::open_next) {
+            let cursor = opened.inspect_err(|_| self.failed = Some(NO_TOPIC))?;
+            self.add(cursor);
+        }
+        Ok(())
+    }
+
+    /// The topic of a pattern that the last error was about. The others can go on without it.
+    pub(crate) fn take_failed_topic(&mut self) -> Option<u64> {
+        self.failed.take().filter(|_| self.discovery.is_some())
+    }
+
+    /// Commits what it can of one topic, and leaves it.
+    pub(crate) fn remove(&mut self, topic: u64) -> Result<()> {
+        let Some((mut cursor, _)) = self.cursors.remove(&topic) else {
+            return Ok(());
+        };
+        let committed = cursor.commit();
+        self.control.remove_topic(cursor.topic());
+        self.control.subscriber.shared.discard([cursor]);
+        committed
+    }
+
+    /// Commits, and leaves every topic. Returns the commits that failed.
+    pub(crate) fn close(&mut self) -> Vec<TopicError> {
+        let mut cursors = std::mem::take(&mut self.cursors);
+        let commits = cursors.values_mut().map(|(cursor, _)| cursor.commit());
+        let errors = commits.filter_map(Result::err).collect();
+        let shared = &self.control.subscriber.shared;
+        shared.discard(cursors);
+        shared.discard(self.discovery.take());
+        errors
+    }
+}

@@ -1,0 +1,161 @@
+//! Calling a store from async code, without blocking the runtime's thread.
+
+use std::cell::Cell;
+use std::sync::Arc;
+
+use crate::runtime::sync::{Mutex, thread, thread_local};
+use crate::runtime::unwind;
+use crate::runtime::wait::{self, Hold, Latch};
+use crate::store::{Result, TopicError};
+use crate::topic::broker::state::BrokerState;
+
+/// How many async calls a thread makes before it yields.
+const CALLS_PER_YIELD: u8 = 128;
+
+/// Yields now and then, so that a loop of calls that are always ready shares its thread.
+pub(crate) async fn cooperate() {
+    thread_local! {
+        static CALLS: Cell<u8> = const { Cell::new(0) };
+    }
+    let count = |calls: &Cell<u8>| calls.replace((calls.get() + 1) % CALLS_PER_YIELD);
+    if CALLS.with(count) == CALLS_PER_YIELD - 1 {
+        wait::yield_now().await;
+    }
+}
+
+/// A value whose methods may block, and which can be lent to another thread for one call.
+///
+/// If the caller's future is dropped, the value is not lost: the next use takes it back.
+pub(crate) struct Offloaded<T> {
+    value: Option<T>,
+    loan: Option<Loan<T>>,
+}
+
+struct Loan<T> {
+    /// The other thread holds this lock for the length of its call.
+    value: Arc<Mutex<Option<T>>>,
+    over: Arc<Latch>,
+}
+
+impl<T> Offloaded<T> {
+    pub(crate) fn new(value: T) -> Self {
+        Self {
+            value: Some(value),
+            loan: None,
+        }
+    }
+
+    /// The value. A call that was abandoned is waited for if it has begun, and otherwise never runs.
+    #[inline]
+    pub(crate) fn get(&mut self) -> &mut T {
+        if let Some(loan) = self.loan.take() {
+            self.value = loan.value.lock().take();
+        }
+        self.value.as_mut().expect("it is here or on loan")
+    }
+
+    /// As `get`, but `None` in place of a wait.
+    pub(crate) fn try_get(&mut self) -> Option<&mut T> {
+        if let Some(loan) = &self.loan {
+            self.value = loan.value.try_lock()?.take();
+            self.loan = None;
+        }
+        self.value.as_mut()
+    }
+
+    /// Looks at the value, after any call that is under way.
+    pub(crate) fn inspect<R>(&self, look: impl FnOnce(&T) -> R) -> R {
+        let lent = self.loan.as_ref().map(|loan| loan.value.lock());
+        let value = lent.as_deref().unwrap_or(&self.value);
+        look(value.as_ref().expect("it is here or on loan"))
+    }
+
+    pub(crate) fn into_inner(mut self) -> T {
+        self.get();
+        self.value.expect("it was taken back")
+    }
+
+    /// The value, once an abandoned call is over.
+    pub(crate) async fn returned(&mut self) -> &mut T {
+        if let Some(loan) = &self.loan {
+            loan.over.opened().await;
+        }
+        self.get()
+    }
+}
+
+impl<T: Send + 'static> Offloaded<T> {
+    /// Runs `call` on a pool for blocking work, or with no `broker` on this thread.
+    ///
+    /// A handler's call is still a handler's on the pool, so it may publish during shutdown.
+    #[inline]
+    pub(crate) async fn call<R: Send + 'static>(
+        &mut self,
+        broker: Option<&BrokerState>,
+        call: impl FnOnce(&mut T) -> Result<R> + Send + 'static,
+    ) -> Result<R> {
+        match (broker, self.returned().await) {
+            (None, value) => call(value),
+            (Some(broker), _) => Box::pin(self.lend(broker, call)).await,
+        }
+    }
+
+    async fn lend<R: Send + 'static>(
+        &mut self,
+        broker: &BrokerState,
+        call: impl FnOnce(&mut T) -> Result<R> + Send + 'static,
+    ) -> Result<R> {
+        let (value, (hold, over)) = (Arc::new(Mutex::new(self.value.take())), Hold::new());
+        let outcome = Arc::new(Mutex::new(None));
+        let (lent, filled) = (value.clone(), outcome.clone());
+        let handlers = broker.in_handler().then(|| broker.shared.clone());
+        self.loan = Some(Loan { value, over });
+        spawn_blocking(move || {
+            let _hold = hold;
+            if let Some(value) = lent.lock().as_mut() {
+                let call = || unwind::catch(|| call(value)).map_err(TopicError::other)?;
+                *filled.lock() = Some(match handlers {
+                    Some(shared) => shared.inside(call),
+                    None => call(),
+                });
+            }
+        });
+        self.returned().await;
+        let outcome = outcome.lock().take();
+        outcome.unwrap_or_else(|| {
+            let reason = "the runtime is shutting down".to_owned();
+            Err(TopicError::Unavailable { reason })
+        })
+    }
+}
+
+/// Tokio's own pool comes first, since its paused clock and its shutdown wait for work there.
+fn spawn_blocking(work: impl FnOnce() + Send + 'static) {
+    #[cfg(feature = "tokio")]
+    if let Ok(runtime) = tokio::runtime::Handle::try_current() {
+        return drop(runtime.spawn_blocking(work));
+    }
+    #[cfg(any(feature = "disk", feature = "kafka"))]
+    blocking::unblock(work).detach();
+    #[cfg(not(any(feature = "disk", feature = "kafka")))]
+    work();
+}
+
+/// Starts a call that may outlast its caller's deadline, and so must not hold up any pool.
+pub(crate) fn on_new_thread<T: Send + 'static>(
+    call: impl FnOnce() -> Result<T> + Send + 'static,
+) -> Result<impl Future<Output = Result<T>>> {
+    let (outcome, (hold, over)) = (Arc::new(Mutex::new(None)), Hold::new());
+    let filled = outcome.clone();
+    let work = move || {
+        let (_hold, result) = (hold, call());
+        *filled.lock() = Some(result);
+    };
+    let thread = thread::Builder::new().name("typebus store".into());
+    thread.spawn(work).map_err(TopicError::other)?;
+    Ok(async move {
+        over.opened().await;
+        let outcome = outcome.lock().take();
+        outcome.unwrap_or_else(|| Err(TopicError::other("a call to the store panicked")))
+    })
+}
