@@ -9,7 +9,6 @@ use std::collections::{BTreeMap, VecDeque};
 use std::ops::Range;
 use std::sync::Arc;
 use std::task::{Context, Wake, Waker};
-use std::time::{Duration, Instant};
 
 use super::control::{ConsumerControl, EndOffsets};
 use super::cursor::TopicCursor;
@@ -23,8 +22,9 @@ use crate::store::memory::MAX_CHUNK;
 use crate::store::{Fetched, Polled, Result, TopicError};
 use crate::topic::broker::entry::Entry;
 
-/// How often the topics that wait for their turn are asked whether the group wants a partition.
-const REVOCATION_CHECK: Duration = Duration::from_millis(20);
+/// How many of the topics that wait for their turn are asked, at each step, whether the group wants
+/// a partition.
+const REVOCATION_CHECKS: usize = 16;
 
 /// The id of no topic. An error about a topic that could not be opened has it.
 pub(crate) const NO_TOPIC: u64 = 0;
@@ -37,7 +37,8 @@ pub(crate) struct Source<E> {
     current: u64,
     ready: Arc<ReadyTopics>,
     discovery: Option<TopicDiscovery<E>>,
-    revocations_checked: Instant,
+    /// The last topic that `is_revoked` asked.
+    last_checked: u64,
     /// The topic that the last error was about, unless it was about the whole subscription.
     failed: Option<u64>,
 }
@@ -91,7 +92,7 @@ impl<E: Event> Source<E> {
             current: NO_TOPIC,
             ready: Arc::default(),
             discovery,
-            revocations_checked: Instant::now(),
+            last_checked: NO_TOPIC,
             failed: None,
         };
         cursors.into_iter().for_each(|cursor| source.add(cursor));
@@ -180,12 +181,14 @@ impl<E: Event> Source<E> {
 
     /// Whether it is time to `release`.
     pub(crate) fn is_revoked(&mut self) -> bool {
-        let is_revoked = |(cursor, _): &(TopicCursor<E>, _)| cursor.session.revoked();
-        if self.cursors.len() > 1 && self.revocations_checked.elapsed() >= REVOCATION_CHECK {
-            self.revocations_checked = Instant::now();
-            return self.cursors.values().any(is_revoked);
-        }
-        self.cursors.get(&self.current).is_some_and(is_revoked)
+        let after = self.cursors.range(self.last_checked + 1..);
+        let in_turn = after.chain(self.cursors.range(..=self.last_checked));
+        let current = self.cursors.get_key_value(&self.current);
+        let mut asked = current.into_iter().chain(in_turn.take(REVOCATION_CHECKS));
+        asked.any(|(&topic, (cursor, _))| {
+            self.last_checked = topic;
+            cursor.session.revoked()
+        })
     }
 
     /// Gives up the partitions that the group wants. Call it only between records.
