@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use rdkafka::admin::{AdminClient, AdminOptions, NewTopic, TopicReplication, TopicResult};
 use rdkafka::error::{KafkaError, KafkaResult, RDKafkaErrorCode as Code};
 
-use super::client::{self, ClosedAside, Listener};
+use super::client::{self, Diagnostics, DropInBackground};
 use super::cluster::Cluster;
 use crate::runtime::wait;
 use crate::store::{Result, Retention, Settings, TopicError};
@@ -16,14 +16,14 @@ const MIN_IN_SYNC: u16 = 2;
 /// A client for one change. Nothing reads its queue of logs, so it must not live long.
 pub(super) struct Admin<'a> {
     cluster: &'a Cluster,
-    client: ClosedAside<AdminClient<Listener>>,
+    client: DropInBackground<AdminClient<Diagnostics>>,
     deadline: Instant,
 }
 
 impl<'a> Admin<'a> {
     pub(super) fn new(cluster: &'a Cluster, deadline: Instant) -> Result<Self> {
         let client = cluster.client(&cluster.properties.plain())?;
-        let client = cluster.threads.closing_aside(client);
+        let client = cluster.threads.drop_in_background(client);
         Ok(Self {
             cluster,
             client,
@@ -112,7 +112,7 @@ impl<'a> Admin<'a> {
         }
     }
 
-    /// Sends a request about one thing until the cluster gives its verdict.
+    /// Sends a request about one thing until the cluster gives its outcome.
     fn request<F>(&self, action: &str, send: impl Fn(&AdminOptions) -> F) -> Result<Code>
     where
         F: Future<Output = KafkaResult<Vec<TopicResult>>>,
@@ -125,10 +125,10 @@ impl<'a> Admin<'a> {
                 .request_timeout(left)
                 .operation_timeout(left);
             let answer = wait::block_on(wait::until(Some(self.deadline), send(&options)));
-            let verdict = answer
+            let outcome = answer
                 .ok_or(KafkaError::AdminOp(Code::OperationTimedOut))??
                 .pop();
-            match verdict
+            match outcome
                 .and_then(Result::err)
                 .map_or(Code::NoError, |(_, code)| code)
             {

@@ -17,53 +17,53 @@ use crate::runtime::sync::atomic::Ordering::Relaxed;
 use crate::runtime::sync::{Condvar, Mutex, thread};
 use crate::store::{Position, Result, Timestamp, TopicError};
 
-/// Hears what one client has to say.
-pub(super) struct Listener {
+/// Passes on one client's logs, and keeps its last error.
+pub(super) struct Diagnostics {
     secrets: Secrets,
-    trouble: Mutex<Option<Trouble>>,
+    last_error: Mutex<Option<ClientError>>,
     /// Counts events, which a poll reports just as it does an empty queue.
-    heard: AtomicUsize,
+    events: AtomicUsize,
 }
 
-/// The client's last complaint, which explains a timeout far better than the timeout does.
+/// The client's last error, which explains a timeout far better than the timeout does.
 #[derive(Clone)]
-pub(super) struct Trouble {
+pub(super) struct ClientError {
     pub(super) code: Code,
     pub(super) reason: String,
     at: Instant,
 }
 
-impl Listener {
-    /// The client repeats a complaint about this often while its cause lasts.
+impl Diagnostics {
+    /// The client repeats an error about this often while its cause lasts.
     const REMEMBER: Duration = Duration::from_secs(60);
 
     pub(super) fn new(secrets: &Secrets) -> Self {
         Self {
             secrets: secrets.clone(),
-            trouble: Mutex::default(),
-            heard: AtomicUsize::new(0),
+            last_error: Mutex::default(),
+            events: AtomicUsize::new(0),
         }
     }
 
-    pub(super) fn trouble(&self) -> Option<Trouble> {
-        let trouble = self.trouble.lock().clone();
-        trouble.filter(|trouble| trouble.at.elapsed() < Self::REMEMBER)
+    pub(super) fn last_error(&self) -> Option<ClientError> {
+        let last_error = self.last_error.lock().clone();
+        last_error.filter(|last_error| last_error.at.elapsed() < Self::REMEMBER)
     }
 
-    /// `what`, followed by the last complaint.
+    /// `what`, followed by the last error.
     pub(super) fn explain(&self, what: String) -> String {
-        match self.trouble() {
-            Some(trouble) => format!("{what}; the client last said {:?}", trouble.reason),
+        match self.last_error() {
+            Some(last_error) => format!("{what}; the client last said {:?}", last_error.reason),
             None => what,
         }
     }
 
     pub(super) fn count_event(&self) {
-        self.heard.fetch_add(1, Relaxed);
+        self.events.fetch_add(1, Relaxed);
     }
 }
 
-impl ClientContext for Listener {
+impl ClientContext for Diagnostics {
     fn log(&self, level: Level, facility: &str, message: &str) {
         self.count_event();
         // One table of properties serves producers and consumers.
@@ -90,43 +90,43 @@ impl ClientContext for Listener {
         // Neither says why anything failed.
         if !matches!(code, Code::PartitionEOF | Code::AllBrokersDown) {
             let (reason, at) = (self.secrets.hide(reason), Instant::now());
-            *self.trouble.lock() = Some(Trouble { code, reason, at });
+            *self.last_error.lock() = Some(ClientError { code, reason, at });
         }
     }
 }
 
-impl ConsumerContext for Listener {}
+impl ConsumerContext for Diagnostics {}
 
-/// Lets a client whose context holds a `listener` be heard by it.
-macro_rules! heard_by_listener {
+/// Passes the logs and errors of a client to the `diagnostics` of its context.
+macro_rules! delegate_to_diagnostics {
     ($context:ty) => {
         impl rdkafka::ClientContext for $context {
             fn log(&self, level: rdkafka::config::RDKafkaLogLevel, facility: &str, text: &str) {
-                self.listener().log(level, facility, text);
+                self.diagnostics().log(level, facility, text);
             }
 
             fn stats_raw(&self, json: &[u8]) {
-                self.listener().stats_raw(json);
+                self.diagnostics().stats_raw(json);
             }
 
             fn error(&self, error: rdkafka::error::KafkaError, reason: &str) {
-                self.listener().error(error, reason);
+                self.diagnostics().error(error, reason);
             }
         }
     };
 }
-pub(super) use heard_by_listener;
+pub(super) use delegate_to_diagnostics;
 
 /// The next record or error. `None` only if the queue is empty, so that its callback will come.
 #[inline]
 pub(super) fn next_event<'a, C: ConsumerContext>(
     consumer: &'a BaseConsumer<C>,
-    listener: &Listener,
+    diagnostics: &Diagnostics,
 ) -> Option<KafkaResult<BorrowedMessage<'a>>> {
     loop {
-        let before = listener.heard.load(Relaxed);
+        let before = diagnostics.events.load(Relaxed);
         let event = consumer.poll(Duration::ZERO);
-        if event.is_some() || listener.heard.load(Relaxed) == before {
+        if event.is_some() || diagnostics.events.load(Relaxed) == before {
             return event;
         }
     }
@@ -248,22 +248,22 @@ impl Threads {
         }
     }
 
-    pub(super) fn closing_aside<T: Send + 'static>(&self, client: T) -> ClosedAside<T> {
-        ClosedAside(Some(client), self.clone())
+    pub(super) fn drop_in_background<T: Send + 'static>(&self, client: T) -> DropInBackground<T> {
+        DropInBackground(Some(client), self.clone())
     }
 }
 
 /// Drops a client on a thread of its own, since that has no deadline when the cluster is down.
-pub(super) struct ClosedAside<T: Send + 'static>(Option<T>, Threads);
+pub(super) struct DropInBackground<T: Send + 'static>(Option<T>, Threads);
 
-impl<T: Send + 'static> ClosedAside<T> {
+impl<T: Send + 'static> DropInBackground<T> {
     /// For a thread that may wait for the client itself.
     pub(super) fn into_inner(mut self) -> T {
         self.0.take().expect("it is taken once")
     }
 }
 
-impl<T: Send + 'static> Deref for ClosedAside<T> {
+impl<T: Send + 'static> Deref for DropInBackground<T> {
     type Target = T;
 
     #[inline]
@@ -272,7 +272,7 @@ impl<T: Send + 'static> Deref for ClosedAside<T> {
     }
 }
 
-impl<T: Send + 'static> Drop for ClosedAside<T> {
+impl<T: Send + 'static> Drop for DropInBackground<T> {
     fn drop(&mut self) {
         if let Some(client) = self.0.take() {
             // If no thread can start, the closure and the client are dropped here after all.

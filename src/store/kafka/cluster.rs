@@ -10,14 +10,14 @@ use rdkafka::error::{KafkaError, KafkaResult, RDKafkaErrorCode as Code};
 use rdkafka::metadata::MetadataTopic;
 use rdkafka::{ClientConfig, Offset};
 
-use super::client::{self, ClosedAside, Listener, Threads};
+use super::client::{self, Diagnostics, DropInBackground, Threads};
 use super::producer::Producer;
 use super::properties::Properties;
 use crate::runtime::sync::thread;
 use crate::store::{Result, TopicError};
 
 /// How long the first try at a question may take. It doubles, so a slow link gets its answer too.
-pub(super) const FIRST_PATIENCE: Duration = Duration::from_millis(500);
+pub(super) const FIRST_TIMEOUT: Duration = Duration::from_millis(500);
 pub(super) const RETRY_PAUSE: Duration = Duration::from_millis(25);
 /// How long one broker may deny a topic that another has just told us of.
 const PROPAGATION: Duration = Duration::from_secs(3);
@@ -27,21 +27,21 @@ const TICK: Duration = Duration::from_millis(100);
 pub(super) struct Cluster {
     pub(super) properties: Arc<Properties>,
     pub(super) threads: Threads,
-    clients: ClosedAside<Arc<Clients>>,
+    clients: DropInBackground<Arc<Clients>>,
     /// Last, so that it is dropped after the clients.
-    _farewell: Farewell,
+    _wait_for_close: WaitForClose,
 }
 
 struct Clients {
     /// Asks for metadata and offsets. It reads no record and joins no group.
-    probe: BaseConsumer<Listener>,
+    query_client: BaseConsumer<Diagnostics>,
     producer: Producer,
 }
 
 /// Gives the clients a moment to close, so that an exit does not unload OpenSSL under them.
-struct Farewell(Threads);
+struct WaitForClose(Threads);
 
-impl Drop for Farewell {
+impl Drop for WaitForClose {
     fn drop(&mut self) {
         self.0.wait(Instant::now() + Duration::from_millis(500));
     }
@@ -52,35 +52,37 @@ impl Cluster {
     pub(super) fn connect(properties: Properties) -> Result<Self> {
         let (properties, threads) = (Arc::new(properties), Threads::default());
         let rejected = |error| rejected(&properties, &error);
-        let listener = Listener::new(&properties.secrets);
+        let diagnostics = Diagnostics::new(&properties.secrets);
         let clients = Arc::new(Clients {
             producer: Producer::new(properties.clone()).map_err(rejected)?,
-            probe: properties
+            query_client: properties
                 .plain()
-                .create_with_context(listener)
+                .create_with_context(diagnostics)
                 .map_err(rejected)?,
         });
         let weak = Arc::downgrade(&clients);
         threads.spawn("kafka", move || serve(&weak))?;
         let cluster = Self {
             properties,
-            clients: threads.closing_aside(clients),
-            _farewell: Farewell(threads.clone()),
+            clients: threads.drop_in_background(clients),
+            _wait_for_close: WaitForClose(threads.clone()),
             threads,
         };
-        cluster.greet()?;
+        cluster.check_connection()?;
         Ok(cluster)
     }
 
-    fn greet(&self) -> Result<()> {
-        self.ask("connect", self.deadline(), |patience| {
+    fn check_connection(&self) -> Result<()> {
+        self.ask("connect", self.deadline(), |timeout| {
             // Any name would do, and one topic costs less than all of them.
             let answer = self
-                .probe()
-                .fetch_metadata(Some("__consumer_offsets"), patience);
-            match self.probe().context().trouble() {
-                Some(trouble) if answer.is_err() && is_denial(trouble.code, &trouble.reason) => {
-                    let (servers, reason) = (&self.properties.servers, trouble.reason);
+                .query_client()
+                .fetch_metadata(Some("__consumer_offsets"), timeout);
+            match self.query_client().context().last_error() {
+                Some(last_error)
+                    if answer.is_err() && is_denial(last_error.code, &last_error.reason) =>
+                {
+                    let (servers, reason) = (&self.properties.servers, last_error.reason);
                     let denied = format!("could not log in to Kafka at {servers:?}: {reason:?}");
                     Ok(Err(TopicError::other(denied)))
                 }
@@ -93,8 +95,8 @@ impl Cluster {
         &self.clients.producer
     }
 
-    pub(super) fn probe(&self) -> &BaseConsumer<Listener> {
-        &self.clients.probe
+    pub(super) fn query_client(&self) -> &BaseConsumer<Diagnostics> {
+        &self.clients.query_client
     }
 
     /// When a call that starts now must end.
@@ -105,9 +107,9 @@ impl Cluster {
     /// A client of its own, for one session or one call.
     pub(super) fn client<T>(&self, config: &ClientConfig) -> Result<T>
     where
-        T: FromClientConfigAndContext<Listener>,
+        T: FromClientConfigAndContext<Diagnostics>,
     {
-        let made = config.create_with_context(Listener::new(&self.properties.secrets));
+        let made = config.create_with_context(Diagnostics::new(&self.properties.secrets));
         made.map_err(|error| rejected(&self.properties, &error))
     }
 
@@ -118,10 +120,10 @@ impl Cluster {
         deadline: Instant,
         mut question: impl FnMut(Duration) -> KafkaResult<T>,
     ) -> Result<T> {
-        let mut patience = FIRST_PATIENCE;
+        let mut timeout = FIRST_TIMEOUT;
         loop {
             let began = Instant::now();
-            let allowed = patience.min(deadline.saturating_duration_since(began));
+            let allowed = timeout.min(deadline.saturating_duration_since(began));
             // To the client, zero can mean for ever.
             let code = match question(allowed.max(Duration::from_millis(1))) {
                 Ok(answer) => return Ok(answer),
@@ -133,7 +135,7 @@ impl Cluster {
             if Instant::now() + RETRY_PAUSE >= deadline {
                 return Err(self.unavailable(action, code));
             }
-            patience = patience.max(2 * began.elapsed());
+            timeout = timeout.max(2 * began.elapsed());
             thread::sleep(RETRY_PAUSE);
         }
     }
@@ -148,11 +150,11 @@ impl Cluster {
     ) -> Result<T> {
         let believe_at = Instant::now() + PROPAGATION.min(self.properties.timeout / 2);
         let action = format!("{action} {topic:?}");
-        let answer = self.ask(&action, deadline, |patience| {
-            question(patience).map(Some).or_else(|error| {
+        let answer = self.ask(&action, deadline, |timeout| {
+            question(timeout).map(Some).or_else(|error| {
                 let gone = Instant::now() >= believe_at
-                    && Instant::now() + FIRST_PATIENCE <= deadline
-                    && self.partitions(topic, FIRST_PATIENCE) == Ok(None);
+                    && Instant::now() + FIRST_TIMEOUT <= deadline
+                    && self.partitions(topic, FIRST_TIMEOUT) == Ok(None);
                 if gone { Ok(None) } else { Err(error) }
             })
         });
@@ -164,13 +166,13 @@ impl Cluster {
             servers, timeout, ..
         } = &*self.properties;
         let what = format!("could not {action} within {timeout:?}, at Kafka {servers:?}: {code}");
-        let reason = self.probe().context().explain(what);
+        let reason = self.query_client().context().explain(what);
         TopicError::Unavailable { reason }
     }
 
     /// How many partitions the topic has, if it exists.
-    pub(super) fn partitions(&self, topic: &str, patience: Duration) -> KafkaResult<Option<u32>> {
-        let metadata = self.probe().fetch_metadata(Some(topic), patience)?;
+    pub(super) fn partitions(&self, topic: &str, timeout: Duration) -> KafkaResult<Option<u32>> {
+        let metadata = self.query_client().fetch_metadata(Some(topic), timeout)?;
         let found = metadata.topics().first();
         let count = found.map_or(0, |topic| topic.partitions().len() as u32);
         match found.and_then(MetadataTopic::error).map(Code::from) {
@@ -184,7 +186,7 @@ impl Cluster {
 
     /// Every topic but Kafka's own, with its number of partitions.
     pub(super) fn topics(&self, deadline: Instant) -> Result<Vec<(String, u32)>> {
-        let all = |patience| self.probe().fetch_metadata(None, patience);
+        let all = |timeout| self.query_client().fetch_metadata(None, timeout);
         let metadata = self.ask("list topics", deadline, all)?;
         let internal = [
             "__consumer_offsets",
@@ -206,9 +208,9 @@ impl Cluster {
         at: Offset,
         deadline: Instant,
     ) -> Result<Vec<Option<u64>>> {
-        self.ask_about(topic, "find offsets in", deadline, |patience| {
+        self.ask_about(topic, "find offsets in", deadline, |timeout| {
             let wanted = client::every_partition(topic, partitions, at);
-            let found = self.probe().offsets_for_times(wanted, patience)?;
+            let found = self.query_client().offsets_for_times(wanted, timeout)?;
             let offsets = client::offsets_in(&found, partitions)?;
             // Only a time can have no offset. Otherwise the partition had no leader to ask.
             if !matches!(at, Offset::Offset(_)) && offsets.contains(&None) {
@@ -235,7 +237,7 @@ impl Cluster {
 fn serve(clients: &Weak<Clients>) {
     while let Some(clients) = clients.upgrade() {
         clients.producer.serve(TICK);
-        while client::next_event(&clients.probe, clients.probe.context()).is_some() {}
+        while client::next_event(&clients.query_client, clients.query_client.context()).is_some() {}
     }
 }
 

@@ -11,16 +11,16 @@ use rdkafka::consumer::{BaseConsumer, Consumer};
 use rdkafka::error::{KafkaError, RDKafkaErrorCode as Code};
 use rdkafka::message::{BorrowedHeaders, Headers as _};
 
-use super::client::{self, ClosedAside, Listener};
-use super::cluster::FIRST_PATIENCE;
+use super::assignment::SessionWaker;
+use super::client::{self, Diagnostics, DropInBackground};
+use super::cluster::FIRST_TIMEOUT;
 use super::log::KafkaLog;
-use super::seat::Bell;
 use crate::store::{
     Headers, Log, Polled, Position, RawRecord, Result, Sink, Timestamp, TopicError,
 };
 
 pub(super) struct Fetcher {
-    client: ClosedAside<BaseConsumer<Listener>>,
+    client: DropInBackground<BaseConsumer<Diagnostics>>,
     log: Arc<KafkaLog>,
     /// For each partition that is being read.
     cursors: Vec<Option<Cursor>>,
@@ -42,14 +42,18 @@ pub(super) struct Cursor {
 }
 
 impl Fetcher {
-    pub(super) fn new(log: Arc<KafkaLog>, group: Option<&str>, bell: Arc<Bell>) -> Result<Self> {
+    pub(super) fn new(
+        log: Arc<KafkaLog>,
+        group: Option<&str>,
+        waker: Arc<SessionWaker>,
+    ) -> Result<Self> {
         let cluster = &log.cluster;
         let mut client: BaseConsumer<_> = cluster.client(&cluster.properties.fetcher(group))?;
-        client.set_nonempty_callback(move || bell.ring());
+        client.set_nonempty_callback(move || waker.wake());
         // Left to itself, the client may take a second to look for the leaders.
-        let _only_saves_time = client.fetch_metadata(Some(&log.name), FIRST_PATIENCE);
+        let _only_saves_time = client.fetch_metadata(Some(&log.name), FIRST_TIMEOUT);
         Ok(Self {
-            client: cluster.threads.closing_aside(client),
+            client: cluster.threads.drop_in_background(client),
             cursors: vec![None; log.partitions() as usize],
             log,
             moved: Vec::new(),
@@ -122,7 +126,7 @@ impl Fetcher {
         }
     }
 
-    /// Hands over what the client has fetched, up to the first sign of trouble.
+    /// Hands over what the client has fetched, up to the first error that stops it.
     fn drain(&mut self, out: &mut dyn Sink, max: usize) -> usize {
         let (client, mut count, mut at_an_end) = (&*self.client, 0, false);
         while count < max
@@ -236,7 +240,7 @@ fn stalls(code: Code) -> bool {
 }
 
 /// The errors after which reading on would skip records, or get none. The client mends the rest.
-fn failure(topic: &str, error: &KafkaError, listener: &Listener) -> Option<TopicError> {
+fn failure(topic: &str, error: &KafkaError, diagnostics: &Diagnostics) -> Option<TopicError> {
     let code = client::code(error);
     let stops = matches!(
         code,
@@ -248,7 +252,7 @@ fn failure(topic: &str, error: &KafkaError, listener: &Listener) -> Option<Topic
             | Code::UnsupportedCompressionType
             | Code::Fatal
     );
-    stops.then(|| TopicError::other(listener.explain(format!("cannot read {topic:?}: {code}"))))
+    stops.then(|| TopicError::other(diagnostics.explain(format!("cannot read {topic:?}: {code}"))))
 }
 
 fn headers(headers: &BorrowedHeaders) -> Headers {

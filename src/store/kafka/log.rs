@@ -10,9 +10,9 @@ use rdkafka::error::{KafkaError, RDKafkaErrorCode as Code};
 use rdkafka::{Offset, TopicPartitionList};
 
 use super::admin::Admin;
-use super::client::{self, ClosedAside, Listener};
+use super::assignment::{Assignment, GroupProgress, SessionWaker};
+use super::client::{self, Diagnostics, DropInBackground};
 use super::cluster::Cluster;
-use super::seat::{Bell, Roster, Seat};
 use crate::runtime::sync::Mutex;
 use crate::runtime::sync::atomic::AtomicBool;
 use crate::runtime::sync::atomic::Ordering::SeqCst;
@@ -23,19 +23,19 @@ pub(super) struct KafkaLog {
     pub(super) name: String,
     partitions: u32,
     /// This process has deleted the topic.
-    retired: AtomicBool,
-    readers: Mutex<Readers>,
+    deleted: AtomicBool,
+    sessions: Mutex<Sessions>,
 }
 
 /// This process's sessions.
 #[derive(Default)]
-struct Readers {
-    bells: Vec<Weak<Bell>>,
-    seats: Vec<Weak<Seat>>,
-    rosters: HashMap<String, Weak<Roster>>,
+struct Sessions {
+    wakers: Vec<Weak<SessionWaker>>,
+    assignments: Vec<Weak<Assignment>>,
+    groups: HashMap<String, Weak<GroupProgress>>,
 }
 
-type OffsetClient = ClosedAside<Arc<BaseConsumer<Listener>>>;
+type OffsetClient = DropInBackground<Arc<BaseConsumer<Diagnostics>>>;
 
 impl KafkaLog {
     pub(super) fn new(cluster: Arc<Cluster>, name: &str, partitions: u32) -> Self {
@@ -43,38 +43,48 @@ impl KafkaLog {
             cluster,
             name: name.to_owned(),
             partitions,
-            retired: AtomicBool::new(false),
-            readers: Mutex::default(),
+            deleted: AtomicBool::new(false),
+            sessions: Mutex::default(),
         }
     }
 
     pub(super) fn check_live(&self) -> Result<()> {
-        match self.retired.load(SeqCst) {
+        match self.deleted.load(SeqCst) {
             true => Err(TopicError::unknown_topic(&self.name)),
             false => Ok(()),
         }
     }
 
     pub(super) fn store_marks(&self, deadline: Instant) -> Result<()> {
-        let seats = living(&self.readers.lock().seats);
-        seats.iter().try_for_each(|seat| seat.store_marks(deadline))
+        let assignments = upgrade_all(&self.sessions.lock().assignments);
+        assignments
+            .iter()
+            .try_for_each(|assignment| assignment.store_marks(deadline))
     }
 
-    pub(super) fn new_bell(&self) -> Arc<Bell> {
-        enrol(&mut self.readers.lock().bells, Bell::default())
+    pub(super) fn new_waker(&self) -> Arc<SessionWaker> {
+        register(&mut self.sessions.lock().wakers, SessionWaker::default())
     }
 
-    pub(super) fn new_seat(&self, group: &str, pull: bool, bell: Arc<Bell>) -> Arc<Seat> {
-        let mut readers = self.readers.lock();
-        readers
-            .rosters
-            .retain(|_, roster| roster.strong_count() > 0);
-        let roster = readers.rosters.get(group).and_then(Weak::upgrade);
-        let roster = roster.unwrap_or_else(|| Arc::new(Roster::new(self.partitions)));
-        readers
-            .rosters
-            .insert(group.into(), Arc::downgrade(&roster));
-        enrol(&mut readers.seats, Seat::new(roster, pull, bell))
+    pub(super) fn new_assignment(
+        &self,
+        group: &str,
+        pull: bool,
+        waker: Arc<SessionWaker>,
+    ) -> Arc<Assignment> {
+        let mut sessions = self.sessions.lock();
+        sessions
+            .groups
+            .retain(|_, progress| progress.strong_count() > 0);
+        let progress = sessions.groups.get(group).and_then(Weak::upgrade);
+        let progress = progress.unwrap_or_else(|| Arc::new(GroupProgress::new(self.partitions)));
+        sessions
+            .groups
+            .insert(group.into(), Arc::downgrade(&progress));
+        register(
+            &mut sessions.assignments,
+            Assignment::new(progress, pull, waker),
+        )
     }
 
     /// The client ties offsets to a group, so each group needs a client of its own.
@@ -83,7 +93,7 @@ impl KafkaLog {
         let client = self
             .cluster
             .client(&self.cluster.properties.offsets(group))?;
-        Ok(self.cluster.threads.closing_aside(Arc::new(client)))
+        Ok(self.cluster.threads.drop_in_background(Arc::new(client)))
     }
 
     /// What the client's group has committed in this topic.
@@ -96,9 +106,9 @@ impl KafkaLog {
         C: ConsumerContext,
     {
         let (cluster, name) = (&self.cluster, &self.name);
-        cluster.ask_about(name, "read a group's offsets in", deadline, |patience| {
+        cluster.ask_about(name, "read a group's offsets in", deadline, |timeout| {
             let all = client::every_partition(name, self.partitions, Offset::Invalid);
-            client::offsets_in(&client.committed_offsets(all, patience)?, self.partitions)
+            client::offsets_in(&client.committed_offsets(all, timeout)?, self.partitions)
         })
     }
 
@@ -113,7 +123,7 @@ impl KafkaLog {
         if others.count() == 0 {
             return Ok(None);
         }
-        let read = |patience| client.committed_offsets(others.clone(), patience);
+        let read = |timeout| client.committed_offsets(others.clone(), timeout);
         let commits = self.cluster.ask("read a group's offsets", deadline, read)?;
         let mut commits = commits.elements().into_iter();
         let used = commits.find(|commit| matches!(commit.offset(), Offset::Offset(_)));
@@ -121,14 +131,14 @@ impl KafkaLog {
     }
 }
 
-fn enrol<T>(list: &mut Vec<Weak<T>>, newcomer: T) -> Arc<T> {
-    let newcomer = Arc::new(newcomer);
+fn register<T>(list: &mut Vec<Weak<T>>, item: T) -> Arc<T> {
+    let item = Arc::new(item);
     list.retain(|known| known.strong_count() > 0);
-    list.push(Arc::downgrade(&newcomer));
-    newcomer
+    list.push(Arc::downgrade(&item));
+    item
 }
 
-fn living<T>(list: &[Weak<T>]) -> Vec<Arc<T>> {
+fn upgrade_all<T>(list: &[Weak<T>]) -> Vec<Arc<T>> {
     list.iter().filter_map(Weak::upgrade).collect()
 }
 
@@ -159,7 +169,7 @@ impl Log for KafkaLog {
 
     fn groups(&self) -> Result<Vec<String>> {
         let deadline = self.cluster.deadline();
-        let list = |patience| self.cluster.probe().fetch_group_list(None, patience);
+        let list = |timeout| self.cluster.query_client().fetch_group_list(None, timeout);
         let all = self.cluster.ask("list groups", deadline, list)?;
         let mut groups = Vec::new();
         for group in all.groups() {
@@ -206,9 +216,9 @@ impl Log for KafkaLog {
     }
 
     fn retire(&self) {
-        self.retired.store(true, SeqCst);
-        let bells = living(&self.readers.lock().bells);
-        bells.iter().for_each(|bell| bell.ring());
+        self.deleted.store(true, SeqCst);
+        let wakers = upgrade_all(&self.sessions.lock().wakers);
+        wakers.iter().for_each(|waker| waker.wake());
     }
 
     fn delete_group(&self, group: &str) -> Result<()> {

@@ -1,7 +1,7 @@
 //! The thread that keeps one session in its group, and commits for it.
 //!
 //! Its client answers every rebalance with an empty list, so it never fetches: the partitions go to
-//! the session through the [`Seat`].
+//! the session through the [`Assignment`].
 
 use std::mem;
 use std::sync::Arc;
@@ -12,28 +12,28 @@ use rdkafka::error::{KafkaResult, RDKafkaErrorCode as Code};
 use rdkafka::types::RDKafkaRespErr;
 use rdkafka::{Offset, TopicPartitionList};
 
-use super::client::{self, Listener, heard_by_listener};
+use super::assignment::{Assignment, State};
+use super::client::{self, Diagnostics, delegate_to_diagnostics};
 use super::cluster::{self, RETRY_PAUSE};
 use super::log::KafkaLog;
-use super::seat::{Seat, State};
 use crate::runtime::sync::atomic::Ordering::Relaxed;
 use crate::runtime::sync::thread;
 use crate::store::{Join, Log, Position, Result, TopicError};
 
 /// The longest time between polls, well inside any sane `max.poll.interval.ms`.
-const KEEP_ALIVE: Duration = Duration::from_millis(500);
+const POLL_INTERVAL: Duration = Duration::from_millis(500);
 /// How often a flush that waits for the group to settle is told to look again.
-const WATCH: Duration = Duration::from_millis(20);
+const FLUSH_RECHECK: Duration = Duration::from_millis(20);
 /// How long a drop waits for the group to hear of it. The thread goes on trying.
-const GOODBYE: Duration = Duration::from_secs(3);
+const LEAVE_TIMEOUT: Duration = Duration::from_secs(3);
 /// To join, for the leader's metadata, to sync, and then to leave.
 const REBALANCE_REQUESTS: usize = 4;
 
-type Client = BaseConsumer<Keeper>;
+type Client = BaseConsumer<MemberContext>;
 
 /// The session's handle. Dropping it commits the marks and leaves the group.
 pub(super) struct Member {
-    pub(super) seat: Arc<Seat>,
+    pub(super) assignment: Arc<Assignment>,
     timeout: Duration,
 }
 
@@ -42,35 +42,36 @@ impl Member {
         log: &Arc<KafkaLog>,
         group: &str,
         join: Join<'_>,
-        seat: Arc<Seat>,
+        assignment: Arc<Assignment>,
     ) -> Result<Self> {
         let (cluster, deadline) = (&log.cluster, log.cluster.deadline());
         let properties = &*cluster.properties;
-        let keeper = Keeper {
-            listener: Listener::new(&properties.secrets),
+        let context = MemberContext {
+            diagnostics: Diagnostics::new(&properties.secrets),
             log: log.clone(),
             group: group.to_owned(),
             start: join.start.to_vec(),
-            seat: seat.clone(),
+            assignment: assignment.clone(),
         };
-        let client = properties.member(group).create_with_context(keeper);
+        let client = properties.member(group).create_with_context(context);
         let mut client: Client = client.map_err(|error| cluster::rejected(properties, &error))?;
-        let stirred = seat.clone();
-        client.set_nonempty_callback(move || stirred.update(|state| state.stirred = true));
-        let client = cluster.threads.closing_aside(client);
+        let notified = assignment.clone();
+        client.set_nonempty_callback(move || notified.update(|state| state.has_events = true));
+        let client = cluster.threads.drop_in_background(client);
 
         let commits = log.commits(&client, deadline)?;
         for ((partition, commit), start) in (0..).zip(&commits).zip(join.start) {
-            seat.roster
+            assignment
+                .progress
                 .place(partition)
                 .fetch_max(commit.unwrap_or(*start), Relaxed);
         }
         client.subscribe(&[&log.name]).map_err(TopicError::other)?;
         cluster
             .threads
-            .spawn("group", move || keep(client.into_inner()))?;
+            .spawn("group", move || run(client.into_inner()))?;
         let mut member = Self {
-            seat,
+            assignment,
             timeout: Duration::ZERO,
         };
 
@@ -79,7 +80,7 @@ impl Member {
         let is_new = commits.contains(&None);
         if is_new || join.pull {
             let over = |state: &State| state.joined || state.failure.is_some();
-            let state = member.seat.wait_until(deadline, over);
+            let state = member.assignment.wait_until(deadline, over);
             let (joined, failure) = (state.joined, state.failure.clone());
             drop(state);
             failure.map_or(Ok(()), Err)?;
@@ -95,56 +96,56 @@ impl Member {
 
 impl Drop for Member {
     fn drop(&mut self) {
-        self.seat.update(|state| state.leaving = true);
+        self.assignment.update(|state| state.leaving = true);
         // If this fails, the thread says so when it gives up.
-        let _ = self.seat.store_marks(Instant::now() + self.timeout);
-        let deadline = Instant::now() + self.timeout.min(GOODBYE);
-        drop(self.seat.wait_until(deadline, |state| state.left));
+        let _ = self.assignment.store_marks(Instant::now() + self.timeout);
+        let deadline = Instant::now() + self.timeout.min(LEAVE_TIMEOUT);
+        drop(self.assignment.wait_until(deadline, |state| state.left));
     }
 }
 
-fn keep(client: Client) {
-    let keeper = client.context().clone();
-    let seat = &*keeper.seat;
-    while !seat.lock().leaving {
-        keeper.serve(&client);
-        let wanted = |state: &mut State| mem::take(&mut state.stirred) || state.leaving;
-        keeper.commit_until(&client, Instant::now() + KEEP_ALIVE, wanted);
+fn run(client: Client) {
+    let context = client.context().clone();
+    let assignment = &*context.assignment;
+    while !assignment.lock().leaving {
+        context.serve(&client);
+        let wanted = |state: &mut State| mem::take(&mut state.has_events) || state.leaving;
+        context.commit_until(&client, Instant::now() + POLL_INTERVAL, wanted);
     }
-    keeper.prepare_to_leave(&client);
+    context.prepare_to_leave(&client);
     drop(client);
-    seat.roster.stir();
-    seat.update(|state| state.left = true);
+    assignment.progress.note_change();
+    assignment.update(|state| state.left = true);
 }
 
-struct Keeper {
-    listener: Listener,
+struct MemberContext {
+    diagnostics: Diagnostics,
     log: Arc<KafkaLog>,
     group: String,
     /// For the partitions in which the group has no commit.
     start: Vec<u64>,
-    seat: Arc<Seat>,
+    assignment: Arc<Assignment>,
 }
 
-impl Keeper {
-    fn listener(&self) -> &Listener {
-        &self.listener
+impl MemberContext {
+    fn diagnostics(&self) -> &Diagnostics {
+        &self.diagnostics
     }
 
     fn refusal(&self, verb: &str, code: Code) -> TopicError {
         let action = format!("Kafka refused to {verb} group {:?}: {code}", self.group);
-        TopicError::other(self.listener.explain(action))
+        TopicError::other(self.diagnostics.explain(action))
     }
 
     fn fail(&self, error: TopicError) {
-        self.seat
+        self.assignment
             .update(|state| _ = state.failure.get_or_insert(error));
-        self.seat.bell.ring();
+        self.assignment.waker.wake();
     }
 
     /// Takes the client's events. A rebalance runs inside this.
     fn serve(&self, client: &Client) {
-        while let Some(event) = client::next_event(client, &self.listener) {
+        while let Some(event) = client::next_event(client, &self.diagnostics) {
             let code = event.err().as_ref().map(client::code);
             if let Some(code) = code.filter(|&code| client::is_refusal(code)) {
                 self.fail(self.refusal("keep a member in", code));
@@ -152,30 +153,30 @@ impl Keeper {
         }
     }
 
-    /// Commits, and waits for a moment when the coordinator will hear the goodbye. One that is
-    /// missed holds up the whole group for `session.timeout.ms`.
+    /// Commits, and waits for a moment when the coordinator will get the request to leave. One that
+    /// is missed holds up the whole group for `session.timeout.ms`.
     fn prepare_to_leave(&self, client: &Client) {
         let deadline = self.log.cluster.deadline();
-        let hopeful = || self.log.check_live().is_ok() && self.may_retry(deadline);
+        let worth_trying = || self.log.check_live().is_ok() && self.may_retry(deadline);
         // Before its first assignment the client may not know its own id.
-        while !(self.commit(client) && self.seat.lock().joined) && hopeful() {
+        while !(self.commit(client) && self.assignment.lock().joined) && worth_trying() {
             self.serve(client);
         }
-        // The goodbye gives up after 5 s behind a request to join.
+        // The request to leave gives up after 5 s behind a request to join.
         self.round_trip(client, deadline);
         self.serve(client);
-        // Closing says no goodbye for a member with no partition. Unsubscribing does, but only once
+        // Closing does not leave the group for a member with no partition. Unsubscribing does, but only once
         // a rebalance under way has ended, and nothing shows that but its requests going quiet.
-        if self.seat.assignment().is_empty() {
+        if self.assignment.held().is_empty() {
             client.unsubscribe();
             for _ in 0..REBALANCE_REQUESTS {
-                if hopeful() {
+                if worth_trying() {
                     self.round_trip(client, deadline);
                     self.serve(client);
                 }
             }
         }
-        self.seat.roster.stir();
+        self.assignment.progress.note_change();
     }
 
     /// Returns once the coordinator has answered every earlier request.
@@ -188,11 +189,11 @@ impl Keeper {
 
     /// Pauses before another try, unless there is no point in one.
     fn may_retry(&self, deadline: Instant) -> bool {
-        let hopeful = self.seat.lock().failure.is_none() && Instant::now() < deadline;
-        if hopeful {
+        let worth_trying = self.assignment.lock().failure.is_none() && Instant::now() < deadline;
+        if worth_trying {
             thread::sleep(RETRY_PAUSE);
         }
-        hopeful
+        worth_trying
     }
 
     /// Commits marks as they fall due, until `done` or `until`. Says whether it was `done`.
@@ -202,18 +203,21 @@ impl Keeper {
         until: Instant,
         mut done: impl FnMut(&mut State) -> bool,
     ) -> bool {
-        let (seat, interval) = (&*self.seat, self.log.cluster.properties.commit_interval);
-        let mut look_at = Instant::now() + WATCH;
-        let mut state = seat.lock();
+        let (assignment, interval) = (
+            &*self.assignment,
+            self.log.cluster.properties.commit_interval,
+        );
+        let mut look_at = Instant::now() + FLUSH_RECHECK;
+        let mut state = assignment.lock();
         while !done(&mut state) {
             let now = Instant::now();
-            let patience = if state.urgent {
+            let timeout = if state.urgent {
                 Duration::ZERO
             } else {
                 interval
             };
             let marked_at = state.marked_at.filter(|_| state.failure.is_none());
-            let commit_at = marked_at.map(|marked_at| marked_at + patience);
+            let commit_at = marked_at.map(|marked_at| marked_at + timeout);
             if now >= until {
                 return false;
             } else if commit_at.is_some_and(|due| due <= now) {
@@ -221,15 +225,16 @@ impl Keeper {
                 if !self.commit(client) {
                     thread::sleep(RETRY_PAUSE);
                 }
-                state = seat.lock();
-            } else if state.watched && look_at <= now {
-                (state.watched, look_at) = (false, now + WATCH);
+                state = assignment.lock();
+            } else if state.flush_waiting && look_at <= now {
+                (state.flush_waiting, look_at) = (false, now + FLUSH_RECHECK);
                 drop(state);
-                seat.bell.ring();
-                state = seat.lock();
+                assignment.waker.wake();
+                state = assignment.lock();
             } else {
-                let times = [commit_at, state.watched.then_some(look_at)];
-                state = seat.wait(state, times.into_iter().flatten().fold(until, Instant::min));
+                let times = [commit_at, state.flush_waiting.then_some(look_at)];
+                state =
+                    assignment.wait(state, times.into_iter().flatten().fold(until, Instant::min));
             }
         }
         true
@@ -237,18 +242,18 @@ impl Keeper {
 
     /// Tries once to commit the marks, and says whether it did.
     fn commit(&self, client: &Client) -> bool {
-        let marks = self.seat.lock().marks();
+        let marks = self.assignment.lock().marks();
         let Err(error) = self.send(client, &marks) else {
             if !marks.is_empty() {
-                self.seat.update(|state| state.committed(&marks));
+                self.assignment.update(|state| state.committed(&marks));
             }
             return true;
         };
-        self.note_setback(client::code(&error));
+        self.note_commit_error(client::code(&error));
         false
     }
 
-    fn note_setback(&self, code: Code) {
+    fn note_commit_error(&self, code: Code) {
         let (cluster, topic) = (&self.log.cluster, &self.log.name);
         if client::is_refusal(code) {
             self.fail(self.refusal("commit for", code));
@@ -259,8 +264,8 @@ impl Keeper {
         } else {
             // Usually a rebalance, after which the same commit goes through.
             let action = format!("commit for group {:?} in {topic:?}", self.group);
-            let setback = cluster.unavailable(&action, code);
-            self.seat.lock().setback = Some(setback);
+            let commit_error = cluster.unavailable(&action, code);
+            self.assignment.lock().commit_error = Some(commit_error);
         }
     }
 
@@ -274,13 +279,13 @@ impl Keeper {
     /// Finds where the group resumes in each partition, and stores the start where it has no place.
     fn take(&self, client: &Client, partitions: &[u32]) {
         if partitions.is_empty() {
-            return self.seat.grant(&[]);
+            return self.assignment.grant(&[]);
         }
         let commits = loop {
-            if self.seat.lock().leaving {
-                return self.seat.grant(&[]);
+            if self.assignment.lock().leaving {
+                return self.assignment.grant(&[]);
             }
-            match self.log.commits(client, Instant::now() + 4 * KEEP_ALIVE) {
+            match self.log.commits(client, Instant::now() + 4 * POLL_INTERVAL) {
                 Ok(commits) => break commits,
                 Err(TopicError::Unavailable { .. }) => {}
                 Err(error) => return self.fail(error),
@@ -296,7 +301,7 @@ impl Keeper {
         let deadline = self.log.cluster.deadline();
         while let Err(error) = self.send(client, &starts) {
             let code = client::code(&error);
-            self.note_setback(code);
+            self.note_commit_error(code);
             if !self.may_retry(deadline) {
                 let action = format!("store the start of group {:?}", self.group);
                 let error = self.log.cluster.unavailable(&action, code);
@@ -304,21 +309,21 @@ impl Keeper {
                 return self.fail(TopicError::other(error));
             }
         }
-        self.seat.grant(&from);
+        self.assignment.grant(&from);
     }
 
     /// Waits for the session to finish its record, and commits what it has marked.
     fn give_back(&self, client: &Client, partitions: &[u32]) {
-        let (seat, gone) = (&*self.seat, client.assignment_lost());
-        seat.roster.stir();
-        seat.want(partitions, gone);
-        let vacated = |state: &mut State| seat.is_vacated(state);
-        while !self.commit_until(client, Instant::now() + KEEP_ALIVE, vacated) {}
+        let (assignment, gone) = (&*self.assignment, client.assignment_lost());
+        assignment.progress.note_change();
+        assignment.revoke(partitions, gone);
+        let released = |state: &mut State| assignment.is_released(state);
+        while !self.commit_until(client, Instant::now() + POLL_INTERVAL, released) {}
 
         // Only a coordinator that is moving is worth holding up the whole group for.
-        let deadline = Instant::now() + 4 * KEEP_ALIVE;
+        let deadline = Instant::now() + 4 * POLL_INTERVAL;
         while !gone && !self.commit(client) && self.may_retry(deadline) {}
-        if seat.update(|state| state.drop_marks(partitions)) {
+        if assignment.update(|state| state.drop_marks(partitions)) {
             let (topic, group) = (&*self.log.name, &*self.group);
             tracing::warn!(target: "typebus",
                 topic,
@@ -326,15 +331,15 @@ impl Keeper {
                 "partitions moved before their last commit, so records will repeat"
             );
         }
-        seat.roster.stir();
+        assignment.progress.note_change();
     }
 }
 
-heard_by_listener!(Keeper);
+delegate_to_diagnostics!(MemberContext);
 
-impl ConsumerContext for Keeper {
+impl ConsumerContext for MemberContext {
     fn rebalance(&self, client: &Client, kind: RDKafkaRespErr, list: &mut TopicPartitionList) {
-        self.listener.count_event();
+        self.diagnostics.count_event();
         let named = list.elements().into_iter().map(|at| at.partition() as u32);
         let (partitions, added): (Vec<_>, Vec<_>) = named.partition(|p| *p < self.log.partitions());
         let nothing = TopicPartitionList::new();
@@ -358,6 +363,6 @@ impl ConsumerContext for Keeper {
     }
 
     fn commit_callback(&self, _: KafkaResult<()>, _: &TopicPartitionList) {
-        self.listener.count_event();
+        self.diagnostics.count_event();
     }
 }

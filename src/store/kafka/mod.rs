@@ -1,6 +1,6 @@
 //! Topics on Apache Kafka, as plain records in plain topics.
 //!
-//! A store has one producer, and one probe for metadata and offsets. Each session has a client that
+//! A store has one producer, and one client for metadata and offsets. Each session has a client that
 //! only fetches. A member of a group has a second client, on a thread of its own, that only keeps
 //! the membership and commits: so a slow handler never misses a poll, and a rebalance stops none of
 //! the partitions that stay.
@@ -9,6 +9,7 @@
 //! a lock of ours.
 
 mod admin;
+mod assignment;
 mod client;
 mod cluster;
 mod fetcher;
@@ -16,7 +17,6 @@ mod log;
 mod member;
 mod producer;
 mod properties;
-mod seat;
 mod session;
 
 use std::collections::HashMap;
@@ -53,8 +53,8 @@ impl KafkaStore {
     fn create(&self, name: &str, settings: &Settings, deadline: Instant) -> Result<u32> {
         let cluster = &*self.cluster;
         Admin::new(cluster, deadline)?.create(name, settings)?;
-        let partitions = cluster.ask(&format!("find the new {name:?}"), deadline, |patience| {
-            let found = cluster.partitions(name, patience)?;
+        let partitions = cluster.ask(&format!("find the new {name:?}"), deadline, |timeout| {
+            let found = cluster.partitions(name, timeout)?;
             found.ok_or(KafkaError::MetadataFetch(Code::UnknownTopicOrPartition))
         })?;
         cluster.bounds(name, partitions, deadline)?;
@@ -66,7 +66,7 @@ impl ByteStore for KafkaStore {
     fn open(&self, name: &str, create: Option<&Settings>) -> Result<Arc<dyn ByteLog>> {
         create.map_or(Ok(()), check_supported)?;
         let (cluster, deadline) = (&self.cluster, self.cluster.deadline());
-        let look = |patience| cluster.partitions(name, patience);
+        let look = |timeout| cluster.partitions(name, timeout);
         let partitions = match (
             cluster.ask(&format!("open {name:?}"), deadline, look)?,
             create,
@@ -78,7 +78,7 @@ impl ByteStore for KafkaStore {
         let left = deadline.saturating_duration_since(Instant::now());
         cluster
             .producer()
-            .prepare(name, left.min(cluster::FIRST_PATIENCE));
+            .prepare(name, left.min(cluster::FIRST_TIMEOUT));
         let log = Arc::new(KafkaLog::new(cluster.clone(), name, partitions));
         self.logs.lock().insert(name.into(), Arc::downgrade(&log));
         Ok(log)
@@ -97,7 +97,7 @@ impl ByteStore for KafkaStore {
         cluster.ask(
             &format!("see {name:?} go"),
             deadline,
-            |patience| match cluster.partitions(name, patience)? {
+            |timeout| match cluster.partitions(name, timeout)? {
                 Some(_) => Err(KafkaError::MetadataFetch(Code::TopicAlreadyExists)),
                 None => Ok(()),
             },

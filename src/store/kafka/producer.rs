@@ -9,7 +9,7 @@ use rdkafka::error::{KafkaResult, RDKafkaErrorCode as Code};
 use rdkafka::message::{DeliveryResult, Header, OwnedHeaders};
 use rdkafka::producer::{BaseProducer, BaseRecord, Producer as _, ProducerContext};
 
-use super::client::{self, Listener, heard_by_listener};
+use super::client::{self, Diagnostics, delegate_to_diagnostics};
 use super::properties::Properties;
 use crate::runtime::sync::{Condvar, Mutex};
 use crate::store::{Headers, RawEntry, Result, Timestamp, TopicError};
@@ -17,7 +17,7 @@ use crate::store::{Headers, RawEntry, Result, Timestamp, TopicError};
 /// How long to leave a full queue before offering the record again. The client gives no signal.
 const FULL_QUEUE_PAUSE: Duration = Duration::from_millis(2);
 
-type Client = BaseProducer<Reporter>;
+type Client = BaseProducer<DeliveryContext>;
 
 pub(super) struct Producer {
     client: ArcSwap<Client>,
@@ -44,9 +44,9 @@ impl Producer {
     }
 
     /// Has the client learn the topic's leaders now, and forget an earlier topic of that name.
-    pub(super) fn prepare(&self, topic: &str, patience: Duration) {
+    pub(super) fn prepare(&self, topic: &str, timeout: Duration) {
         let client = self.client.load_full();
-        let _only_saves_time = client.client().fetch_metadata(Some(topic), patience);
+        let _only_saves_time = client.client().fetch_metadata(Some(topic), timeout);
     }
 
     pub(super) fn append(
@@ -113,13 +113,13 @@ impl Producer {
 }
 
 fn connect(properties: &Properties) -> KafkaResult<Client> {
-    let reporter = Reporter(Listener::new(&properties.secrets));
-    properties.producer().create_with_context(reporter)
+    let context = DeliveryContext(Diagnostics::new(&properties.secrets));
+    properties.producer().create_with_context(context)
 }
 
 fn send(
     client: &Client,
-    mut record: BaseRecord<'_, [u8], [u8], Ticket>,
+    mut record: BaseRecord<'_, [u8], [u8], ReportSlot>,
     deadline: Instant,
 ) -> Result<(), Code> {
     loop {
@@ -161,7 +161,7 @@ fn was_not_written(code: Code) -> bool {
 }
 
 /// Travels with a record: the append that it belongs to, and its place there.
-type Ticket = Box<(Arc<Reports>, usize)>;
+type ReportSlot = Box<(Arc<Reports>, usize)>;
 
 /// The delivery reports of one append.
 struct Reports {
@@ -206,25 +206,25 @@ impl Reports {
     }
 }
 
-struct Reporter(Listener);
+struct DeliveryContext(Diagnostics);
 
-impl Reporter {
-    fn listener(&self) -> &Listener {
+impl DeliveryContext {
+    fn diagnostics(&self) -> &Diagnostics {
         &self.0
     }
 }
 
-heard_by_listener!(Reporter);
+delegate_to_diagnostics!(DeliveryContext);
 
-impl ProducerContext for Reporter {
-    type DeliveryOpaque = Ticket;
+impl ProducerContext for DeliveryContext {
+    type DeliveryOpaque = ReportSlot;
 
-    fn delivery(&self, result: &DeliveryResult<'_>, ticket: Ticket) {
+    fn delivery(&self, result: &DeliveryResult<'_>, slot: ReportSlot) {
         let outcome = match result {
             // A retry that the broker knows for a duplicate may come back with no offset.
             Ok(record) => u64::try_from(record.offset()).map_err(|_| Code::DuplicateSequenceNumber),
             Err((error, _)) => Err(client::code(error)),
         };
-        ticket.0.report(ticket.1, outcome);
+        slot.0.report(slot.1, outcome);
     }
 }

@@ -3,10 +3,10 @@
 use std::sync::Arc;
 use std::task::Waker;
 
+use super::assignment::SessionWaker;
 use super::fetcher::Fetcher;
 use super::log::KafkaLog;
 use super::member::Member;
-use super::seat::Bell;
 use crate::store::{
     ByteLog, Join, Log, Polled, Position, RawEntry, Result, Session, Sink, Timestamp, TopicError,
 };
@@ -26,17 +26,17 @@ impl ByteLog for KafkaLog {
 struct KafkaSession {
     fetcher: Fetcher,
     member: Option<Member>,
-    bell: Arc<Bell>,
+    waker: Arc<SessionWaker>,
     log: Arc<KafkaLog>,
 }
 
 impl KafkaSession {
     fn start(log: Arc<KafkaLog>, join: Join<'_>) -> Result<Self> {
-        let bell = log.new_bell();
-        let mut fetcher = Fetcher::new(log.clone(), join.group, bell.clone())?;
+        let waker = log.new_waker();
+        let mut fetcher = Fetcher::new(log.clone(), join.group, waker.clone())?;
         let member = if let Some(group) = join.group {
-            let seat = log.new_seat(group, join.pull, bell.clone());
-            Some(Member::join(&log, group, join, seat)?)
+            let assignment = log.new_assignment(group, join.pull, waker.clone());
+            Some(Member::join(&log, group, join, assignment)?)
         } else {
             let place = |(partition, &offset)| Position { partition, offset };
             fetcher.start(&(0..).zip(join.start).map(place).collect::<Vec<_>>())?;
@@ -45,7 +45,7 @@ impl KafkaSession {
         Ok(Self {
             fetcher,
             member,
-            bell,
+            waker,
             log,
         })
     }
@@ -70,18 +70,18 @@ impl Session<dyn Sink> for KafkaSession {
         max: usize,
         waker: &Waker,
     ) -> Result<Polled> {
-        self.bell.listen(waker);
+        self.waker.register(waker);
         self.log.check_live()?;
-        let Some(Member { seat, .. }) = &self.member else {
+        let Some(Member { assignment, .. }) = &self.member else {
             self.fetcher.moved().for_each(drop);
             return self.fetcher.poll(out, max);
         };
-        let Some(granted) = seat.adopt(true)? else {
+        let Some(granted) = assignment.adopt(true)? else {
             return Ok(Polled::Idle);
         };
         let started = self.fetcher.start(&granted);
         let polled = started.and_then(|()| self.fetcher.poll(out, max));
-        seat.polled(
+        assignment.polled(
             self.fetcher
                 .moved()
                 .map(|(partition, at)| (partition, at.after_record, at.next)),
@@ -93,11 +93,14 @@ impl Session<dyn Sink> for KafkaSession {
     fn revoked(&self) -> bool {
         self.member
             .as_ref()
-            .is_some_and(|member| member.seat.revoked())
+            .is_some_and(|member| member.assignment.revoked())
     }
 
     fn release(&mut self) -> Result<Vec<u32>> {
-        let lost = self.member.as_ref().map(|member| member.seat.release());
+        let lost = self
+            .member
+            .as_ref()
+            .map(|member| member.assignment.release());
         self.fetcher.stop(lost.iter().flatten().copied())?;
         Ok(lost.unwrap_or_default())
     }
@@ -105,7 +108,7 @@ impl Session<dyn Sink> for KafkaSession {
     fn mark(&mut self, next: &[Position]) -> Result<()> {
         self.log.check_live()?;
         if let Some(member) = &self.member {
-            member.seat.mark(&self.extended(next));
+            member.assignment.mark(&self.extended(next));
         }
         Ok(())
     }
@@ -114,7 +117,7 @@ impl Session<dyn Sink> for KafkaSession {
         self.log.check_live()?;
         match &self.member {
             Some(member) => member
-                .seat
+                .assignment
                 .commit(&self.extended(next), self.log.cluster.deadline()),
             None => Ok(()),
         }
@@ -124,7 +127,7 @@ impl Session<dyn Sink> for KafkaSession {
         self.log.check_live()?;
         if let Some(member) = &self.member {
             self.fetcher
-                .start(&member.seat.adopt(false)?.unwrap_or_default())?;
+                .start(&member.assignment.adopt(false)?.unwrap_or_default())?;
         }
         let partition = to.partition;
         if self.fetcher.cursor(partition).is_none() || !self.assignment().contains(&partition) {
@@ -135,7 +138,7 @@ impl Session<dyn Sink> for KafkaSession {
 
     fn assignment(&self) -> Vec<u32> {
         match &self.member {
-            Some(member) => member.seat.assignment(),
+            Some(member) => member.assignment.held(),
             None => (0..self.log.partitions()).collect(),
         }
     }
@@ -143,7 +146,7 @@ impl Session<dyn Sink> for KafkaSession {
     fn unread(&mut self, ends: &[u64]) -> u64 {
         let read = |partition, end| self.fetcher.unread(partition, end);
         match &self.member {
-            Some(member) => member.seat.unread(ends, read),
+            Some(member) => member.assignment.unread(ends, read),
             None => (0..)
                 .zip(ends)
                 .filter_map(|(partition, &end)| read(partition, end))
@@ -154,6 +157,6 @@ impl Session<dyn Sink> for KafkaSession {
 
 impl Drop for KafkaSession {
     fn drop(&mut self) {
-        self.bell.forget();
+        self.waker.clear();
     }
 }

@@ -17,10 +17,10 @@ use crate::store::{Position, Result, TopicError};
 
 /// Wakes whoever polled a session last.
 #[derive(Default)]
-pub(super) struct Bell(Mutex<Option<Waker>>);
+pub(super) struct SessionWaker(Mutex<Option<Waker>>);
 
-impl Bell {
-    pub(super) fn listen(&self, waker: &Waker) {
+impl SessionWaker {
+    pub(super) fn register(&self, waker: &Waker) {
         let mut known = self.0.lock();
         if !known.as_ref().is_some_and(|known| known.will_wake(waker)) {
             let _replaced = known.replace(waker.clone());
@@ -28,12 +28,12 @@ impl Bell {
         }
     }
 
-    pub(super) fn ring(&self) {
+    pub(super) fn wake(&self) {
         let waker = self.0.lock().clone();
         waker.into_iter().for_each(crate::runtime::wait::wake);
     }
 
-    pub(super) fn forget(&self) {
+    pub(super) fn clear(&self) {
         let _waker = self.0.lock().take();
     }
 }
@@ -42,23 +42,23 @@ impl Bell {
 ///
 /// Kafka does not tell a member that a partition is on its way. So for a while after any change,
 /// every partition may be, and counts as unread unless one of us has got to its end.
-pub(super) struct Roster {
-    places: Box<[AtomicU64]>,
+pub(super) struct GroupProgress {
+    next_offsets: Box<[AtomicU64]>,
     settles_at: Mutex<Instant>,
 }
 
-impl Roster {
+impl GroupProgress {
     /// Well over the longest silence in a hand-over: a heartbeat, and the client's pause between joins.
     const SETTLING: Duration = Duration::from_secs(4);
 
     pub(super) fn new(partitions: u32) -> Self {
         Self {
-            places: (0..partitions).map(|_| AtomicU64::new(0)).collect(),
+            next_offsets: (0..partitions).map(|_| AtomicU64::new(0)).collect(),
             settles_at: Mutex::new(Instant::now()),
         }
     }
 
-    pub(super) fn stir(&self) {
+    pub(super) fn note_change(&self) {
         *self.settles_at.lock() = Instant::now() + Self::SETTLING;
     }
 
@@ -67,13 +67,13 @@ impl Roster {
     }
 
     pub(super) fn place(&self, partition: u32) -> &AtomicU64 {
-        &self.places[partition as usize]
+        &self.next_offsets[partition as usize]
     }
 }
 
-pub(super) struct Seat {
-    pub(super) roster: Arc<Roster>,
-    pub(super) bell: Arc<Bell>,
+pub(super) struct Assignment {
+    pub(super) progress: Arc<GroupProgress>,
+    pub(super) waker: Arc<SessionWaker>,
     pull: bool,
     /// Whether any slot is `wanted` or `lost`. Written under `state`.
     revoked: AtomicBool,
@@ -83,7 +83,7 @@ pub(super) struct Seat {
 
 #[derive(Default)]
 pub(super) struct State {
-    slots: Vec<Slot>,
+    slots: Vec<PartitionState>,
     /// Granted, and not yet adopted.
     grants: Vec<Position>,
     /// The session is in a poll, and may have records of any partition in hand.
@@ -92,37 +92,37 @@ pub(super) struct State {
     pub(super) marked_at: Option<Instant>,
     /// Somebody waits for the marks to be committed.
     pub(super) urgent: bool,
-    /// A flush waits for the roster to settle, and must be woken to look again.
-    pub(super) watched: bool,
+    /// A flush waits for the progress to settle, and must be woken to look again.
+    pub(super) flush_waiting: bool,
     /// The client has events to be polled.
-    pub(super) stirred: bool,
+    pub(super) has_events: bool,
     pub(super) joined: bool,
     pub(super) leaving: bool,
     pub(super) left: bool,
     /// Why the last commit failed, if it did.
-    pub(super) setback: Option<TopicError>,
+    pub(super) commit_error: Option<TopicError>,
     /// Why the membership is over.
     pub(super) failure: Option<TopicError>,
 }
 
 #[derive(Clone, Default)]
-struct Slot {
+struct PartitionState {
     held: bool,
     wanted: bool,
     lost: bool,
     /// A reader has polled records and not committed them.
-    in_hand: bool,
+    uncommitted: bool,
     /// To be committed.
     mark: Option<u64>,
     committed: Option<u64>,
 }
 
-impl Seat {
-    pub(super) fn new(roster: Arc<Roster>, pull: bool, bell: Arc<Bell>) -> Self {
-        let slots = vec![Slot::default(); roster.places.len()];
+impl Assignment {
+    pub(super) fn new(progress: Arc<GroupProgress>, pull: bool, waker: Arc<SessionWaker>) -> Self {
+        let slots = vec![PartitionState::default(); progress.next_offsets.len()];
         Self {
-            roster,
-            bell,
+            progress,
+            waker,
             pull,
             revoked: AtomicBool::new(false),
             state: Mutex::new(State {
@@ -166,7 +166,7 @@ impl Seat {
 }
 
 /// The session's side.
-impl Seat {
+impl Assignment {
     #[inline]
     pub(super) fn revoked(&self) -> bool {
         self.revoked.load(SeqCst)
@@ -187,14 +187,14 @@ impl Seat {
     pub(super) fn polled(&self, moved: impl Iterator<Item = (u32, u64, u64)>) {
         let mut state = self.lock();
         state.polling = false;
-        let mut news = self.revoked();
+        let mut notify = self.revoked();
         for (partition, after_record, next) in moved {
             let slot = &mut state.slots[partition as usize];
             if slot.mark.or(slot.committed) != Some(after_record) {
-                slot.in_hand = true;
+                slot.uncommitted = true;
             } else if after_record < next {
                 // Only transaction markers follow the mark. Left there, they would show as lag.
-                news |= self.note(
+                notify |= self.note(
                     &mut state,
                     Position {
                         partition,
@@ -204,7 +204,7 @@ impl Seat {
             }
         }
         drop(state);
-        if news {
+        if notify {
             self.changed.notify_all();
         }
     }
@@ -226,8 +226,8 @@ impl Seat {
         if !slot.held || slot.lost {
             return None;
         }
-        slot.in_hand = false;
-        self.roster.place(at.partition).store(at.offset, Relaxed);
+        slot.uncommitted = false;
+        self.progress.place(at.partition).store(at.offset, Relaxed);
         if slot.mark.is_none() && slot.committed == Some(at.offset) {
             return Some(false);
         }
@@ -240,15 +240,15 @@ impl Seat {
     /// Notes the marks of the partitions that are ours, and names one that is not.
     pub(super) fn mark(&self, next: &[Position]) -> Option<u32> {
         let mut state = self.lock();
-        let (mut fenced, mut news) = (None, self.revoked());
+        let (mut fenced, mut notify) = (None, self.revoked());
         for &at in next {
             match self.note(&mut state, at) {
-                Some(first) => news |= first,
+                Some(first) => notify |= first,
                 None => fenced = Some(at.partition),
             }
         }
         drop(state);
-        if news {
+        if notify {
             self.changed.notify_all();
         }
         fenced
@@ -273,13 +273,13 @@ impl Seat {
         if state.marked_at.is_none() {
             return Ok(());
         }
-        let known = state.failure.clone().or_else(|| state.setback.clone());
+        let known = state.failure.clone().or_else(|| state.commit_error.clone());
         Err(known.unwrap_or_else(|| TopicError::Unavailable {
             reason: "Kafka did not acknowledge a commit in time".to_owned(),
         }))
     }
 
-    pub(super) fn assignment(&self) -> Vec<u32> {
+    pub(super) fn held(&self) -> Vec<u32> {
         let state = self.lock();
         let held = (0..).zip(&state.slots).filter(|(_, slot)| slot.held);
         held.map(|(partition, _)| partition).collect()
@@ -287,11 +287,11 @@ impl Seat {
 
     /// What lies before `ends`, given what the fetcher says of the partitions that it reads.
     pub(super) fn unread(&self, ends: &[u64], read: impl Fn(u32, u64) -> Option<u64>) -> u64 {
-        let settled = self.roster.is_settled();
+        let settled = self.progress.is_settled();
         let mut state = self.lock();
         let (mut ours, mut maybe) = (0, false);
         for ((partition, slot), &end) in (0..).zip(&state.slots).zip(ends) {
-            let behind = end.saturating_sub(self.roster.place(partition).load(Relaxed));
+            let behind = end.saturating_sub(self.progress.place(partition).load(Relaxed));
             if slot.held {
                 ours += read(partition, end)
                     .filter(|_| !slot.lost)
@@ -300,7 +300,7 @@ impl Seat {
                 maybe |= behind > 0 && !(settled && state.joined);
             }
         }
-        if maybe && !mem::replace(&mut state.watched, true) {
+        if maybe && !mem::replace(&mut state.flush_waiting, true) {
             drop(state);
             self.changed.notify_all();
         }
@@ -309,23 +309,23 @@ impl Seat {
 }
 
 /// The thread's side.
-impl Seat {
+impl Assignment {
     pub(super) fn grant(&self, from: &[Position]) {
-        self.roster.stir();
+        self.progress.note_change();
         self.update(|state| {
             for &Position { partition, offset } in from {
                 let slot = &mut state.slots[partition as usize];
                 (slot.held, slot.committed) = (true, Some(offset));
-                self.roster.place(partition).store(offset, Relaxed);
+                self.progress.place(partition).store(offset, Relaxed);
             }
             state.grants.extend(from);
             state.joined = true;
         });
-        self.bell.ring();
+        self.waker.wake();
     }
 
     /// Asks for the partitions back. If they are `gone` already, there is nothing to wait for.
-    pub(super) fn want(&self, partitions: &[u32], gone: bool) {
+    pub(super) fn revoke(&self, partitions: &[u32], gone: bool) {
         self.update(|state| {
             for &partition in partitions {
                 let slot = &mut state.slots[partition as usize];
@@ -336,13 +336,13 @@ impl Seat {
                 state.give_up_wanted();
             }
         });
-        self.bell.ring();
+        self.waker.wake();
     }
 
     /// Whether nothing that is wanted is still held. An idle reader's partitions are simply taken.
-    pub(super) fn is_vacated(&self, state: &mut State) -> bool {
-        let in_hand = |slot: &Slot| slot.wanted && slot.in_hand;
-        let idle = self.pull && !state.polling && !state.slots.iter().any(in_hand);
+    pub(super) fn is_released(&self, state: &mut State) -> bool {
+        let uncommitted = |slot: &PartitionState| slot.wanted && slot.uncommitted;
+        let idle = self.pull && !state.polling && !state.slots.iter().any(uncommitted);
         if idle || state.leaving {
             state.give_up_wanted();
         }
@@ -353,14 +353,14 @@ impl Seat {
 impl State {
     fn give_up_wanted(&mut self) {
         for slot in self.slots.iter_mut().filter(|slot| slot.wanted) {
-            (slot.held, slot.wanted, slot.lost, slot.in_hand) = (false, false, true, false);
+            (slot.held, slot.wanted, slot.lost, slot.uncommitted) = (false, false, true, false);
         }
         self.grants
             .retain(|at| self.slots[at.partition as usize].held);
     }
 
     pub(super) fn marks(&self) -> Vec<Position> {
-        let mark = |(partition, slot): (u32, &Slot)| {
+        let mark = |(partition, slot): (u32, &PartitionState)| {
             Some(Position {
                 partition,
                 offset: slot.mark?,
@@ -375,7 +375,7 @@ impl State {
             slot.committed = Some(at.offset);
             slot.mark = slot.mark.filter(|newer| *newer != at.offset);
         }
-        (self.marked_at, self.setback) = (Some(Instant::now()), None);
+        (self.marked_at, self.commit_error) = (Some(Instant::now()), None);
         self.drop_marks(&[]);
     }
 
