@@ -1,13 +1,11 @@
 //! Properties, secrets, TLS and SASL.
 
-use std::io;
 use std::net::TcpListener;
-use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use typebus::{Broker, BrokerConfig, Start, TopicError};
 
-use crate::harness::{Cluster, bootstrap, config, order, take, variable};
+use crate::harness::{Cluster, bootstrap, config, login, logs, order, take, trusting, variable};
 use crate::support::LONG;
 
 fn refusal(properties: &str) -> String {
@@ -86,45 +84,12 @@ fn a_cluster_that_is_closed_or_silent_is_an_error_within_the_timeout() {
 }
 
 fn secure(password: &str, more: &str) -> BrokerConfig {
-    let properties = format!(
-        "[properties]
-        'security.protocol' = 'sasl_ssl'
-        'sasl.mechanism' = 'SCRAM-SHA-256'
-        'sasl.username' = '{}'
-        'sasl.password' = '{password}'
-        {more}",
-        variable("KAFKA_USER"),
-    );
-    config(&variable("KAFKA_SECURE_BOOTSTRAP"), &properties)
-}
-
-fn trusting() -> String {
-    format!("'ssl.ca.location' = '{}'", variable("KAFKA_CA"))
-}
-
-#[derive(Clone, Default)]
-struct Logs(Arc<Mutex<Vec<u8>>>);
-
-impl io::Write for Logs {
-    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        self.0.lock().unwrap().write(bytes)
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
-        Ok(())
-    }
+    login(&variable("KAFKA_USER"), password, more)
 }
 
 #[test]
 fn tls_and_sasl_pass_through_and_the_password_reaches_no_log() {
-    let (cluster, password, logs) = (
-        Cluster::shared(),
-        variable("KAFKA_PASSWORD"),
-        Logs::default(),
-    );
-    let writer = logs.clone();
-    let subscriber = tracing_subscriber::fmt().with_max_level(tracing::Level::TRACE);
-    subscriber.with_writer(move || writer.clone()).init();
+    let (cluster, password) = (Cluster::shared(), variable("KAFKA_PASSWORD"));
 
     // The client logs its own name freely, so this puts the password where only we can hide it.
     let more = format!(
@@ -142,7 +107,7 @@ fn tls_and_sasl_pass_through_and_the_password_reaches_no_log() {
     reader.commit().unwrap();
     shown += &format!("{broker:?} {orders:?} {reader:?}");
 
-    shown += &String::from_utf8_lossy(&logs.0.lock().unwrap());
+    shown += &logs();
     assert!(
         shown.contains("SCRAM-SHA-256") && shown.contains("id-[redacted]"),
         "{shown}"

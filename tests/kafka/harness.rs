@@ -3,7 +3,7 @@
 use std::io::Write;
 use std::process::{Command, Stdio};
 use std::sync::atomic::{AtomicU32, Ordering};
-use std::sync::{Condvar, Mutex};
+use std::sync::{Condvar, Mutex, Once};
 use std::time::{Duration, Instant};
 use std::{env, process, thread};
 
@@ -56,6 +56,11 @@ impl Cluster {
 
     fn enter(alone: bool) -> Self {
         static NEXT: AtomicU32 = AtomicU32::new(0);
+        static CAPTURE: Once = Once::new();
+        CAPTURE.call_once(|| {
+            let subscriber = tracing_subscriber::fmt().with_max_level(tracing::Level::TRACE);
+            subscriber.with_writer(|| LogWriter).init();
+        });
         let taken = |&mut (count, exclusive): &mut _| exclusive || (alone && count > 0);
         let mut users = FREED.wait_while(USERS.lock().unwrap(), taken).unwrap();
         *users = (users.0 + 1, alone);
@@ -126,6 +131,50 @@ pub fn config(servers: &str, toml: &str) -> BrokerConfig {
     .unwrap()
 }
 
+/// A config for the listeners with TLS and SCRAM.
+pub fn login(user: &str, password: &str, more: &str) -> BrokerConfig {
+    let properties = format!(
+        "[properties]
+        'security.protocol' = 'sasl_ssl'
+        'sasl.mechanism' = 'SCRAM-SHA-256'
+        'sasl.username' = '{user}'
+        'sasl.password' = '{password}'
+        {more}"
+    );
+    config(&variable("KAFKA_SECURE_BOOTSTRAP"), &properties)
+}
+
+pub fn trusting() -> String {
+    format!("'ssl.ca.location' = '{}'", variable("KAFKA_CA"))
+}
+
+static LOGS: Mutex<Vec<u8>> = Mutex::new(Vec::new());
+
+struct LogWriter;
+
+impl Write for LogWriter {
+    fn write(&mut self, bytes: &[u8]) -> std::io::Result<usize> {
+        LOGS.lock().unwrap().write(bytes)
+    }
+
+    fn flush(&mut self) -> std::io::Result<()> {
+        Ok(())
+    }
+}
+
+/// What all tests have logged so far.
+pub fn logs() -> String {
+    String::from_utf8_lossy(&LOGS.lock().unwrap()).into_owned()
+}
+
+/// Whether a warning has been logged that holds all these words.
+pub fn warned(words: &[&str]) -> bool {
+    let has_all = |line: &str| words.iter().all(|word| line.contains(word));
+    logs()
+        .lines()
+        .any(|line| line.contains("WARN") && has_all(line))
+}
+
 fn script(arguments: &[&str], input: &str) -> String {
     let mut command = Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/kafka/cluster"));
     command
@@ -161,7 +210,7 @@ pub fn bare() -> ClientConfig {
     config
 }
 
-fn admin() -> AdminClient<DefaultClientContext> {
+pub fn admin() -> AdminClient<DefaultClientContext> {
     bare().create().unwrap()
 }
 
@@ -188,11 +237,14 @@ pub fn add_partitions(topic: &str, total: usize) {
     let added = block_on(admin.create_partitions([&grown], &AdminOptions::new()));
     added.unwrap().remove(0).unwrap();
     ask_until("the partitions are served", || {
-        let last = total as i32 - 1;
-        admin
-            .inner()
-            .fetch_watermarks(topic, last, Duration::from_secs(1))
-            .is_ok()
+        let ends = |partition| {
+            admin
+                .inner()
+                .fetch_watermarks(topic, partition, Duration::from_secs(1))
+        };
+        // The client would answer from its cache, which has the old count.
+        admin.inner().fetch_metadata(Some(topic), LONG).is_ok()
+            && (0..total as i32).all(|partition| ends(partition).is_ok())
     });
 }
 

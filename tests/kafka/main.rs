@@ -17,10 +17,15 @@ mod suite;
 mod support;
 
 mod config;
+mod dead_letters;
 mod groups;
+mod growth;
 mod harness;
 mod interop;
+mod operators;
 mod outages;
+mod retention;
+mod rights;
 mod topics;
 
 fn fixture() -> suite::Fixture {

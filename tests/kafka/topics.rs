@@ -5,9 +5,7 @@ use std::time::Duration;
 use typebus::{Broker, Record, Start, Topic, TopicBuilder, TopicError, WhenFull};
 
 use crate::disk_to_kafka;
-use crate::harness::{
-    Cluster, Order, add_partitions, from_start, order, placement, remove_below, settings, take,
-};
+use crate::harness::{Cluster, Order, from_start, order, placement, remove_below, settings, take};
 use crate::support::{LONG, Seen};
 
 fn text(cluster: &Cluster, broker: &Broker, name: &str) -> TopicBuilder<String> {
@@ -250,17 +248,4 @@ fn a_group_that_moves_from_disk_to_kafka_goes_on_where_it_was() {
     );
     let again = disk_to_kafka::copy(&name, &disk, &kafka).unwrap_err();
     assert!(again.to_string().contains("already has records"), "{again}");
-}
-
-#[test]
-fn a_member_that_is_given_a_partition_added_behind_its_back_says_so() {
-    let cluster = Cluster::shared();
-    let orders = cluster.orders(&cluster.broker(), 1);
-    add_partitions(orders.name(), 2);
-    let joined = orders.consumer().group(cluster.name("billing")).reader();
-    let error = joined
-        .and_then(|mut reader| reader.poll(1, LONG))
-        .unwrap_err();
-    assert!(error.to_string().contains("has grown"), "{error}");
-    assert_eq!(cluster.orders(&cluster.broker(), 2).partitions(), 2);
 }

@@ -1,17 +1,18 @@
 //! What a session and the thread that keeps its membership tell each other.
 //!
 //! The thread `grant`s partitions and the session `adopt`s them. To take one back the thread
-//! `want`s it, and waits until the session has `release`d it; then it commits the last marks, and
+//! `revoke`s it, and waits until the session has `release`d it; then it commits the last marks, and
 //! only then answers the group. A partition stays `lost` until the session has been told, so a mark
 //! from before cannot land after the partition has come back.
 
+use std::collections::BTreeSet;
 use std::mem;
 use std::sync::Arc;
 use std::task::Waker;
 use std::time::{Duration, Instant};
 
-use crate::runtime::sync::atomic::Ordering::{Relaxed, SeqCst};
-use crate::runtime::sync::atomic::{AtomicBool, AtomicU64};
+use crate::runtime::sync::atomic::AtomicBool;
+use crate::runtime::sync::atomic::Ordering::SeqCst;
 use crate::runtime::sync::{Condvar, Mutex, MutexGuard};
 use crate::store::{Position, Result, TopicError};
 
@@ -42,33 +43,59 @@ impl SessionWaker {
 ///
 /// Kafka does not tell a member that a partition is on its way. So for a while after any change,
 /// every partition may be, and counts as unread unless one of us has got to its end.
-pub(super) struct GroupProgress {
-    next_offsets: Box<[AtomicU64]>,
-    settles_at: Mutex<Instant>,
+#[derive(Default)]
+pub(super) struct GroupProgress(Mutex<Progress>);
+
+#[derive(Default)]
+struct Progress {
+    /// By partition, as far as any is known.
+    next_offsets: Vec<u64>,
+    settles_at: Option<Instant>,
+    /// The numbers that members have now.
+    members: BTreeSet<usize>,
 }
 
 impl GroupProgress {
     /// Well over the longest silence in a hand-over: a heartbeat, and the client's pause between joins.
     const SETTLING: Duration = Duration::from_secs(4);
 
-    pub(super) fn new(partitions: u32) -> Self {
-        Self {
-            next_offsets: (0..partitions).map(|_| AtomicU64::new(0)).collect(),
-            settles_at: Mutex::new(Instant::now()),
-        }
-    }
-
     pub(super) fn note_change(&self) {
-        *self.settles_at.lock() = Instant::now() + Self::SETTLING;
+        self.0.lock().settles_at = Some(Instant::now() + Self::SETTLING);
     }
 
-    pub(super) fn is_settled(&self) -> bool {
-        *self.settles_at.lock() <= Instant::now()
+    /// Replaces the partition's next offset with `update` of it.
+    pub(super) fn update(&self, partition: u32, update: impl FnOnce(u64) -> u64) {
+        let offsets = &mut self.0.lock().next_offsets;
+        let offset = grown_to(offsets, partition);
+        *offset = update(*offset);
     }
 
-    pub(super) fn place(&self, partition: u32) -> &AtomicU64 {
-        &self.next_offsets[partition as usize]
+    /// The lowest number that no other member has, until the result is dropped.
+    pub(super) fn number_member(self: &Arc<Self>) -> MemberNumber {
+        let members = &mut self.0.lock().members;
+        let free = (0..members.len()).find(|number| !members.contains(number));
+        let number = free.unwrap_or(members.len());
+        members.insert(number);
+        MemberNumber(number, self.clone())
     }
+}
+
+/// Tells apart one process's members of a group on one topic.
+pub(super) struct MemberNumber(pub(super) usize, Arc<GroupProgress>);
+
+impl Drop for MemberNumber {
+    fn drop(&mut self) {
+        self.1.0.lock().members.remove(&self.0);
+    }
+}
+
+/// The partition's element, for which the list is lengthened if the topic has grown.
+pub(super) fn grown_to<T: Default>(list: &mut Vec<T>, partition: u32) -> &mut T {
+    let index = partition as usize;
+    if list.len() <= index {
+        list.resize_with(index + 1, T::default);
+    }
+    &mut list[index]
 }
 
 pub(super) struct Assignment {
@@ -92,8 +119,10 @@ pub(super) struct State {
     pub(super) marked_at: Option<Instant>,
     /// Somebody waits for the marks to be committed.
     pub(super) urgent: bool,
-    /// A flush waits for the progress to settle, and must be woken to look again.
+    /// A flush waits for the group to settle, and must be woken to look again.
     pub(super) flush_waiting: bool,
+    /// A flush waits for a partition that the group was not known to have started.
+    pub(super) check_starts: bool,
     /// The client has events to be polled.
     pub(super) has_events: bool,
     pub(super) joined: bool,
@@ -107,6 +136,8 @@ pub(super) struct State {
 
 #[derive(Clone, Default)]
 struct PartitionState {
+    /// The group has a commit here. Until then no member may have been given the partition.
+    started: bool,
     held: bool,
     wanted: bool,
     lost: bool,
@@ -119,16 +150,12 @@ struct PartitionState {
 
 impl Assignment {
     pub(super) fn new(progress: Arc<GroupProgress>, pull: bool, waker: Arc<SessionWaker>) -> Self {
-        let slots = vec![PartitionState::default(); progress.next_offsets.len()];
         Self {
             progress,
             waker,
             pull,
             revoked: AtomicBool::new(false),
-            state: Mutex::new(State {
-                slots,
-                ..State::default()
-            }),
+            state: Mutex::default(),
             changed: Condvar::default(),
         }
     }
@@ -189,7 +216,7 @@ impl Assignment {
         state.polling = false;
         let mut notify = self.revoked();
         for (partition, after_record, next) in moved {
-            let slot = &mut state.slots[partition as usize];
+            let slot = grown_to(&mut state.slots, partition);
             if slot.mark.or(slot.committed) != Some(after_record) {
                 slot.uncommitted = true;
             } else if after_record < next {
@@ -222,12 +249,12 @@ impl Assignment {
 
     /// `None` if the partition is not ours, or else whether this is the first mark since a commit.
     fn note(&self, state: &mut State, at: Position) -> Option<bool> {
-        let slot = &mut state.slots[at.partition as usize];
+        let slot = grown_to(&mut state.slots, at.partition);
         if !slot.held || slot.lost {
             return None;
         }
         slot.uncommitted = false;
-        self.progress.place(at.partition).store(at.offset, Relaxed);
+        self.progress.update(at.partition, |_| at.offset);
         if slot.mark.is_none() && slot.committed == Some(at.offset) {
             return Some(false);
         }
@@ -287,19 +314,23 @@ impl Assignment {
 
     /// What lies before `ends`, given what the fetcher says of the partitions that it reads.
     pub(super) fn unread(&self, ends: &[u64], read: impl Fn(u32, u64) -> Option<u64>) -> u64 {
-        let settled = self.progress.is_settled();
         let mut state = self.lock();
+        let progress = self.progress.0.lock();
+        let settled = state.joined && progress.settles_at <= Some(Instant::now());
         let (mut ours, mut maybe) = (0, false);
-        for ((partition, slot), &end) in (0..).zip(&state.slots).zip(ends) {
-            let behind = end.saturating_sub(self.progress.place(partition).load(Relaxed));
+        for (partition, &end) in (0..).zip(ends) {
+            let next = progress.next_offsets.get(partition as usize);
+            let behind = end.saturating_sub(next.copied().unwrap_or(0));
+            let slot = grown_to(&mut state.slots, partition);
             if slot.held {
-                ours += read(partition, end)
-                    .filter(|_| !slot.lost)
-                    .unwrap_or(behind);
-            } else {
-                maybe |= behind > 0 && !(settled && state.joined);
+                let unread = read(partition, end).filter(|_| !slot.lost);
+                ours += unread.unwrap_or(behind);
+            } else if behind > 0 && !(settled && slot.started) {
+                maybe = true;
+                state.check_starts |= settled;
             }
         }
+        drop(progress);
         if maybe && !mem::replace(&mut state.flush_waiting, true) {
             drop(state);
             self.changed.notify_all();
@@ -314,9 +345,9 @@ impl Assignment {
         self.progress.note_change();
         self.update(|state| {
             for &Position { partition, offset } in from {
-                let slot = &mut state.slots[partition as usize];
-                (slot.held, slot.committed) = (true, Some(offset));
-                self.progress.place(partition).store(offset, Relaxed);
+                let slot = grown_to(&mut state.slots, partition);
+                (slot.held, slot.started, slot.committed) = (true, true, Some(offset));
+                self.progress.update(partition, |_| offset);
             }
             state.grants.extend(from);
             state.joined = true;
@@ -328,7 +359,7 @@ impl Assignment {
     pub(super) fn revoke(&self, partitions: &[u32], gone: bool) {
         self.update(|state| {
             for &partition in partitions {
-                let slot = &mut state.slots[partition as usize];
+                let slot = grown_to(&mut state.slots, partition);
                 slot.wanted = slot.held;
                 self.revoked.fetch_or(slot.held, SeqCst);
             }
@@ -351,6 +382,12 @@ impl Assignment {
 }
 
 impl State {
+    pub(super) fn note_starts(&mut self, commits: &[Option<u64>]) {
+        for (partition, commit) in (0..).zip(commits) {
+            grown_to(&mut self.slots, partition).started |= commit.is_some();
+        }
+    }
+
     fn give_up_wanted(&mut self) {
         for slot in self.slots.iter_mut().filter(|slot| slot.wanted) {
             (slot.held, slot.wanted, slot.lost, slot.uncommitted) = (false, false, true, false);
@@ -371,7 +408,7 @@ impl State {
 
     pub(super) fn committed(&mut self, marks: &[Position]) {
         for at in marks {
-            let slot = &mut self.slots[at.partition as usize];
+            let slot = grown_to(&mut self.slots, at.partition);
             slot.committed = Some(at.offset);
             slot.mark = slot.mark.filter(|newer| *newer != at.offset);
         }
@@ -381,7 +418,7 @@ impl State {
 
     /// Forgets the marks of partitions that have gone, and says whether there were any.
     pub(super) fn drop_marks(&mut self, partitions: &[u32]) -> bool {
-        let take = |&partition: &u32| self.slots[partition as usize].mark.take();
+        let take = |&partition: &u32| self.slots.get_mut(partition as usize)?.mark.take();
         let dropped = partitions.iter().filter_map(take).count();
         if self.slots.iter().all(|slot| slot.mark.is_none()) {
             (self.marked_at, self.urgent) = (None, false);

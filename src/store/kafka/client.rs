@@ -1,140 +1,39 @@
-//! What every client shares: where its logs go, and how it is closed without waiting.
+//! What every client shares: how its errors are read, its lists of offsets, and how it is closed.
 
+use std::io::{self, ErrorKind};
 use std::ops::Deref;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use rdkafka::ClientContext;
-use rdkafka::config::RDKafkaLogLevel as Level;
-use rdkafka::consumer::{BaseConsumer, ConsumerContext};
 use rdkafka::error::{KafkaError, KafkaResult, RDKafkaErrorCode as Code};
-use rdkafka::message::BorrowedMessage;
-use rdkafka::{Offset, TopicPartitionList};
+use rdkafka::metadata::MetadataTopic;
+use rdkafka::{ClientContext, Offset, TopicPartitionList};
 
-use super::properties::Secrets;
-use crate::runtime::sync::atomic::AtomicUsize;
-use crate::runtime::sync::atomic::Ordering::Relaxed;
 use crate::runtime::sync::{Condvar, Mutex, thread};
 use crate::store::{Position, Result, Timestamp, TopicError};
 
-/// Passes on one client's logs, and keeps its last error.
-pub(super) struct Diagnostics {
-    secrets: Secrets,
-    last_error: Mutex<Option<ClientError>>,
-    /// Counts events, which a poll reports just as it does an empty queue.
-    events: AtomicUsize,
-}
-
-/// The client's last error, which explains a timeout far better than the timeout does.
-#[derive(Clone)]
-pub(super) struct ClientError {
-    pub(super) code: Code,
-    pub(super) reason: String,
-    at: Instant,
-}
-
-impl Diagnostics {
-    /// The client repeats an error about this often while its cause lasts.
-    const REMEMBER: Duration = Duration::from_secs(60);
-
-    pub(super) fn new(secrets: &Secrets) -> Self {
-        Self {
-            secrets: secrets.clone(),
-            last_error: Mutex::default(),
-            events: AtomicUsize::new(0),
-        }
-    }
-
-    pub(super) fn last_error(&self) -> Option<ClientError> {
-        let last_error = self.last_error.lock().clone();
-        last_error.filter(|last_error| last_error.at.elapsed() < Self::REMEMBER)
-    }
-
-    /// `what`, followed by the last error.
-    pub(super) fn explain(&self, what: String) -> String {
-        match self.last_error() {
-            Some(last_error) => format!("{what}; the client last said {:?}", last_error.reason),
-            None => what,
-        }
-    }
-
-    pub(super) fn count_event(&self) {
-        self.events.fetch_add(1, Relaxed);
-    }
-}
-
-impl ClientContext for Diagnostics {
-    fn log(&self, level: Level, facility: &str, message: &str) {
-        self.count_event();
-        // One table of properties serves producers and consumers.
-        if facility == "CONFWARN" && message.contains("will be ignored by this") {
-            return;
-        }
-        let text = self.secrets.hide(message);
-        match level {
-            Level::Notice | Level::Info | Level::Debug => {
-                tracing::debug!(target: "typebus", facility, text, "Kafka client");
-            }
-            _ => tracing::warn!(target: "typebus", facility, text, "Kafka client"),
-        }
-    }
-
-    fn stats_raw(&self, json: &[u8]) {
-        self.count_event();
-        let json = String::from_utf8_lossy(json);
-        tracing::debug!(target: "typebus", json = &*json, "Kafka client statistics");
-    }
-
-    fn error(&self, error: KafkaError, reason: &str) {
-        let code = code(&error);
-        // Neither says why anything failed.
-        if !matches!(code, Code::PartitionEOF | Code::AllBrokersDown) {
-            let (reason, at) = (self.secrets.hide(reason), Instant::now());
-            *self.last_error.lock() = Some(ClientError { code, reason, at });
-        }
-    }
-}
-
-impl ConsumerContext for Diagnostics {}
-
-/// Passes the logs and errors of a client to the `diagnostics` of its context.
-macro_rules! delegate_to_diagnostics {
-    ($context:ty) => {
-        impl rdkafka::ClientContext for $context {
-            fn log(&self, level: rdkafka::config::RDKafkaLogLevel, facility: &str, text: &str) {
-                self.diagnostics().log(level, facility, text);
-            }
-
-            fn stats_raw(&self, json: &[u8]) {
-                self.diagnostics().stats_raw(json);
-            }
-
-            fn error(&self, error: rdkafka::error::KafkaError, reason: &str) {
-                self.diagnostics().error(error, reason);
-            }
-        }
-    };
-}
-pub(super) use delegate_to_diagnostics;
-
-/// The next record or error. `None` only if the queue is empty, so that its callback will come.
-#[inline]
-pub(super) fn next_event<'a, C: ConsumerContext>(
-    consumer: &'a BaseConsumer<C>,
-    diagnostics: &Diagnostics,
-) -> Option<KafkaResult<BorrowedMessage<'a>>> {
-    loop {
-        let before = diagnostics.events.load(Relaxed);
-        let event = consumer.poll(Duration::ZERO);
-        if event.is_some() || diagnostics.events.load(Relaxed) == before {
-            return event;
-        }
+/// Asks a broker how many partitions the topic has, if it exists. The client keeps what it learns.
+pub(super) fn partitions<C: ClientContext>(
+    client: &rdkafka::client::Client<C>,
+    topic: &str,
+    timeout: Duration,
+) -> KafkaResult<Option<u32>> {
+    let metadata = client.fetch_metadata(Some(topic), timeout)?;
+    let found = metadata.topics().first();
+    let count = found.map_or(0, |topic| topic.partitions().len() as u32);
+    match found.and_then(MetadataTopic::error).map(Code::from) {
+        Some(code) if is_unknown_topic(code) => Ok(None),
+        None if count > 0 => Ok(Some(count)),
+        code => Err(KafkaError::MetadataFetch(
+            code.unwrap_or(Code::LeaderNotAvailable),
+        )),
     }
 }
 
 pub(super) fn code(error: &KafkaError) -> Code {
     match error {
         KafkaError::AdminOp(code) => *code,
+        KafkaError::AdminOpCreation(_) => Code::InvalidArgument,
         other => other.rdkafka_error_code().unwrap_or(Code::Fail),
     }
 }
@@ -153,6 +52,7 @@ pub(super) fn is_refusal(code: Code) -> bool {
         Code::TopicAuthorizationFailed
             | Code::GroupAuthorizationFailed
             | Code::ClusterAuthorizationFailed
+            | Code::InvalidArgument
             | Code::InvalidTopic
             | Code::InvalidGroupId
             | Code::InvalidSessionTimeout
@@ -167,8 +67,19 @@ pub(super) fn is_refusal(code: Code) -> bool {
     )
 }
 
+/// An [`io::Error`], whose kind tells a missing right or a record that is too large from the rest.
 pub(super) fn refusal(action: &str, code: Code) -> TopicError {
-    TopicError::other(format!("Kafka refused to {action}: {code}"))
+    let kind = match code {
+        Code::TopicAuthorizationFailed
+        | Code::GroupAuthorizationFailed
+        | Code::ClusterAuthorizationFailed => ErrorKind::PermissionDenied,
+        Code::MessageSizeTooLarge | Code::MessageBatchTooLarge => ErrorKind::FileTooLarge,
+        _ => ErrorKind::Other,
+    };
+    TopicError::other(io::Error::new(
+        kind,
+        format!("Kafka refused to {action}: {code}"),
+    ))
 }
 
 pub(super) fn unsupported(what: impl Into<String>) -> TopicError {
@@ -237,7 +148,9 @@ impl Threads {
             let _running = running;
             work();
         });
-        spawned.map(drop).map_err(TopicError::other)
+        spawned.map(drop).map_err(|error| TopicError::Unavailable {
+            reason: format!("could not start a thread: {error}"),
+        })
     }
 
     pub(super) fn wait(&self, deadline: Instant) {

@@ -1,41 +1,49 @@
 //! The connection to a cluster, and questions that are asked again until it answers.
 
-use std::ops::Range;
-use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use rdkafka::config::FromClientConfigAndContext;
 use rdkafka::consumer::{BaseConsumer, Consumer};
 use rdkafka::error::{KafkaError, KafkaResult, RDKafkaErrorCode as Code};
 use rdkafka::metadata::MetadataTopic;
+use rdkafka::producer::BaseProducer;
 use rdkafka::{ClientConfig, Offset};
 
-use super::client::{self, Diagnostics, DropInBackground, Threads};
+use super::client::{self, DropInBackground, Threads};
+use super::diagnostics::{self, Diagnostics, TopicId};
 use super::producer::Producer;
 use super::properties::Properties;
-use crate::runtime::sync::thread;
+use crate::runtime::sync::{Mutex, thread};
 use crate::store::{Result, TopicError};
 
 /// How long the first try at a question may take. It doubles, so a slow link gets its answer too.
 pub(super) const FIRST_TIMEOUT: Duration = Duration::from_millis(500);
 pub(super) const RETRY_PAUSE: Duration = Duration::from_millis(25);
-/// How long one broker may deny a topic that another has just told us of.
-const PROPAGATION: Duration = Duration::from_secs(3);
-/// How often the reporting thread looks whether it is still wanted.
-const TICK: Duration = Duration::from_millis(100);
+/// How long one broker may be unaware of a change that another has told us of.
+pub(super) const PROPAGATION: Duration = Duration::from_secs(3);
+/// Where Kafka keeps its groups. The leader of a group's partition is its coordinator.
+pub(super) const OFFSETS_TOPIC: &str = "__consumer_offsets";
+
+/// For a question whose answer lacks a topic or a partition that should be there.
+pub(super) const NOT_FOUND: KafkaError = KafkaError::MetadataFetch(Code::UnknownTopicOrPartition);
 
 pub(super) struct Cluster {
-    pub(super) properties: Arc<Properties>,
+    pub(super) properties: Properties,
     pub(super) threads: Threads,
-    clients: DropInBackground<Arc<Clients>>,
+    pub(super) producer: Producer,
+    /// Asks for metadata and offsets. It reads no record and joins no group.
+    pub(super) query_client: DropInBackground<BaseConsumer<Diagnostics>>,
+    /// Held to take `query_client`'s events. No callback takes it.
+    polling: Mutex<()>,
     /// Last, so that it is dropped after the clients.
     _wait_for_close: WaitForClose,
 }
 
-struct Clients {
-    /// Asks for metadata and offsets. It reads no record and joins no group.
-    query_client: BaseConsumer<Diagnostics>,
-    producer: Producer,
+/// What a broker says of a topic that exists.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) struct Description {
+    pub(super) id: TopicId,
+    pub(super) partitions: u32,
 }
 
 /// Gives the clients a moment to close, so that an exit does not unload OpenSSL under them.
@@ -50,21 +58,18 @@ impl Drop for WaitForClose {
 impl Cluster {
     /// Returns once a broker has answered.
     pub(super) fn connect(properties: Properties) -> Result<Self> {
-        let (properties, threads) = (Arc::new(properties), Threads::default());
-        let rejected = |error| rejected(&properties, &error);
-        let diagnostics = Diagnostics::new(&properties.secrets);
-        let clients = Arc::new(Clients {
-            producer: Producer::new(properties.clone()).map_err(rejected)?,
-            query_client: properties
-                .plain()
-                .create_with_context(diagnostics)
-                .map_err(rejected)?,
-        });
-        let weak = Arc::downgrade(&clients);
-        threads.spawn("kafka", move || serve(&weak))?;
+        let (threads, rejected) = (Threads::default(), |error| rejected(&properties, &error));
+        // Only making a producer checks its properties together. With no servers it contacts none.
+        let checked = properties.producer().remove("bootstrap.servers").create();
+        drop(threads.drop_in_background::<BaseProducer>(checked.map_err(rejected)?));
+        let query_client = properties
+            .query()
+            .create_with_context(Diagnostics::new(&properties));
         let cluster = Self {
+            query_client: threads.drop_in_background(query_client.map_err(rejected)?),
             properties,
-            clients: threads.drop_in_background(clients),
+            producer: Producer::default(),
+            polling: Mutex::default(),
             _wait_for_close: WaitForClose(threads.clone()),
             threads,
         };
@@ -76,13 +81,11 @@ impl Cluster {
         self.ask("connect", self.deadline(), |timeout| {
             // Any name would do, and one topic costs less than all of them.
             let answer = self
-                .query_client()
-                .fetch_metadata(Some("__consumer_offsets"), timeout);
-            match self.query_client().context().last_error() {
-                Some(last_error)
-                    if answer.is_err() && is_denial(last_error.code, &last_error.reason) =>
-                {
-                    let (servers, reason) = (&self.properties.servers, last_error.reason);
+                .query_client
+                .fetch_metadata(Some(OFFSETS_TOPIC), timeout);
+            match self.poll_events().last_error() {
+                Some(error) if answer.is_err() && is_denial(error.code, &error.reason) => {
+                    let (servers, reason) = (&self.properties.servers, error.reason);
                     let denied = format!("could not log in to Kafka at {servers:?}: {reason:?}");
                     Ok(Err(TopicError::other(denied)))
                 }
@@ -91,12 +94,11 @@ impl Cluster {
         })?
     }
 
-    pub(super) fn producer(&self) -> &Producer {
-        &self.clients.producer
-    }
-
-    pub(super) fn query_client(&self) -> &BaseConsumer<Diagnostics> {
-        &self.clients.query_client
+    /// Passes on what the query client has logged, and returns its diagnostics, now up to date.
+    pub(super) fn poll_events(&self) -> &Diagnostics {
+        let (_polling, context) = (self.polling.lock(), self.query_client.context());
+        while diagnostics::next_event(&self.query_client, context).is_some() {}
+        context
     }
 
     /// When a call that starts now must end.
@@ -109,7 +111,7 @@ impl Cluster {
     where
         T: FromClientConfigAndContext<Diagnostics>,
     {
-        let made = config.create_with_context(Diagnostics::new(&self.properties.secrets));
+        let made = config.create_with_context(Diagnostics::new(&self.properties));
         made.map_err(|error| rejected(&self.properties, &error))
     }
 
@@ -154,45 +156,68 @@ impl Cluster {
             question(timeout).map(Some).or_else(|error| {
                 let gone = Instant::now() >= believe_at
                     && Instant::now() + FIRST_TIMEOUT <= deadline
-                    && self.partitions(topic, FIRST_TIMEOUT) == Ok(None);
+                    && self.describe(topic, FIRST_TIMEOUT) == Ok(None);
                 if gone { Ok(None) } else { Err(error) }
             })
         });
         answer?.ok_or_else(|| TopicError::unknown_topic(topic))
     }
 
+    /// Has `client` learn that the topic has at least `count` partitions, and returns how many.
+    pub(super) fn await_partitions<C: rdkafka::ClientContext>(
+        &self,
+        client: &rdkafka::client::Client<C>,
+        topic: &str,
+        count: u32,
+        deadline: Instant,
+    ) -> Result<u32> {
+        self.ask_about(topic, "find the partitions of", deadline, |timeout| {
+            let found = client::partitions(client, topic, timeout)?;
+            found.filter(|&found| found >= count).ok_or(NOT_FOUND)
+        })
+    }
+
     pub(super) fn unavailable(&self, action: &str, code: Code) -> TopicError {
         let Properties {
             servers, timeout, ..
-        } = &*self.properties;
+        } = &self.properties;
         let what = format!("could not {action} within {timeout:?}, at Kafka {servers:?}: {code}");
-        let reason = self.query_client().context().explain(what);
+        let reason = self.poll_events().explain(what);
         TopicError::Unavailable { reason }
     }
 
-    /// How many partitions the topic has, if it exists.
-    pub(super) fn partitions(&self, topic: &str, timeout: Duration) -> KafkaResult<Option<u32>> {
-        let metadata = self.query_client().fetch_metadata(Some(topic), timeout)?;
-        let found = metadata.topics().first();
-        let count = found.map_or(0, |topic| topic.partitions().len() as u32);
-        match found.and_then(MetadataTopic::error).map(Code::from) {
-            Some(code) if client::is_unknown_topic(code) => Ok(None),
-            None if count > 0 => Ok(Some(count)),
-            code => Err(KafkaError::MetadataFetch(
-                code.unwrap_or(Code::LeaderNotAvailable),
-            )),
-        }
+    /// `None` if the topic does not exist.
+    pub(super) fn describe(
+        &self,
+        topic: &str,
+        timeout: Duration,
+    ) -> KafkaResult<Option<Description>> {
+        let partitions = client::partitions(self.query_client.client(), topic, timeout)?;
+        // The client logs the id before it returns the answer.
+        let id = self.poll_events().topic_id(topic);
+        Ok(partitions.map(|partitions| Description { id, partitions }))
+    }
+
+    /// How many copies the topic's first partition has.
+    pub(super) fn replication(&self, topic: &str, deadline: Instant) -> Result<u16> {
+        self.ask_about(topic, "describe", deadline, |timeout| {
+            let metadata = self.query_client.fetch_metadata(Some(topic), timeout)?;
+            let first = metadata
+                .topics()
+                .iter()
+                .flat_map(MetadataTopic::partitions)
+                .next();
+            first
+                .map(|first| first.replicas().len() as u16)
+                .ok_or(NOT_FOUND)
+        })
     }
 
     /// Every topic but Kafka's own, with its number of partitions.
     pub(super) fn topics(&self, deadline: Instant) -> Result<Vec<(String, u32)>> {
-        let all = |timeout| self.query_client().fetch_metadata(None, timeout);
+        let all = |timeout| self.query_client.fetch_metadata(None, timeout);
         let metadata = self.ask("list topics", deadline, all)?;
-        let internal = [
-            "__consumer_offsets",
-            "__transaction_state",
-            "__share_group_state",
-        ];
+        let internal = [OFFSETS_TOPIC, "__transaction_state", "__share_group_state"];
         let topics = metadata.topics().iter();
         let ours = topics.filter(|topic| !internal.contains(&topic.name()));
         let describe =
@@ -206,38 +231,16 @@ impl Cluster {
         topic: &str,
         partitions: u32,
         at: Offset,
-        deadline: Instant,
-    ) -> Result<Vec<Option<u64>>> {
-        self.ask_about(topic, "find offsets in", deadline, |timeout| {
-            let wanted = client::every_partition(topic, partitions, at);
-            let found = self.query_client().offsets_for_times(wanted, timeout)?;
-            let offsets = client::offsets_in(&found, partitions)?;
-            // Only a time can have no offset. Otherwise the partition had no leader to ask.
-            if !matches!(at, Offset::Offset(_)) && offsets.contains(&None) {
-                return Err(KafkaError::MetadataFetch(Code::LeaderNotAvailable));
-            }
-            Ok(offsets)
-        })
-    }
-
-    pub(super) fn bounds(
-        &self,
-        topic: &str,
-        partitions: u32,
-        deadline: Instant,
-    ) -> Result<Vec<Range<u64>>> {
-        let starts = self.offsets(topic, partitions, Offset::Beginning, deadline)?;
-        let ends = self.offsets(topic, partitions, Offset::End, deadline)?;
-        let pairs = starts.into_iter().flatten().zip(ends.into_iter().flatten());
-        Ok(pairs.map(|(start, end)| start..end.max(start)).collect())
-    }
-}
-
-/// Passes on delivery reports and logs for as long as the cluster is in use.
-fn serve(clients: &Weak<Clients>) {
-    while let Some(clients) = clients.upgrade() {
-        clients.producer.serve(TICK);
-        while client::next_event(&clients.query_client, clients.query_client.context()).is_some() {}
+        timeout: Duration,
+    ) -> KafkaResult<Vec<Option<u64>>> {
+        let wanted = client::every_partition(topic, partitions, at);
+        let found = self.query_client.offsets_for_times(wanted, timeout)?;
+        let offsets = client::offsets_in(&found, partitions)?;
+        // Only a time can have no offset. Otherwise the partition had no leader to ask.
+        if !matches!(at, Offset::Offset(_)) && offsets.contains(&None) {
+            return Err(KafkaError::MetadataFetch(Code::LeaderNotAvailable));
+        }
+        Ok(offsets)
     }
 }
 

@@ -1,34 +1,42 @@
-//! Reads partitions from given offsets. It knows nothing of groups, and has no thread.
+//! Reads partitions from given offsets. It knows nothing of groups, and once it is made it never
+//! waits for the network.
 
 use std::collections::VecDeque;
 use std::mem;
 use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::Arc;
+use std::sync::{Arc, mpsc};
 
 use rdkafka::Message;
 use rdkafka::consumer::{BaseConsumer, Consumer};
 use rdkafka::error::{KafkaError, RDKafkaErrorCode as Code};
 use rdkafka::message::{BorrowedHeaders, Headers as _};
 
-use super::assignment::SessionWaker;
-use super::client::{self, Diagnostics, DropInBackground};
+use super::assignment::{SessionWaker, grown_to};
+use super::client::{self, DropInBackground};
 use super::cluster::FIRST_TIMEOUT;
-use super::log::KafkaLog;
+use super::diagnostics::{self, Diagnostics};
+use super::log::{Generation, KafkaLog};
 use crate::store::{
     Headers, Log, Polled, Position, RawRecord, Result, Sink, Timestamp, TopicError,
 };
 
 pub(super) struct Fetcher {
-    client: DropInBackground<BaseConsumer<Diagnostics>>,
+    client: DropInBackground<Arc<BaseConsumer<Diagnostics>>>,
+    /// How many partitions the client knows of. It cannot read another until it has asked again.
+    client_partitions: u32,
     log: Arc<KafkaLog>,
-    /// For each partition that is being read.
+    generation: Generation,
+    waker: Arc<SessionWaker>,
+    /// By partition, for those that are being read.
     cursors: Vec<Option<Cursor>>,
     /// Partitions whose cursor has moved since `moved` was last called.
     moved: Vec<u32>,
     gaps: VecDeque<(u32, Range<u64>)>,
-    /// The client has stopped reading a partition, and does not say which.
+    /// The client cannot read a partition, and may not say which, so all must start again.
     stalled: bool,
+    /// The bounds that a stalled fetcher waits for, from another thread.
+    bounds: Option<mpsc::Receiver<Result<Vec<Range<u64>>>>>,
     /// Kept until the records before it have been handed out.
     failure: Option<TopicError>,
 }
@@ -44,27 +52,42 @@ pub(super) struct Cursor {
 impl Fetcher {
     pub(super) fn new(
         log: Arc<KafkaLog>,
+        generation: Generation,
         group: Option<&str>,
         waker: Arc<SessionWaker>,
     ) -> Result<Self> {
-        let cluster = &log.cluster;
+        let (cluster, woken) = (&log.cluster, waker.clone());
         let mut client: BaseConsumer<_> = cluster.client(&cluster.properties.fetcher(group))?;
-        client.set_nonempty_callback(move || waker.wake());
+        client.set_nonempty_callback(move || woken.wake());
         // Left to itself, the client may take a second to look for the leaders.
-        let _only_saves_time = client.fetch_metadata(Some(&log.name), FIRST_TIMEOUT);
+        let found = client::partitions(client.client(), &log.name, FIRST_TIMEOUT);
         Ok(Self {
-            client: cluster.threads.drop_in_background(client),
-            cursors: vec![None; log.partitions() as usize],
+            client: cluster.threads.drop_in_background(Arc::new(client)),
+            client_partitions: found.ok().flatten().unwrap_or(log.partitions()),
             log,
+            generation,
+            waker,
+            cursors: Vec::new(),
             moved: Vec::new(),
             gaps: VecDeque::new(),
             stalled: false,
+            bounds: None,
             failure: None,
         })
     }
 
     pub(super) fn cursor(&self, partition: u32) -> Option<Cursor> {
-        self.cursors[partition as usize]
+        *self.cursors.get(partition as usize)?
+    }
+
+    /// For a fetcher that reads every partition: starts on any that were added, at their beginning.
+    pub(super) fn start_added(&mut self) -> Result<()> {
+        let added = self.cursors.len() as u32..self.log.partitions();
+        let beginning = |partition| Position {
+            partition,
+            offset: 0,
+        };
+        self.start(&added.map(beginning).collect::<Vec<_>>())
     }
 
     /// Reads these partitions from these offsets, whether or not it was reading them.
@@ -72,6 +95,8 @@ impl Fetcher {
         if from.is_empty() {
             return Ok(());
         }
+        // Bounds that are on their way may be older than these offsets.
+        self.bounds = None;
         // Unlike a seek, this works on a partition that has yet to start, or has stalled.
         self.stop(from.iter().map(|at| at.partition))?;
         let list = client::positions(&self.log.name, from);
@@ -79,7 +104,8 @@ impl Fetcher {
             .incremental_assign(&list)
             .map_err(TopicError::other)?;
         for &Position { partition, offset } in from {
-            self.cursors[partition as usize] = Some(Cursor {
+            self.stalled |= partition >= self.client_partitions;
+            *grown_to(&mut self.cursors, partition) = Some(Cursor {
                 next: offset,
                 after_record: offset,
                 listed: false,
@@ -91,7 +117,7 @@ impl Fetcher {
     /// Stops reading these partitions, and discards what was fetched from them.
     pub(super) fn stop(&mut self, partitions: impl Iterator<Item = u32>) -> Result<()> {
         let take = |partition: u32| {
-            let offset = self.cursors[partition as usize].take()?.next;
+            let offset = self.cursors.get_mut(partition as usize)?.take()?.next;
             Some(Position { partition, offset })
         };
         let stopped: Vec<_> = partitions.filter_map(take).collect();
@@ -111,8 +137,8 @@ impl Fetcher {
             if let Some(failure) = &self.failure {
                 return Err(failure.clone());
             }
-            if self.stalled {
-                self.recover()?;
+            if self.stalled && !self.recover()? {
+                return Ok(Polled::Idle);
             }
             if let Some((partition, missed)) = self.gaps.pop_front() {
                 return Ok(Polled::Gap { partition, missed });
@@ -128,10 +154,19 @@ impl Fetcher {
 
     /// Hands over what the client has fetched, up to the first error that stops it.
     fn drain(&mut self, out: &mut dyn Sink, max: usize) -> usize {
-        let (client, mut count, mut at_an_end) = (&*self.client, 0, false);
+        let (client, mut count, mut at_an_end) = (&**self.client, 0, false);
         while count < max
-            && let Some(event) = client::next_event(client, client.context())
+            && let Some(event) = diagnostics::next_event(client, client.context())
         {
+            if client
+                .context()
+                .last_topic_id()
+                .contradicts(self.generation.id)
+            {
+                // Either the topic was made again, or the client asked a broker that lags.
+                self.stalled = true;
+                return count;
+            }
             let record = match event {
                 Ok(record) => record,
                 Err(KafkaError::PartitionEOF(_)) => {
@@ -148,7 +183,7 @@ impl Fetcher {
                 }
             };
             let (partition, offset) = (record.partition() as u32, record.offset() as u64);
-            let Some(cursor) = &mut self.cursors[partition as usize] else {
+            let Some(Some(cursor)) = self.cursors.get_mut(partition as usize) else {
                 continue;
             };
             (cursor.next, cursor.after_record) = (offset + 1, offset + 1);
@@ -174,7 +209,7 @@ impl Fetcher {
     /// Moves past the transaction markers and aborted records that the client has passed.
     fn pass_markers(&mut self) {
         let places = self.client.position();
-        let places = places.and_then(|list| client::offsets_in(&list, self.log.partitions()));
+        let places = places.and_then(|list| client::offsets_in(&list, self.cursors.len() as u32));
         for (partition, place) in (0..).zip(places.unwrap_or_default()) {
             if let (Some(cursor), Some(place)) = (&mut self.cursors[partition as usize], place)
                 && cursor.next < place
@@ -187,10 +222,43 @@ impl Fetcher {
         }
     }
 
-    /// Starts every partition again within its bounds, and notes what retention has taken.
-    fn recover(&mut self) -> Result<()> {
+    /// Asks for the topic's bounds on another thread, which wakes the session when it has them.
+    fn ask_for_bounds(&mut self) -> Result<()> {
+        let (log, client, waker) = (
+            self.log.clone(),
+            Arc::clone(&self.client),
+            self.waker.clone(),
+        );
+        let (sender, receiver) = mpsc::channel();
+        self.log.cluster.threads.spawn("bounds", move || {
+            let bounds = log.bounds().and_then(|bounds| {
+                let (cluster, count) = (&log.cluster, bounds.len() as u32);
+                cluster.await_partitions(client.client(), &log.name, count, cluster.deadline())?;
+                Ok(bounds)
+            });
+            if sender.send(bounds).is_ok() {
+                waker.wake();
+            }
+        })?;
+        self.bounds = Some(receiver);
+        Ok(())
+    }
+
+    /// Starts every partition again within its bounds, and notes what retention has taken. Returns
+    /// `false` while the bounds have yet to arrive.
+    fn recover(&mut self) -> Result<bool> {
+        let Some(receiver) = &self.bounds else {
+            return self.ask_for_bounds().map(|()| false);
+        };
+        let Ok(bounds) = receiver.try_recv() else {
+            return Ok(false);
+        };
+        self.bounds = None;
+        self.log.check_current(self.generation)?;
+        let bounds = bounds?;
+        self.client_partitions = bounds.len() as u32;
         let (mut from, mut gaps) = (Vec::new(), self.gaps.clone());
-        for (partition, kept) in (0..).zip(self.log.bounds()?) {
+        for (partition, kept) in (0..).zip(bounds) {
             let Some(Cursor { next, .. }) = self.cursor(partition) else {
                 continue;
             };
@@ -211,7 +279,7 @@ impl Fetcher {
         }
         self.start(&from)?;
         (self.gaps, self.stalled) = (gaps, false);
-        Ok(())
+        Ok(true)
     }
 
     /// The partitions that have advanced since the last call.

@@ -4,7 +4,7 @@
 //! the session through the [`Assignment`].
 
 use std::mem;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use rdkafka::consumer::{BaseConsumer, CommitMode, Consumer, ConsumerContext};
@@ -12,10 +12,12 @@ use rdkafka::error::{KafkaResult, RDKafkaErrorCode as Code};
 use rdkafka::types::RDKafkaRespErr;
 use rdkafka::{Offset, TopicPartitionList};
 
-use super::assignment::{Assignment, State};
-use super::client::{self, Diagnostics, delegate_to_diagnostics};
-use super::cluster::{self, RETRY_PAUSE};
-use super::log::KafkaLog;
+use super::assignment::{Assignment, MemberNumber, State};
+use super::client;
+use super::cluster::{self, NOT_FOUND, RETRY_PAUSE};
+use super::diagnostics::{self, Diagnostics, delegate_to_diagnostics};
+use super::log::{Generation, KafkaLog};
+use crate::runtime::sync::atomic::AtomicU32;
 use crate::runtime::sync::atomic::Ordering::Relaxed;
 use crate::runtime::sync::thread;
 use crate::store::{Join, Log, Position, Result, TopicError};
@@ -28,6 +30,8 @@ const FLUSH_RECHECK: Duration = Duration::from_millis(20);
 const LEAVE_TIMEOUT: Duration = Duration::from_secs(3);
 /// To join, for the leader's metadata, to sync, and then to leave.
 const REBALANCE_REQUESTS: usize = 4;
+/// More commits than this seldom fail in one rebalance.
+const QUIET_FAILURES: u32 = 256;
 
 type Client = BaseConsumer<MemberContext>;
 
@@ -40,36 +44,45 @@ pub(super) struct Member {
 impl Member {
     pub(super) fn join(
         log: &Arc<KafkaLog>,
+        generation: Generation,
         group: &str,
         join: Join<'_>,
         assignment: Arc<Assignment>,
     ) -> Result<Self> {
         let (cluster, deadline) = (&log.cluster, log.cluster.deadline());
-        let properties = &*cluster.properties;
+        let (properties, number) = (&cluster.properties, assignment.progress.number_member());
         let context = MemberContext {
-            diagnostics: Diagnostics::new(&properties.secrets),
+            diagnostics: Diagnostics::new(properties),
             log: log.clone(),
+            generation,
             group: group.to_owned(),
-            start: join.start.to_vec(),
+            start: OnceLock::new(),
             assignment: assignment.clone(),
+            failed_commits: AtomicU32::new(0),
         };
-        let client = properties.member(group).create_with_context(context);
+        let config = properties.member(group, &log.name, number.0);
+        let client = config.create_with_context(context);
         let mut client: Client = client.map_err(|error| cluster::rejected(properties, &error))?;
         let notified = assignment.clone();
         client.set_nonempty_callback(move || notified.update(|state| state.has_events = true));
         let client = cluster.threads.drop_in_background(client);
 
         let commits = log.commits(&client, deadline)?;
-        for ((partition, commit), start) in (0..).zip(&commits).zip(join.start) {
+        let is_new = commits.iter().all(Option::is_none);
+        let context = client.context();
+        if is_new {
+            context.start.get_or_init(|| join.start.to_vec());
+        }
+        for (partition, commit) in (0..).zip(&commits) {
+            let next = commit.unwrap_or(context.start(partition));
             assignment
                 .progress
-                .place(partition)
-                .fetch_max(commit.unwrap_or(*start), Relaxed);
+                .update(partition, |known| known.max(next));
         }
+        assignment.lock().note_starts(&commits);
         client.subscribe(&[&log.name]).map_err(TopicError::other)?;
-        cluster
-            .threads
-            .spawn("group", move || run(client.into_inner()))?;
+        let work = move || run(client.into_inner(), number);
+        cluster.threads.spawn("group", work)?;
         let mut member = Self {
             assignment,
             timeout: Duration::ZERO,
@@ -77,7 +90,6 @@ impl Member {
 
         // Only a member can store a start without overwriting what another has just stored. And a
         // reader may seek at once. A handler of a known group can do without the wait.
-        let is_new = commits.contains(&None);
         if is_new || join.pull {
             let over = |state: &State| state.joined || state.failure.is_some();
             let state = member.assignment.wait_until(deadline, over);
@@ -104,16 +116,19 @@ impl Drop for Member {
     }
 }
 
-fn run(client: Client) {
+fn run(client: Client, number: MemberNumber) {
     let context = client.context().clone();
     let assignment = &*context.assignment;
     while !assignment.lock().leaving {
         context.serve(&client);
+        if mem::take(&mut assignment.lock().check_starts) {
+            context.check_starts();
+        }
         let wanted = |state: &mut State| mem::take(&mut state.has_events) || state.leaving;
         context.commit_until(&client, Instant::now() + POLL_INTERVAL, wanted);
     }
     context.prepare_to_leave(&client);
-    drop(client);
+    drop((client, number));
     assignment.progress.note_change();
     assignment.update(|state| state.left = true);
 }
@@ -121,20 +136,18 @@ fn run(client: Client) {
 struct MemberContext {
     diagnostics: Diagnostics,
     log: Arc<KafkaLog>,
+    generation: Generation,
     group: String,
-    /// For the partitions in which the group has no commit.
-    start: Vec<u64>,
+    /// Set if the group was new.
+    start: OnceLock<Vec<u64>>,
     assignment: Arc<Assignment>,
+    /// How many commits in a row have failed.
+    failed_commits: AtomicU32,
 }
 
 impl MemberContext {
     fn diagnostics(&self) -> &Diagnostics {
         &self.diagnostics
-    }
-
-    fn refusal(&self, verb: &str, code: Code) -> TopicError {
-        let action = format!("Kafka refused to {verb} group {:?}: {code}", self.group);
-        TopicError::other(self.diagnostics.explain(action))
     }
 
     fn fail(&self, error: TopicError) {
@@ -145,19 +158,35 @@ impl MemberContext {
 
     /// Takes the client's events. A rebalance runs inside this.
     fn serve(&self, client: &Client) {
-        while let Some(event) = client::next_event(client, &self.diagnostics) {
-            let code = event.err().as_ref().map(client::code);
-            if let Some(code) = code.filter(|&code| client::is_refusal(code)) {
-                self.fail(self.refusal("keep a member in", code));
+        while let Some(event) = diagnostics::next_event(client, &self.diagnostics) {
+            if let Err(error) = event
+                && let Some(failure) = self.lasting("keep a member in", client::code(&error))
+            {
+                self.fail(failure);
             }
         }
+    }
+
+    /// The failure that `code` stands for, unless trying again may help.
+    fn lasting(&self, verb: &str, code: Code) -> Option<TopicError> {
+        if client::is_refusal(code) {
+            let action = format!("Kafka refused to {verb} group {:?}: {code}", self.group);
+            return Some(TopicError::other(self.diagnostics.explain(action)));
+        }
+        if client::is_unknown_topic(code)
+            && let Err(gone @ TopicError::UnknownTopic { .. }) = self.log.refresh(None)
+        {
+            return Some(gone);
+        }
+        self.log.check_current(self.generation).err()
     }
 
     /// Commits, and waits for a moment when the coordinator will get the request to leave. One that
     /// is missed holds up the whole group for `session.timeout.ms`.
     fn prepare_to_leave(&self, client: &Client) {
         let deadline = self.log.cluster.deadline();
-        let worth_trying = || self.log.check_live().is_ok() && self.may_retry(deadline);
+        let worth_trying =
+            || self.log.check_current(self.generation).is_ok() && self.may_retry(deadline);
         // Before its first assignment the client may not know its own id.
         while !(self.commit(client) && self.assignment.lock().joined) && worth_trying() {
             self.serve(client);
@@ -165,8 +194,8 @@ impl MemberContext {
         // The request to leave gives up after 5 s behind a request to join.
         self.round_trip(client, deadline);
         self.serve(client);
-        // Closing does not leave the group for a member with no partition. Unsubscribing does, but only once
-        // a rebalance under way has ended, and nothing shows that but its requests going quiet.
+        // A member with no partition does not leave by closing. It does by unsubscribing, once a
+        // rebalance under way has ended, and nothing shows that but its requests going quiet.
         if self.assignment.held().is_empty() {
             client.unsubscribe();
             for _ in 0..REBALANCE_REQUESTS {
@@ -255,17 +284,17 @@ impl MemberContext {
 
     fn note_commit_error(&self, code: Code) {
         let (cluster, topic) = (&self.log.cluster, &self.log.name);
-        if client::is_refusal(code) {
-            self.fail(self.refusal("commit for", code));
-        } else if client::is_unknown_topic(code)
-            && let Err(gone @ TopicError::UnknownTopic { .. }) = self.log.bounds()
-        {
-            self.fail(gone);
+        if let Some(failure) = self.lasting("commit for", code) {
+            self.fail(failure);
         } else {
             // Usually a rebalance, after which the same commit goes through.
+            let failures = self.failed_commits.fetch_add(1, Relaxed) + 1;
+            if failures >= QUIET_FAILURES && failures.is_power_of_two() {
+                tracing::warn!(target: "typebus", topic, group = self.group, %code, failures, "could not commit; trying again");
+            }
             let action = format!("commit for group {:?} in {topic:?}", self.group);
-            let commit_error = cluster.unavailable(&action, code);
-            self.assignment.lock().commit_error = Some(commit_error);
+            let error = cluster.unavailable(&action, code);
+            self.assignment.lock().commit_error = Some(error);
         }
     }
 
@@ -273,7 +302,49 @@ impl MemberContext {
         if next.is_empty() {
             return Ok(());
         }
-        client.commit(&client::positions(&self.log.name, next), CommitMode::Sync)
+        // Kafka takes a commit by the topic's name. In a new topic it would pass unread records.
+        self.log.describe_unless_recent(4 * POLL_INTERVAL)?;
+        self.log.check_current(self.generation).or(Err(NOT_FOUND))?;
+        client.commit(&client::positions(&self.log.name, next), CommitMode::Sync)?;
+        self.failed_commits.store(0, Relaxed);
+        Ok(())
+    }
+
+    /// Where a partition with no commit starts. The start that the user chose is for the
+    /// partitions that a new group finds. Any other was added later, and is read whole.
+    fn start(&self, partition: u32) -> u64 {
+        let start = self.start.get().and_then(|all| all.get(partition as usize));
+        start.copied().unwrap_or(0)
+    }
+
+    /// Tells a waiting flush which partitions other members have started.
+    fn check_starts(&self) {
+        // The member's own client may be waiting for a rebalance to end.
+        let (client, deadline) = (
+            self.log.offset_client(&self.group),
+            Instant::now() + 4 * POLL_INTERVAL,
+        );
+        if let Ok(commits) = client.and_then(|client| self.log.commits(&client, deadline)) {
+            self.assignment.lock().note_starts(&commits);
+        }
+    }
+
+    /// The group's commits, with an element for each of `partitions`, which may be new to us.
+    fn commits_in(&self, client: &Client, partitions: &[u32]) -> Result<Option<Vec<Option<u64>>>> {
+        let reaches = |count: usize| partitions.iter().all(|&p| (p as usize) < count);
+        if !reaches(self.log.partitions() as usize) {
+            let _tried_again = self.log.describe(4 * POLL_INTERVAL);
+        }
+        self.log.check_current(self.generation)?;
+        let (log, deadline) = (&self.log, Instant::now() + 4 * POLL_INTERVAL);
+        let fetch = |timeout| log.fetch_commits(client, timeout);
+        match log
+            .cluster
+            .ask_about(&log.name, "read a group's offsets in", deadline, fetch)
+        {
+            Err(TopicError::Unavailable { .. }) => Ok(None),
+            commits => Ok(Some(commits?).filter(|commits| reaches(commits.len()))),
+        }
     }
 
     /// Finds where the group resumes in each partition, and stores the start where it has no place.
@@ -285,14 +356,14 @@ impl MemberContext {
             if self.assignment.lock().leaving {
                 return self.assignment.grant(&[]);
             }
-            match self.log.commits(client, Instant::now() + 4 * POLL_INTERVAL) {
-                Ok(commits) => break commits,
-                Err(TopicError::Unavailable { .. }) => {}
+            match self.commits_in(client, partitions) {
+                Ok(Some(commits)) => break commits,
+                Ok(None) => thread::sleep(RETRY_PAUSE),
                 Err(error) => return self.fail(error),
             }
         };
         let place = |&partition: &u32| {
-            let offset = commits[partition as usize].unwrap_or(self.start[partition as usize]);
+            let offset = commits[partition as usize].unwrap_or(self.start(partition));
             Position { partition, offset }
         };
         let from: Vec<_> = partitions.iter().map(place).collect();
@@ -341,16 +412,8 @@ impl ConsumerContext for MemberContext {
     fn rebalance(&self, client: &Client, kind: RDKafkaRespErr, list: &mut TopicPartitionList) {
         self.diagnostics.count_event();
         let named = list.elements().into_iter().map(|at| at.partition() as u32);
-        let (partitions, added): (Vec<_>, Vec<_>) = named.partition(|p| *p < self.log.partitions());
-        let nothing = TopicPartitionList::new();
+        let (partitions, nothing): (Vec<_>, _) = (named.collect(), TopicPartitionList::new());
         let answered = if kind == RDKafkaRespErr::RD_KAFKA_RESP_ERR__ASSIGN_PARTITIONS {
-            if !added.is_empty() {
-                // Holding them unread would hide their records from the whole group.
-                let (topic, has) = (&self.log.name, self.log.partitions());
-                let grown =
-                    format!("{topic:?} has grown past {has} partitions: open it with a new broker");
-                self.fail(TopicError::other(grown));
-            }
             self.take(client, &partitions);
             client.incremental_assign(&nothing)
         } else {

@@ -1,23 +1,26 @@
 //! Topics on Apache Kafka, as plain records in plain topics.
 //!
-//! A store has one producer, and one client for metadata and offsets. Each session has a client that
-//! only fetches. A member of a group has a second client, on a thread of its own, that only keeps
-//! the membership and commits: so a slow handler never misses a poll, and a rebalance stops none of
-//! the partitions that stay.
+//! A store has one client for metadata and offsets, and from its first publish one producer. Each
+//! session has a client that only fetches. A member of a group has a second client, on a thread of
+//! its own, that only keeps the membership and commits: so a slow handler never misses a poll, and a
+//! rebalance stops none of the partitions that stay.
 //!
 //! The client runs callbacks under its own locks, and they take ours. So it is never called under
-//! a lock of ours.
+//! a lock that a callback takes.
 
 mod admin;
 mod assignment;
 mod client;
 mod cluster;
+mod diagnostics;
 mod fetcher;
+mod group_list;
 mod log;
 mod member;
 mod producer;
 mod properties;
 mod session;
+mod settings;
 
 use std::collections::HashMap;
 use std::sync::{Arc, Weak};
@@ -30,56 +33,56 @@ use self::cluster::Cluster;
 use self::log::KafkaLog;
 pub(crate) use self::properties::KafkaOptions;
 use self::properties::Properties;
-use super::{ByteLog, ByteStore, Result, Settings, TopicError};
-use crate::runtime::sync::Mutex;
+use super::{ByteLog, ByteStore, Result, Settings};
+use crate::runtime::sync::{Mutex, thread};
 
-/// How often patterns look for topics that other processes have made.
+/// How often we look for topics and partitions that other processes have made.
 const RESCAN: Duration = Duration::from_secs(2);
+/// How often the watching thread looks whether it is still wanted.
+const TICK: Duration = Duration::from_millis(100);
+
+type Logs = Mutex<HashMap<String, Weak<KafkaLog>>>;
 
 pub(crate) struct KafkaStore {
     cluster: Arc<Cluster>,
-    logs: Mutex<HashMap<String, Weak<KafkaLog>>>,
+    logs: Arc<Logs>,
 }
 
 impl KafkaStore {
     pub(crate) fn connect(options: &KafkaOptions<'_>) -> Result<Self> {
-        Ok(Self {
-            cluster: Arc::new(Cluster::connect(Properties::new(options)?)?),
-            logs: Mutex::default(),
-        })
+        let cluster = Arc::new(Cluster::connect(Properties::new(options)?)?);
+        let logs = Arc::<Logs>::default();
+        let watched = (Arc::downgrade(&cluster), logs.clone());
+        cluster
+            .threads
+            .spawn("kafka", move || watch(&watched.0, &watched.1))?;
+        Ok(Self { cluster, logs })
     }
+}
 
-    /// Creates the topic, and waits until the leader of every partition serves it.
-    fn create(&self, name: &str, settings: &Settings, deadline: Instant) -> Result<u32> {
-        let cluster = &*self.cluster;
-        Admin::new(cluster, deadline)?.create(name, settings)?;
-        let partitions = cluster.ask(&format!("find the new {name:?}"), deadline, |timeout| {
-            let found = cluster.partitions(name, timeout)?;
-            found.ok_or(KafkaError::MetadataFetch(Code::UnknownTopicOrPartition))
-        })?;
-        cluster.bounds(name, partitions, deadline)?;
-        Ok(partitions)
+/// For as long as the cluster is in use, passes on the query client's logs and looks for changes to
+/// the topics that are in use.
+fn watch(cluster: &Weak<Cluster>, logs: &Logs) {
+    let mut rescan_at = Instant::now() + RESCAN;
+    while cluster
+        .upgrade()
+        .map(|cluster| _ = cluster.poll_events())
+        .is_some()
+    {
+        if Instant::now() >= rescan_at {
+            let logs: Vec<_> = logs.lock().values().cloned().collect();
+            for log in logs.iter().filter_map(Weak::upgrade) {
+                log.describe_if_in_use();
+            }
+            rescan_at = Instant::now() + RESCAN;
+        }
+        thread::sleep(TICK);
     }
 }
 
 impl ByteStore for KafkaStore {
     fn open(&self, name: &str, create: Option<&Settings>) -> Result<Arc<dyn ByteLog>> {
-        create.map_or(Ok(()), check_supported)?;
-        let (cluster, deadline) = (&self.cluster, self.cluster.deadline());
-        let look = |timeout| cluster.partitions(name, timeout);
-        let partitions = match (
-            cluster.ask(&format!("open {name:?}"), deadline, look)?,
-            create,
-        ) {
-            (Some(partitions), _) => partitions,
-            (None, Some(settings)) => self.create(name, settings, deadline)?,
-            (None, None) => return Err(TopicError::unknown_topic(name)),
-        };
-        let left = deadline.saturating_duration_since(Instant::now());
-        cluster
-            .producer()
-            .prepare(name, left.min(cluster::FIRST_TIMEOUT));
-        let log = Arc::new(KafkaLog::new(cluster.clone(), name, partitions));
+        let log = Arc::new(KafkaLog::open(self.cluster.clone(), name, create)?);
         self.logs.lock().insert(name.into(), Arc::downgrade(&log));
         Ok(log)
     }
@@ -93,11 +96,12 @@ impl ByteStore for KafkaStore {
         let (cluster, deadline) = (&*self.cluster, self.cluster.deadline());
         Admin::new(cluster, deadline)?.delete(name)?;
         self.logs.lock().remove(name);
+        cluster.producer.reset();
         // The brokers hear of it a moment after the controller.
         cluster.ask(
             &format!("see {name:?} go"),
             deadline,
-            |timeout| match cluster.partitions(name, timeout)? {
+            |timeout| match cluster.describe(name, timeout)? {
                 Some(_) => Err(KafkaError::MetadataFetch(Code::TopicAlreadyExists)),
                 None => Ok(()),
             },
@@ -118,14 +122,4 @@ impl ByteStore for KafkaStore {
     fn rescan(&self) -> Option<Duration> {
         Some(RESCAN)
     }
-}
-
-fn check_supported(settings: &Settings) -> Result<()> {
-    let retention = settings.retention.unwrap_or_default();
-    let what = match (retention.records, retention.until_read) {
-        (None, None) => return Ok(()),
-        (Some(_), _) => "retention by count: use `retain_bytes` or `retain_for`",
-        (_, Some(_)) => "retention until read: use `retain_bytes` or `retain_for`",
-    };
-    Err(client::unsupported(what))
 }

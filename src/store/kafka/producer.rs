@@ -1,62 +1,70 @@
 //! Appending: hand every record to the client, then wait for all their delivery reports.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use arc_swap::ArcSwap;
 use rdkafka::Message;
-use rdkafka::error::{KafkaResult, RDKafkaErrorCode as Code};
+use rdkafka::error::RDKafkaErrorCode as Code;
 use rdkafka::message::{DeliveryResult, Header, OwnedHeaders};
-use rdkafka::producer::{BaseProducer, BaseRecord, Producer as _, ProducerContext};
+use rdkafka::producer::{BaseRecord, Producer as _, ProducerContext, ThreadedProducer};
 
-use super::client::{self, Diagnostics, delegate_to_diagnostics};
+use super::client::{self, DropInBackground};
+use super::cluster::{self, Cluster, FIRST_TIMEOUT};
+use super::diagnostics::{Diagnostics, delegate_to_diagnostics};
 use super::properties::Properties;
-use crate::runtime::sync::{Condvar, Mutex};
+use crate::runtime::sync::{Condvar, Mutex, thread};
 use crate::store::{Headers, RawEntry, Result, Timestamp, TopicError};
 
 /// How long to leave a full queue before offering the record again. The client gives no signal.
 const FULL_QUEUE_PAUSE: Duration = Duration::from_millis(2);
 
-type Client = BaseProducer<DeliveryContext>;
+type Client = ThreadedProducer<DeliveryContext>;
 
-pub(super) struct Producer {
-    client: ArcSwap<Client>,
-    properties: Arc<Properties>,
-}
+/// It has no client until the first append, since Kafka refuses one to a user who may only read.
+#[derive(Default)]
+pub(super) struct Producer(Mutex<Option<Arc<DropInBackground<Client>>>>);
 
 impl Producer {
-    pub(super) fn new(properties: Arc<Properties>) -> KafkaResult<Self> {
-        let client = ArcSwap::from_pointee(connect(&properties)?);
-        Ok(Self { client, properties })
+    /// Has the next append start a new client, after a topic was deleted. The old one would ignore
+    /// the leaders of a new topic with that name, since their epochs start again from 0.
+    pub(super) fn reset(&self) {
+        let _old = self.0.lock().take();
     }
 
-    /// Passes on delivery reports for `time`.
-    pub(super) fn serve(&self, time: Duration) {
-        let client = self.client.load_full();
-        client.poll(time);
-        // A client that has lost track of its sequence numbers refuses everything for ever.
-        if let Some((_, reason)) = client.client().fatal_error()
-            && let Ok(fresh) = connect(&self.properties)
-        {
+    fn client(&self, cluster: &Cluster) -> Result<Arc<DropInBackground<Client>>> {
+        let mut current = self.0.lock();
+        if let Some(client) = &*current {
+            // A client that has lost track of its sequence numbers refuses everything for ever.
+            let Some((_, reason)) = client.client().fatal_error() else {
+                return Ok(client.clone());
+            };
             tracing::warn!(target: "typebus", reason, "the Kafka producer failed, and is replaced");
-            self.client.store(Arc::new(fresh));
         }
-    }
-
-    /// Has the client learn the topic's leaders now, and forget an earlier topic of that name.
-    pub(super) fn prepare(&self, topic: &str, timeout: Duration) {
-        let client = self.client.load_full();
-        let _only_saves_time = client.client().fetch_metadata(Some(topic), timeout);
+        let properties = &cluster.properties;
+        let client = properties.producer().create_with_context(DeliveryContext {
+            diagnostics: Diagnostics::new(properties),
+            partitions: Mutex::default(),
+        });
+        let client = client.map_err(|error| cluster::rejected(properties, &error))?;
+        let client = Arc::new(cluster.threads.drop_in_background(client));
+        Ok(current.insert(client).clone())
     }
 
     pub(super) fn append(
         &self,
+        cluster: &Cluster,
         topic: &str,
         entries: &mut [RawEntry<'_>],
         time: Timestamp,
     ) -> Result<()> {
-        let deadline = Instant::now() + self.properties.timeout;
-        let client = self.client.load_full();
+        entries
+            .iter()
+            .try_for_each(|entry| check_names(entry.headers))?;
+        let (deadline, client) = (cluster.deadline(), self.client(cluster)?);
+        let needed = entries.iter().map(|entry| entry.partition + 1).max();
+        learn_partitions(cluster, &client, topic, needed.unwrap_or(0), deadline)?;
+
         let reports = Arc::new(Reports::expecting(entries.len()));
         let (mut sent, mut unsent_because) = (0, None);
         for (index, entry) in entries.iter().enumerate() {
@@ -85,36 +93,68 @@ impl Producer {
                 Err(code) => unknown = Some(code),
             }
         }
-        let explain = |code| {
-            let Properties {
-                servers, timeout, ..
-            } = &*self.properties;
-            client.context().0.explain(match code {
-                Code::MessageTimedOut => {
-                    format!("Kafka at {servers:?} did not acknowledge it within {timeout:?}")
-                }
-                _ => format!("Kafka at {servers:?}: {code}"),
-            })
+        let Some(code) = unknown.or(refused) else {
+            return Ok(());
         };
-        match (unknown, refused) {
-            (None, None) => Ok(()),
-            (Some(code), _) => Err(TopicError::Indeterminate {
-                reason: explain(code),
-            }),
-            (_, Some(code @ (Code::QueueFull | Code::Fatal))) => Err(TopicError::Unavailable {
-                reason: explain(code),
-            }),
-            (_, Some(code)) if client::is_unknown_topic(code) => {
-                Err(TopicError::unknown_topic(topic))
+        let action = format!("append to {topic:?}");
+        let Properties {
+            servers, timeout, ..
+        } = &cluster.properties;
+        let reason = client.context().diagnostics.explain(match code {
+            Code::MessageTimedOut => {
+                format!("Kafka at {servers:?} did not acknowledge it within {timeout:?}")
             }
-            (_, Some(code)) => Err(client::refusal(&format!("append to {topic:?}"), code)),
-        }
+            _ => format!("Kafka at {servers:?}: {code}"),
+        });
+        let fatal = client.client().fatal_error().map(|(code, _)| code);
+        Err(match (fatal, code) {
+            // It was refused the id without which it sends nothing.
+            (Some(code @ Code::ClusterAuthorizationFailed), _) => client::refusal(&action, code),
+            _ if unknown.is_some() => TopicError::Indeterminate { reason },
+            (_, Code::QueueFull | Code::Fatal) => TopicError::Unavailable { reason },
+            _ if client::is_unknown_topic(code) => {
+                client.context().partitions.lock().remove(topic);
+                TopicError::unknown_topic(topic)
+            }
+            _ => client::refusal(&action, code),
+        })
     }
 }
 
-fn connect(properties: &Properties) -> KafkaResult<Client> {
-    let context = DeliveryContext(Diagnostics::new(&properties.secrets));
-    properties.producer().create_with_context(context)
+/// The client writes such a name whole, and reads it back only as far as the NUL.
+fn check_names(headers: &Headers) -> Result<()> {
+    match headers.iter().any(|(name, _)| name.contains('\0')) {
+        true => Err(client::unsupported("a NUL character in a header's name")),
+        false => Ok(()),
+    }
+}
+
+/// Has the client ask about the topic now, unless it knows of the `needed` partitions. Left to
+/// itself it takes up to a second to find a topic, and minutes to find added partitions.
+fn learn_partitions(
+    cluster: &Cluster,
+    client: &Client,
+    topic: &str,
+    needed: u32,
+    deadline: Instant,
+) -> Result<()> {
+    let counts = &client.context().partitions;
+    let known = counts.lock().get(topic).copied();
+    if known >= Some(needed) {
+        return Ok(());
+    }
+    let ask = || {
+        let timeout = FIRST_TIMEOUT.min(cluster.properties.timeout / 2);
+        client::partitions(client.client(), topic, timeout).ok()?
+    };
+    let count = match known.or_else(ask) {
+        // The records wait in the client until it has an answer.
+        None => return Ok(()),
+        Some(count) if count >= needed => count,
+        Some(_) => cluster.await_partitions(client.client(), topic, needed, deadline)?,
+    };
+    counts.lock().insert(topic.to_owned(), count);
+    Ok(())
 }
 
 fn send(
@@ -130,7 +170,7 @@ fn send(
         if code != Code::QueueFull || Instant::now() >= deadline {
             return Err(code);
         }
-        client.poll(FULL_QUEUE_PAUSE);
+        thread::sleep(FULL_QUEUE_PAUSE);
         record = back;
     }
 }
@@ -206,11 +246,15 @@ impl Reports {
     }
 }
 
-struct DeliveryContext(Diagnostics);
+struct DeliveryContext {
+    diagnostics: Diagnostics,
+    /// How many partitions the client knows each topic to have.
+    partitions: Mutex<HashMap<String, u32>>,
+}
 
 impl DeliveryContext {
     fn diagnostics(&self) -> &Diagnostics {
-        &self.0
+        &self.diagnostics
     }
 }
 

@@ -110,9 +110,22 @@ impl Properties {
         })
     }
 
-    /// For a client that only asks questions or changes topics.
+    pub(super) fn is_verbose(&self) -> bool {
+        self.common.get("debug").is_some()
+    }
+
+    /// For a client that changes topics.
     pub(super) fn plain(&self) -> ClientConfig {
         self.common.clone()
+    }
+
+    /// For the client that asks for metadata and offsets.
+    pub(super) fn query(&self) -> ClientConfig {
+        let mut config = self.plain();
+        // Otherwise a partition would seem to end where its first open transaction begins.
+        config.set("isolation.level", "read_uncommitted");
+        log_topic_ids(&mut config);
+        config
     }
 
     pub(super) fn producer(&self) -> ClientConfig {
@@ -143,13 +156,22 @@ impl Properties {
         default(&mut config, "fetch.wait.max.ms", "100");
         config.set("auto.offset.reset", "error");
         config.set("enable.partition.eof", "true");
+        log_topic_ids(&mut config);
         config
     }
 
-    pub(super) fn member(&self, group: &str) -> ClientConfig {
+    /// For the member of `group` that has this `number` among the broker's members on `topic`.
+    pub(super) fn member(&self, group: &str, topic: &str, number: usize) -> ClientConfig {
         let mut config = self.offsets(group);
         if let Some(instance) = self.common.get("group.instance.id") {
-            config.set("group.instance.id", instance);
+            // Members with one id would fence each other. This one is the same after a restart.
+            config.set("group.instance.id", format!("{instance}:{topic}:{number}"));
+        }
+        // Under the classic protocol, added partitions are assigned only once a member sees them.
+        if config.get("topic.metadata.refresh.interval.ms").is_none() {
+            config.set("topic.metadata.refresh.interval.ms", "2000");
+            // Its default would shrink with the interval.
+            default(&mut config, "metadata.max.age.ms", "900000");
         }
         default(&mut config, "group.protocol", "classic");
         // Under the newer protocol these are the cluster's to choose.
@@ -167,6 +189,15 @@ fn default(config: &mut ClientConfig, name: &str, value: &str) {
     if config.get(name).is_none() {
         config.set(name, value);
     }
+}
+
+/// Turns on the log from which [`Diagnostics`](super::diagnostics::Diagnostics) reads topic ids.
+fn log_topic_ids(config: &mut ClientConfig) {
+    let asked = config.get("debug").filter(|asked| !asked.is_empty());
+    let contexts = asked.map_or("topic".to_owned(), |asked| format!("{asked},topic"));
+    config
+        .set("debug", contexts)
+        .set_log_level(RDKafkaLogLevel::Debug);
 }
 
 fn refused(name: &str, why: &str) -> TopicError {

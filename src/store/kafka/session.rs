@@ -5,7 +5,7 @@ use std::task::Waker;
 
 use super::assignment::SessionWaker;
 use super::fetcher::Fetcher;
-use super::log::KafkaLog;
+use super::log::{Generation, KafkaLog};
 use super::member::Member;
 use crate::store::{
     ByteLog, Join, Log, Polled, Position, RawEntry, Result, Session, Sink, Timestamp, TopicError,
@@ -13,8 +13,7 @@ use crate::store::{
 
 impl ByteLog for KafkaLog {
     fn append(&self, entries: &mut [RawEntry<'_>], time: Timestamp, _: u64) -> Result<()> {
-        self.check_live()?;
-        self.cluster.producer().append(&self.name, entries, time)
+        self.publish(entries, time)
     }
 
     fn join(self: Arc<Self>, join: Join<'_>) -> Result<Box<dyn Session<dyn Sink>>> {
@@ -28,15 +27,16 @@ struct KafkaSession {
     member: Option<Member>,
     waker: Arc<SessionWaker>,
     log: Arc<KafkaLog>,
+    generation: Generation,
 }
 
 impl KafkaSession {
     fn start(log: Arc<KafkaLog>, join: Join<'_>) -> Result<Self> {
-        let waker = log.new_waker();
-        let mut fetcher = Fetcher::new(log.clone(), join.group, waker.clone())?;
+        let (waker, generation) = (log.new_waker(), log.generation());
+        let mut fetcher = Fetcher::new(log.clone(), generation, join.group, waker.clone())?;
         let member = if let Some(group) = join.group {
             let assignment = log.new_assignment(group, join.pull, waker.clone());
-            Some(Member::join(&log, group, join, assignment)?)
+            Some(Member::join(&log, generation, group, join, assignment)?)
         } else {
             let place = |(partition, &offset)| Position { partition, offset };
             fetcher.start(&(0..).zip(join.start).map(place).collect::<Vec<_>>())?;
@@ -47,6 +47,7 @@ impl KafkaSession {
             member,
             waker,
             log,
+            generation,
         })
     }
 
@@ -71,9 +72,10 @@ impl Session<dyn Sink> for KafkaSession {
         waker: &Waker,
     ) -> Result<Polled> {
         self.waker.register(waker);
-        self.log.check_live()?;
+        self.log.check_current(self.generation)?;
         let Some(Member { assignment, .. }) = &self.member else {
             self.fetcher.moved().for_each(drop);
+            self.fetcher.start_added()?;
             return self.fetcher.poll(out, max);
         };
         let Some(granted) = assignment.adopt(true)? else {
@@ -106,7 +108,7 @@ impl Session<dyn Sink> for KafkaSession {
     }
 
     fn mark(&mut self, next: &[Position]) -> Result<()> {
-        self.log.check_live()?;
+        self.log.check_current(self.generation)?;
         if let Some(member) = &self.member {
             member.assignment.mark(&self.extended(next));
         }
@@ -114,7 +116,7 @@ impl Session<dyn Sink> for KafkaSession {
     }
 
     fn commit(&mut self, next: &[Position]) -> Result<()> {
-        self.log.check_live()?;
+        self.log.check_current(self.generation)?;
         match &self.member {
             Some(member) => member
                 .assignment
@@ -124,10 +126,12 @@ impl Session<dyn Sink> for KafkaSession {
     }
 
     fn seek(&mut self, to: Position) -> Result<()> {
-        self.log.check_live()?;
+        self.log.check_current(self.generation)?;
         if let Some(member) = &self.member {
             self.fetcher
                 .start(&member.assignment.adopt(false)?.unwrap_or_default())?;
+        } else {
+            self.fetcher.start_added()?;
         }
         let partition = to.partition;
         if self.fetcher.cursor(partition).is_none() || !self.assignment().contains(&partition) {
@@ -149,7 +153,8 @@ impl Session<dyn Sink> for KafkaSession {
             Some(member) => member.assignment.unread(ends, read),
             None => (0..)
                 .zip(ends)
-                .filter_map(|(partition, &end)| read(partition, end))
+                // A partition that has no cursor yet was added, and will be read whole.
+                .map(|(partition, &end)| read(partition, end).unwrap_or(end))
                 .sum(),
         }
     }

@@ -62,7 +62,7 @@ enum Action {
 codec_methods!(TopicBuilder);
 
 impl<E: Event> TopicBuilder<E> {
-    /// The number of partitions, 1 (the default) to 10,000. It cannot change later.
+    /// The number of partitions, 1 (the default) to 10,000. Only Kafka's own tools can add more.
     pub fn partitions(mut self, count: u32) -> Self {
         self.partitions = Some(count);
         self

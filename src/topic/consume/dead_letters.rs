@@ -1,5 +1,6 @@
 //! A group's dead-letter topic.
 
+use std::io::{self, ErrorKind};
 use std::sync::{Arc, Weak};
 
 use crate::event::{Event, Key};
@@ -17,7 +18,8 @@ const PARTITION: &str = "dlq.partition";
 const OFFSET: &str = "dlq.offset";
 const ATTEMPTS: &str = "dlq.attempts";
 const ERROR: &str = "dlq.error";
-const ALL: [&str; 6] = [TOPIC, GROUP, PARTITION, OFFSET, ATTEMPTS, ERROR];
+const OMITTED: &str = "dlq.value_omitted";
+const ALL: [&str; 7] = [TOPIC, GROUP, PARTITION, OFFSET, ATTEMPTS, ERROR, OMITTED];
 
 /// Leaves room for the other headers within [`Settings::DEAD_LETTER_BYTES`].
 const MAX_ERROR_BYTES: usize = Settings::DEAD_LETTER_BYTES / 2;
@@ -36,6 +38,9 @@ pub struct Origin<'a> {
     pub attempts: u32,
     /// The last error, cut at 4 KiB.
     pub error: &'a str,
+    /// The record was too large for the dead-letter topic, so the letter's value is empty. Read the
+    /// original at `position`. If its key and headers were too large as well, they are left out too.
+    pub value_omitted: bool,
 }
 
 impl<E> Record<E> {
@@ -51,14 +56,49 @@ impl<E> Record<E> {
             },
             attempts: text(ATTEMPTS)?.parse().ok()?,
             error: text(ERROR)?,
+            value_omitted: text(OMITTED).is_some(),
         })
     }
 }
 
+/// The headers to republish a record with. It is an error if it is a letter that lacks its value.
+pub(crate) fn headers_to_republish<E>(record: &Record<E>) -> Result<Headers> {
+    match record.origin().filter(|origin| origin.value_omitted) {
+        None => Ok(original_headers(record.headers())),
+        Some(Origin {
+            topic, position, ..
+        }) => Err(TopicError::other(format!(
+            "this dead letter has no value to republish: its record is in {topic:?} at {position}"
+        ))),
+    }
+}
+
+/// The kind that Kafka's store gives to a refusal.
+fn refused_as(kind: ErrorKind, error: &TopicError) -> bool {
+    let TopicError::Other(cause) = error else {
+        return false;
+    };
+    cause.downcast_ref::<io::Error>().map(io::Error::kind) == Some(kind)
+}
+
+fn is_too_large(appended: &Result<()>) -> bool {
+    appended.as_ref().is_err_and(|error| {
+        matches!(error, TopicError::TooLarge { .. }) || refused_as(ErrorKind::FileTooLarge, error)
+    })
+}
+
 /// The headers that the record had before it was a dead letter.
-pub(crate) fn original_headers(headers: &Headers) -> Headers {
+fn original_headers(headers: &Headers) -> Headers {
     let original = headers.iter().filter(|(name, _)| !ALL.contains(name));
     original.collect()
+}
+
+fn settings(catalog: &Catalog) -> Settings {
+    Settings {
+        // A dead letter may be the last copy, so a store that can keep it does.
+        retention: catalog.store.as_ref().map(|_| Retention::default()),
+        ..Settings::default()
+    }
 }
 
 pub(crate) struct DeadLetterTopic<E> {
@@ -77,6 +117,8 @@ impl<E: Event> DeadLetterTopic<E> {
         for (topic, group) in others.filter(|(t, g)| names::check(t).and(names::check(g)).is_ok()) {
             let commits = match catalog.entry(topic).and_then(|e| e.log.committed(group)) {
                 Err(TopicError::UnknownTopic { .. }) => continue,
+                // A user's rights seldom cover every topic and group that the name could be split into.
+                Err(error) if refused_as(ErrorKind::PermissionDenied, &error) => continue,
                 commits => commits?,
             };
             if commits.iter().any(Option::is_some) {
@@ -95,22 +137,24 @@ impl<E: Event> DeadLetterTopic<E> {
             source: source.entry.name.to_string(),
             group: group.to_owned(),
         };
-        letters.log()?;
+        match letters.log() {
+            // A user who may only read can still consume, for as long as no record fails.
+            Err(error) if refused_as(ErrorKind::PermissionDenied, &error) => {
+                tracing::warn!(target: "typebus", topic = letters.name, %error, "a group cannot use its dead-letter topic, so it will not get past a record that fails");
+            }
+            opened => drop(opened?),
+        }
         Ok(letters)
     }
 
     /// Looked up for each letter, so that deleting the topic only empties it.
     fn log(&self) -> Result<TypedLog<E>> {
         let catalog = self.catalog.upgrade().ok_or(TopicError::Closed)?;
-        let settings = Settings {
-            // A dead letter may be the last copy, so a store that can keep it does.
-            retention: catalog.store.as_ref().map(|_| Retention::default()),
-            ..Settings::default()
-        };
         let request = Request {
             codec: self.codec.as_ref(),
-            create: Some(&settings),
-            partitions: Some(1),
+            create: Some(&settings(&catalog)),
+            // Every letter goes to the first, however many an operator has added.
+            partitions: None,
             typing: Typing::Loose,
         };
         catalog.open(&self.name, request)
@@ -118,21 +162,58 @@ impl<E: Event> DeadLetterTopic<E> {
 
     pub(crate) fn append(&self, record: &Record<E>, attempts: u32, error: &str) -> Result<()> {
         let headers = self.headers(record.headers(), record.position(), attempts, error);
-        if let Some(value) = record.encoded() {
-            return self.append_encoded(record.key(), &headers, value);
-        }
-        self.log()?.append(&mut [Outgoing {
-            partition: 0,
-            key: record.key().map(|key| Key::from(key).into_owned()),
-            headers,
-            value: Some(record.share()),
-            offset: None,
-        }])
+        self.append_or_refer(record.key(), &headers, || match record.encoded() {
+            Some(value) => self.append_encoded(record.key(), &headers, value),
+            None => self.log()?.append(&mut [Outgoing {
+                partition: 0,
+                key: record.key().map(|key| Key::from(key).into_owned()),
+                headers: headers.clone(),
+                value: Some(record.share()),
+                offset: None,
+            }]),
+        })
     }
 
     pub(crate) fn append_undecodable(&self, bad: &Undecodable) -> Result<()> {
         let headers = self.headers(&bad.headers, bad.position, 0, &bad.reason);
-        self.append_encoded(bad.key.as_deref(), &headers, bad.value.as_deref())
+        let (key, value) = (bad.key.as_deref(), bad.value.as_deref());
+        self.append_or_refer(key, &headers, || self.append_encoded(key, &headers, value))
+    }
+
+    /// Appends the `whole` letter, or if that is too large, one that says where the record is.
+    /// Another producer's record can be any size, if it compresses well.
+    fn append_or_refer(
+        &self,
+        key: Option<&[u8]>,
+        headers: &Headers,
+        whole: impl Fn() -> Result<()>,
+    ) -> Result<()> {
+        let appended = self.recreating(whole);
+        if !is_too_large(&appended) || self.codec.is_none() {
+            return appended;
+        }
+        // Empty, since a null value could decode as an event that nobody published.
+        let refer =
+            |key, headers: &_| self.recreating(|| self.append_encoded(key, headers, Some(&[])));
+        let headers = headers.clone().with(OMITTED, "true");
+        let appended = refer(key, &headers);
+        if !is_too_large(&appended) {
+            return appended;
+        }
+        let ours = headers.iter().filter(|(name, _)| ALL.contains(name));
+        refer(None, &ours.collect())
+    }
+
+    /// Calls `append`, and again after making the topic if another process has deleted it.
+    fn recreating(&self, append: impl Fn() -> Result<()>) -> Result<()> {
+        match append() {
+            Err(TopicError::UnknownTopic { .. }) => {
+                let catalog = self.catalog.upgrade().ok_or(TopicError::Closed)?;
+                catalog.refresh(&self.name, Some(&settings(&catalog)))?;
+                append()
+            }
+            appended => appended,
+        }
     }
 
     fn append_encoded(

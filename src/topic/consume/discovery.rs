@@ -137,6 +137,11 @@ impl<E: Event> TopicDiscovery<E> {
         self.must_look = true;
     }
 
+    /// Has a deleted topic found again. On Kafka one that is made again keeps its entry.
+    pub(crate) fn forget(&mut self, topic: u64) {
+        self.known.remove(&topic);
+    }
+
     /// How many matching topics have yet to be opened.
     pub(crate) fn unopened(&self) -> u64 {
         self.found.len() as u64
@@ -217,7 +222,10 @@ impl<E: Event> TopicDiscovery<E> {
 
     fn cursor(&mut self, log: &TypedLog<E>, start: Start) -> Result<Option<TopicCursor<E>>> {
         let cursor = TopicCursor::open(&self.catalog, log, self.group.as_deref(), start);
-        if !matches!(cursor, Err(TopicError::Unavailable { .. })) {
+        if !matches!(
+            cursor,
+            Err(TopicError::Unavailable { .. } | TopicError::UnknownTopic { .. })
+        ) {
             self.known.insert(log.entry.id);
         }
         unless_unmatched(&log.entry.name, cursor)

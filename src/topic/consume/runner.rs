@@ -149,6 +149,7 @@ impl<E: Event, C: Call<E>> Runner<E, C> {
                 return Flow::Continue;
             }
             TopicError::UnknownTopic { topic: name } if topic.is_some() => {
+                self.source.get().forget(topic.unwrap_or(NO_TOPIC));
                 let subscriber = &self.control.subscriber.name;
                 tracing::info!(target: "typebus", ?subscriber, topic = name, "a topic of a pattern was deleted");
             }

@@ -265,6 +265,13 @@ impl<E: Event> Source<E> {
         committed
     }
 
+    /// Lets a pattern read a new topic that takes the name of this deleted one.
+    pub(crate) fn forget(&mut self, topic: u64) {
+        self.discovery
+            .iter_mut()
+            .for_each(|discovery| discovery.forget(topic));
+    }
+
     /// Commits, and leaves every topic. Returns the commits that failed.
     pub(crate) fn close(&mut self) -> Vec<TopicError> {
         let mut cursors = std::mem::take(&mut self.cursors);

@@ -16,7 +16,7 @@ use crate::runtime::wait;
 use crate::store::{
     Headers, Outgoing, Position, Record, Result, Stored, Timestamp, TopicError, Value, WhenFull,
 };
-use crate::topic::consume::dead_letters::original_headers;
+use crate::topic::consume::dead_letters::headers_to_republish;
 use crate::topic::log::Backend;
 use crate::topic::{Message, Topic, TopicPublishError};
 
@@ -162,14 +162,15 @@ impl<E: Event> Topic<E> {
     /// dead letter to its topic, where every group will see it.
     ///
     /// # Errors
-    /// As for [`publish`](Self::publish).
+    /// A dead letter whose [value was omitted](crate::Origin::value_omitted), or as for
+    /// [`publish`](Self::publish).
     pub fn republish(&self, record: &Record<E>) -> Result<Position>
     where
         E: Clone,
     {
         let mut message = Message::new(record.event().clone());
         message.key = record.key().map(|key| Key::from(key).into_owned());
-        Ok(self.publish_message(message.headers(original_headers(record.headers())))?)
+        Ok(self.publish_message(message.headers(headers_to_republish(record)?))?)
     }
 
     /// As `publish`, for a handler of `bus`. Its publisher has been told `Ok`, so where it cannot
