@@ -117,6 +117,31 @@ fn running_out_of_descriptors_is_a_passing_failure() {
     });
 }
 
+#[cfg(unix)]
+#[test]
+fn a_subscription_outlasts_a_lack_of_descriptors_and_reports_it() {
+    use crate::support::{LONG, Seen};
+
+    in_child(|dir| {
+        let ((broker, notes), told) = (notes(dir), Seen::new());
+        let noted = told.clone();
+        broker.on_error(move |letter| noted.push(format!("{:#}", letter.error())));
+        let all: Vec<_> = std::iter::from_fn(|| fs::File::open(dir).ok()).collect();
+        let _sub = earliest(&notes).subscribe(|_| ()).unwrap();
+        assert!(told.wait_for(1)[0].contains("trying again"));
+        assert!(broker.flush(crate::suite::BRIEF).is_err());
+        drop(all);
+        broker.flush(LONG).unwrap();
+        assert_eq!((broker.stats().delivered, broker.stats().failed), (30, 0));
+    });
+    within_deadline(|| {
+        let dir = tempfile::tempdir().unwrap();
+        thirty_notes(&dir);
+        let limited = crate::child::this_binary_after("ulimit -n 64");
+        Child::start(limited, dir.path()).finish();
+    });
+}
+
 #[test]
 fn retention_by_age_in_memory_works_with_no_thread_to_be_had() {
     in_child(|_| {

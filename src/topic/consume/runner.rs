@@ -441,9 +441,8 @@ impl<E: Event, C: Call<E>> Runner<E, C> {
         let subscriber = &control.subscriber;
         // Its partitions go to members that a flush may have seen catch up already.
         let leaving = control.group.as_ref().map(|_| state.follow_ups.begin(1));
-        let was_dropped = !self.has_ended
-            && !self.must_end_now()
-            && !(control.group.is_some() && control.is_cancelled());
+        let is_member_leaving = control.group.is_some() && control.is_cancelled();
+        let was_dropped = !(self.has_ended || self.must_end_now() || is_member_leaving);
         // A worker that is dropped cannot await, and its process may be about to exit.
         let closed = self.closed.take().unwrap_or_else(|| {
             Closed::of(
