@@ -1,4 +1,5 @@
-//! Topics in memory: publishing, fan-out against tokio's broadcast channel, and seeking.
+//! Topics in memory: publishing, fan-out against tokio's broadcast channel, seeking, and costs that
+//! must not grow with the number of groups or partitions.
 
 use std::hint::black_box;
 use std::sync::Arc;
@@ -7,10 +8,10 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use criterion::{BenchmarkId, Criterion, criterion_group, criterion_main};
+use criterion::{BenchmarkId, Criterion, Throughput, criterion_group, criterion_main};
 use crossbeam::utils::CachePadded;
 use typebus::dispatch::Pool;
-use typebus::{Broker, Event, Position, Topic};
+use typebus::{Broker, Event, Position, Reader, Start, Topic, WhenFull};
 
 const PATIENCE: Duration = Duration::from_secs(60);
 /// Events between flushes: fewer than a topic keeps by default, so that none is lost.
@@ -191,12 +192,78 @@ fn seek(c: &mut Criterion) {
     }
 }
 
+fn read_and_commit(reader: &mut Reader<Tick>) {
+    assert_eq!(reader.poll(1, Duration::ZERO).unwrap().len(), 1);
+    reader.commit().unwrap();
+}
+
+/// Every group reads and commits one record that is kept until read.
+fn many_groups(c: &mut Criterion) {
+    let mut group = c.benchmark_group("topic/until_read_groups");
+    for groups in [1_000, 10_000] {
+        let ticks = Broker::in_memory().topic::<Tick>("ticks");
+        let ticks = ticks
+            .retain_until_read(100, WhenFull::Reject)
+            .create()
+            .unwrap();
+        let join = |n| ticks.consumer().group(format!("g{n}")).reader().unwrap();
+        let mut readers: Vec<_> = (0..groups).map(join).collect();
+        group.throughput(Throughput::Elements(groups));
+        group.bench_function(BenchmarkId::from_parameter(groups), |b| {
+            b.iter(|| {
+                ticks.publish(Tick([0; 4])).unwrap();
+                readers.iter_mut().for_each(read_and_commit);
+            });
+        });
+    }
+}
+
+/// A group reads and commits one record of every partition, and then of one among idle ones.
+fn many_partitions(c: &mut Criterion) {
+    let mut group = c.benchmark_group("topic/partitions");
+    for partitions in [1_000, 10_000] {
+        let ticks = Broker::in_memory()
+            .topic::<Tick>("ticks")
+            .retain_records(100);
+        let ticks = ticks.partitions(partitions).create().unwrap();
+        let member = ticks.consumer().group("g").start(Start::Earliest);
+        let mut reader = member.reader().unwrap();
+        group.throughput(Throughput::Elements(partitions.into()));
+        group.bench_function(BenchmarkId::new("drain", partitions), |b| {
+            b.iter(|| {
+                let mut one_each = vec![Tick([0; 4]); partitions as usize];
+                ticks.publish_batch(&mut one_each).unwrap();
+                (0..partitions).for_each(|_| read_and_commit(&mut reader));
+            });
+        });
+        group.throughput(Throughput::Elements(1));
+        group.bench_function(BenchmarkId::new("one_busy", partitions), |b| {
+            b.iter(|| {
+                ticks.publish_to(0, Tick([0; 4])).unwrap();
+                read_and_commit(&mut reader);
+            });
+        });
+    }
+}
+
+/// Publishing 1 KiB to a topic that is full by size.
+fn byte_limit(c: &mut Criterion) {
+    let mut group = c.benchmark_group("topic/retain_bytes");
+    for mib in [16, 160] {
+        let blobs = Broker::in_memory().topic("blobs").retain_bytes(mib << 20);
+        let blobs = blobs.create().unwrap();
+        let publish = || blobs.publish(vec![1u8; 1024]).unwrap();
+        (0..mib << 10).for_each(|_| _ = publish());
+        group.bench_function(BenchmarkId::new("MiB", mib), |b| b.iter(publish));
+    }
+}
+
 criterion_group! {
     name = benches;
     config = Criterion::default()
         .sample_size(20)
         .warm_up_time(Duration::from_millis(500))
         .measurement_time(Duration::from_secs(2));
-    targets = fan_out, publisher_cpu, seek
+    targets = fan_out, publisher_cpu, seek, many_groups, many_partitions, byte_limit
 }
 criterion_main!(benches);

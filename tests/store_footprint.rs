@@ -1,6 +1,7 @@
 //! The memory that kept records and abandoned publishes hold.
 //!
-//! It is counted for the process, so this is one test, in a binary of its own.
+//! It is counted for the process, so this is one test, in a binary of its own. With
+//! `TYPEBUS_SCALE=10` and `--nocapture` it shows the figures for ten times the work.
 
 mod support;
 
@@ -16,6 +17,10 @@ use typebus::{Broker, BrokerConfig, Event, Fsync, Record, Start, StoreKind, Topi
 static ALLOCATOR: &StatsAlloc<System> = &INSTRUMENTED_SYSTEM;
 
 const KIB: usize = 1 << 10;
+
+fn scale() -> usize {
+    std::env::var("TYPEBUS_SCALE").map_or(1, |scale| scale.parse().unwrap())
+}
 
 /// A line for each case that holds more than it may.
 #[derive(Default)]
@@ -47,13 +52,14 @@ fn fail_one_in_100<E: Event>(
         anyhow::ensure!(record.offset() % 100 != 0);
         Ok(())
     });
+    let member = member.unwrap();
     for _ in 0..rounds {
         let mut batch = (0..100).map(|_| event()).collect();
         topic.publish_batch(&mut batch).unwrap();
         broker.flush(LONG).unwrap();
     }
-    assert_eq!(broker.dead_letters().len(), rounds);
-    member.unwrap()
+    assert_eq!(member.stats().failed, rounds as u64);
+    member
 }
 
 fn keep_one_in_100(topic: &Topic<Vec<u8>>, rounds: usize) -> Vec<Record<Vec<u8>>> {
@@ -74,6 +80,7 @@ impl Event for Tick {}
 fn what_is_kept_or_abandoned_holds_only_its_own_memory() {
     within_deadline(|| {
         let (mut excess, dir) = (Excess::default(), tempfile::tempdir().unwrap());
+        let scale = scale();
         let mut on_disk = BrokerConfig::default();
         (on_disk.store, on_disk.fsync) = (StoreKind::Disk, Fsync::Never);
         on_disk.path = Some(dir.path().into());
@@ -81,18 +88,22 @@ fn what_is_kept_or_abandoned_holds_only_its_own_memory() {
             let (store, broker) = (config.store, Broker::from_config(config).unwrap());
             let blobs = |name| broker.topic::<Vec<u8>>(name).raw().retain_records(100);
             let (failing, read) = (blobs("a").create().unwrap(), blobs("b").create().unwrap());
-            excess.check(&format!("{store:?}, 20 dead letters"), 4 * KIB, || {
-                fail_one_in_100(&broker, &failing, 20, || vec![1; 8 * KIB])
-            });
-            excess.check(&format!("{store:?}, 50 kept records"), 3 * KIB, || {
-                keep_one_in_100(&read, 50)
-            });
+            excess.check(
+                &format!("{store:?}, {} dead letters", 20 * scale),
+                2 * KIB * scale,
+                || fail_one_in_100(&broker, &failing, 20 * scale, || vec![1; 8 * KIB]),
+            );
+            excess.check(
+                &format!("{store:?}, {} kept records", 50 * scale),
+                2 * KIB * scale,
+                || keep_one_in_100(&read, 50 * scale),
+            );
 
             let full = blobs("c").retain_until_read(1, WhenFull::Block);
             let full = full.create().unwrap();
             full.publish(Vec::new()).unwrap();
             excess.check(
-                &format!("{store:?}, 5,000 abandoned publishes"),
+                &format!("{store:?}, {} abandoned publishes", 5_000 * scale),
                 128,
                 || {
                     // A task each, since it is their wakers that could be left behind.
@@ -107,7 +118,7 @@ fn what_is_kept_or_abandoned_holds_only_its_own_memory() {
                                 full.publish_async(Vec::new()).await.unwrap();
                             }))
                         };
-                        for _ in 0..20 {
+                        for _ in 0..20 * scale {
                             for task in (0..250).map(&abandon).collect::<Vec<_>>() {
                                 task.await.unwrap();
                             }
@@ -122,9 +133,23 @@ fn what_is_kept_or_abandoned_holds_only_its_own_memory() {
             .retain_records(1_000)
             .create()
             .unwrap();
-        excess.check("500 dead letters of plain events", 2 * KIB, || {
-            fail_one_in_100(&broker, &ticks, 500, || Tick([0; 16]))
-        });
+        excess.check(
+            &format!("{} dead letters of plain events", 500 * scale),
+            2 * KIB * scale,
+            || fail_one_in_100(&broker, &ticks, 500 * scale, || Tick([0; 16])),
+        );
+        let blobs = broker
+            .topic("blobs")
+            .retain_bytes(16 << 20)
+            .create()
+            .unwrap();
+        excess.check(
+            &format!("{} MiB, of which 16 are kept", 100 * scale),
+            20 * KIB,
+            || {
+                (0..100 * scale).for_each(|_| _ = blobs.publish(vec![0u8; KIB * KIB]).unwrap());
+            },
+        );
         assert_eq!(excess.0, [""; 0]);
     });
 }

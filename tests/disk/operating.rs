@@ -146,6 +146,8 @@ fn a_subscription_outlasts_a_lack_of_descriptors_and_reports_it() {
 fn retention_by_age_in_memory_works_with_no_thread_to_be_had() {
     in_child(|_| {
         assert!(std::thread::Builder::new().spawn(|| ()).is_err());
+        let lasting = builder(&Broker::in_memory()).retain_for(Duration::from_secs(3600));
+        write(&lasting.create().unwrap(), 0..100);
         let notes = builder(&Broker::in_memory()).retain_for(Duration::from_millis(50));
         let notes = notes.create().unwrap();
         crate::support::eventually("a publish removes old records", || {

@@ -4,6 +4,7 @@
 
 use std::cell::LazyCell;
 use std::fs::File;
+use std::hint::black_box;
 use std::io::{BufWriter, Read, Write};
 use std::path::Path;
 use std::thread;
@@ -11,9 +12,11 @@ use std::time::{Duration, Instant};
 
 use commitlog::message::{HEADER_SIZE, MessageBuf, MessageSet};
 use commitlog::{CommitLog, LogOptions, ReadLimit};
+use serde::{Deserialize, Serialize};
 use tempfile::{TempDir, tempdir};
 use typebus::{
     Broker, BrokerConfig, Codec, DiskDir, Event, Fsync, Position, Start, StoreKind, Topic,
+    TopicBuilder,
 };
 
 use crate::race::{Lap, Row, Section};
@@ -47,13 +50,25 @@ pub fn section() -> Section {
             .rival("plain `read`", plain_replay())
             .also("`DiskDir::verify`", on_store(RECORDS, verify)),
         Row::new("replay, against a log", Some(1.0), replay())
-            .rival("commitlog, borrowing", commitlog_replay()),
+            .rival("commitlog, borrowing", commitlog_replay(sum_borrowed)),
+        Row::new("replay, each record an owned value", Some(1.2), replay())
+            .rival("commitlog, into `Vec<u8>`", commitlog_replay(sum_owned)),
+        checking("JSON", TopicBuilder::json),
+        checking("postcard", TopicBuilder::postcard),
         Row::new("16 publishers, fsync always", Some(1.0 / 6.0), |lap| {
             publishers(lap, 16)
         })
         .rival("one publisher", |lap| publishers(lap, 1)),
         tenfold("open 1,000,000 records", open),
         tenfold("seek in 1,000,000 records and read one", seek),
+        Row::new(
+            "a group drains 10,000 partitions, each",
+            Some(1.25),
+            drain(10_000),
+        )
+        .rival("a tenth as many", drain(1_000)),
+        Row::new("make a topic beside 5,000", Some(1.25), make_topics(5_000))
+            .rival("a tenth as many", make_topics(500)),
     ];
     Section { name: "disk", rows }
 }
@@ -227,7 +242,18 @@ fn plain_replay() -> impl FnMut(&mut Lap) {
     }
 }
 
-fn commitlog_replay() -> impl FnMut(&mut Lap) {
+fn sum_borrowed(read: &MessageBuf) -> u64 {
+    read.iter().map(|it| u64::from(it.payload()[0])).sum()
+}
+
+/// A batch of owned values, as `poll` returns.
+fn sum_owned(read: &MessageBuf) -> u64 {
+    let mut owned = Vec::with_capacity(read.len());
+    owned.extend(read.iter().map(|it| it.payload().to_vec()));
+    black_box(&owned).iter().map(|it| u64::from(it[0])).sum()
+}
+
+fn commitlog_replay(sum_of: fn(&MessageBuf) -> u64) -> impl FnMut(&mut Lap) {
     let filled = LazyCell::new(|| {
         let dir = tempdir().unwrap();
         let mut log = CommitLog::new(LogOptions::new(&dir)).unwrap();
@@ -242,10 +268,7 @@ fn commitlog_replay() -> impl FnMut(&mut Lap) {
                 let limit = ReadLimit::max_bytes(BATCH * (SIZE + HEADER_SIZE));
                 let read = log.read(sum, limit).unwrap();
                 assert!(!read.is_empty());
-                sum += read
-                    .iter()
-                    .map(|it| u64::from(it.payload()[0]))
-                    .sum::<u64>();
+                sum += sum_of(&read);
             }
         });
     }
@@ -285,4 +308,85 @@ fn seek(lap: &mut Lap, dir: &Path, records: u64) {
             assert_eq!(reader.poll(1, Duration::ZERO).unwrap()[0].offset(), offset);
         }
     });
+}
+
+#[derive(Serialize, Deserialize)]
+struct Order {
+    id: u64,
+    customer: String,
+    total: f64,
+    items: Vec<(u32, u16)>,
+}
+impl Event for Order {}
+
+type Orders = TopicBuilder<Order>;
+
+/// What the check at publish costs where it shows most: in batches, with no fsync.
+fn checking(format: &str, codec: fn(Orders) -> Orders) -> Row {
+    let append = move |lap: &mut Lap, check| {
+        let (dir, records) = (tempdir().unwrap(), lap.events(RECORDS / 4));
+        let topic = codec(broker(dir.path(), Fsync::Never).topic("race"));
+        let topic = topic.check_on_publish(check).create().unwrap();
+        let order = |id| Order {
+            id,
+            customer: "customer-4711".into(),
+            total: id as f64 * 1.19,
+            items: vec![(1_001, 2), (20_002, 1), (300_003, 12)],
+        };
+        lap.time(records, || {
+            for first in (0..records).step_by(BATCH) {
+                let mut batch = (first..first + BATCH as u64).map(order).collect();
+                topic.publish_batch(&mut batch).unwrap();
+            }
+        });
+        assert_eq!(topic.offsets().unwrap()[0].end, records);
+    };
+    let name = format!("append {format} in batches, checked");
+    Row::new(name, None, move |lap| append(lap, true))
+        .rival("unchecked", move |lap| append(lap, false))
+}
+
+/// A new group handles the one record that each partition holds, marking its commit after each.
+fn drain(partitions: u64) -> impl FnMut(&mut Lap) {
+    let mut store = None;
+    move |lap| {
+        let partitions = lap.events(partitions);
+        let (broker, topic, _dir) = store.get_or_insert_with(|| {
+            let dir = tempdir().unwrap();
+            let broker = broker(dir.path(), Fsync::Never);
+            let topic = broker.topic::<Vec<u8>>("race").raw();
+            let topic = topic.partitions(partitions as u32).create().unwrap();
+            let mut one_each = vec![vec![1; SIZE]; partitions as usize];
+            topic.publish_batch(&mut one_each).unwrap();
+            (broker, topic, dir)
+        });
+        topic.reset_group("g", Start::Earliest).unwrap();
+        let mut member = None;
+        lap.time(partitions, || {
+            member = topic.consumer().group("g").subscribe(|_| ()).ok();
+            broker.flush(crate::work::LONG).unwrap();
+        });
+        let member = member.unwrap();
+        assert!(topic.lag("g").unwrap().iter().all(|it| it.committed == 1));
+        member.join(crate::work::LONG).unwrap();
+    }
+}
+
+fn make_topics(existing: u64) -> impl FnMut(&mut Lap) {
+    let mut store = None;
+    move |lap| {
+        let make = |broker: &Broker, name: String| {
+            broker.topic::<String>(name).raw().create().unwrap();
+        };
+        let (broker, _dir) = store.get_or_insert_with(|| {
+            let dir = tempdir().unwrap();
+            let broker = broker(dir.path(), Fsync::Never);
+            (0..lap.events(existing)).for_each(|n| make(&broker, format!("old-{n}")));
+            (broker, dir)
+        });
+        let count = lap.events(300);
+        let names = || (0..count).map(|n| format!("new-{n}"));
+        lap.time(count, || names().for_each(|name| make(broker, name)));
+        names().for_each(|name| broker.delete_topic(&name).unwrap());
+    }
 }
