@@ -103,7 +103,12 @@ impl<E> Drop for Chunk<E> {
     fn drop(&mut self) {
         match &mut self.slots {
             // One by one, since two destructors that panic together abort the process.
-            Slots::Decoded { records, .. } => records.drain(..).for_each(unwind::discard),
+            Slots::Decoded { records, .. } => {
+                let mut left = records.drain(..);
+                while left.len() > 0 {
+                    unwind::contain("a destructor", || left.by_ref().for_each(drop));
+                }
+            }
             Slots::Single(record) => unwind::discard(record.take()),
             Slots::Inline(_) | Slots::Linked(_) => {}
         }

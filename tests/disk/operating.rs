@@ -78,6 +78,34 @@ fn a_store_follows_its_renamed_directory_and_leaves_the_old_path_alone() {
     assert_eq!(texts(&notes(&new).1), ["first", "and more"]);
 }
 
+#[cfg(unix)]
+#[test]
+fn removing_the_lock_file_lets_no_second_broker_in() {
+    let dir = tempfile::tempdir().unwrap();
+    let _owner = Broker::open(&dir).unwrap();
+    fs::remove_file(dir.path().join("typebus.lock")).unwrap();
+    assert_fails!(Broker::open(&dir), TopicError::Locked { .. });
+}
+
+#[cfg(unix)]
+#[test]
+fn a_store_in_which_no_file_may_grow_reopens_and_can_be_emptied() {
+    in_child(|dir| {
+        // This one begins a segment.
+        assert_fails!(notes(dir).1.publish("30".into()), TopicError::Io { .. });
+        let (broker, notes) = notes(dir);
+        assert_eq!(texts(&notes), numbers(0..30));
+        broker.delete_topic("notes").unwrap();
+    });
+    within_deadline(|| {
+        let dir = tempfile::tempdir().unwrap();
+        thirty_notes(&dir);
+        let limited = crate::child::this_binary_after("trap '' XFSZ; ulimit -f 0");
+        Child::start(limited, dir.path()).finish();
+        assert_eq!(Broker::open(&dir).unwrap().topics().unwrap(), [""; 0]);
+    });
+}
+
 #[test]
 fn the_files_that_macos_adds_to_an_archive_are_ignored() {
     let dir = tempfile::tempdir().unwrap();
@@ -221,12 +249,13 @@ fn the_chosen_store_is_logged() {
         broker: BrokerConfig,
     }
     let lines = logged_by(|dir| {
-        let app: App = toml::from_str("Store = 'disk'").unwrap();
+        let app: App = toml::from_str("Store = 'disk'\npath = 'data'").unwrap();
         Broker::from_config(app.broker).unwrap();
         Broker::open(dir).unwrap();
     });
     assert!(lines[0].contains("store=Memory"), "{lines:?}");
-    assert!(lines[1].contains("store=Disk") && lines[1].contains("path="));
+    assert!(lines[1].contains("WARN") && lines[1].contains("set `store`"));
+    assert!(lines[2].contains("store=Disk") && lines[2].contains("path="));
 }
 
 #[test]

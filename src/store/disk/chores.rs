@@ -3,11 +3,11 @@
 //! Each chore is planned for one topic, so a busy topic causes no work on the idle ones.
 
 use std::collections::BTreeMap;
-use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use super::topic::TopicDir;
+use crate::runtime::sync::atomic::Ordering::SeqCst;
 use crate::runtime::sync::{Condvar, Mutex, next_id};
 use crate::store::TopicError;
 

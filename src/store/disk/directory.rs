@@ -11,7 +11,7 @@ use super::layout::{self, LOCK, MARKER};
 use crate::store::{Result, TopicError};
 
 /// The sole right to write to a directory, until it is dropped or the process ends.
-pub(super) struct Lock(Arc<dyn File>);
+pub(super) struct Lock(Vec<Arc<dyn File>>);
 
 impl Lock {
     pub(super) fn take(fs: &dyn Fs, root: &Path) -> Result<Self> {
@@ -20,21 +20,33 @@ impl Lock {
             let path = root.to_owned();
             return Err(TopicError::ReadOnly { path });
         }
+        let locked = || TopicError::Locked {
+            path: root.to_owned(),
+        };
+        let mut lock = Self(Vec::new());
+        // People remove lock files, so the directory is locked too where the system allows that.
+        if let Ok(dir) = fs.open(root, Access::Read) {
+            match dir.try_lock() {
+                Ok(true) => lock.0.push(dir),
+                Ok(false) => return Err(locked()),
+                Err(_) => {}
+            }
+        }
         let path = root.join(LOCK);
         let file = fs.open(&path, Access::Create).at("open", &path);
         let file = file.map_err(|error| read_only(root, error))?;
         if !file.try_lock().at("lock", &path)? {
-            let path = root.to_owned();
-            return Err(TopicError::Locked { path });
+            return Err(locked());
         }
-        Ok(Self(file))
+        lock.0.push(file);
+        Ok(lock)
     }
 }
 
 impl Drop for Lock {
     fn drop(&mut self) {
         // Closing is not enough: between fork and exec, a child process shares the lock.
-        let _ = self.0.unlock();
+        self.0.iter().rev().for_each(|file| drop(file.unlock()));
     }
 }
 

@@ -3,7 +3,6 @@
 use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU64};
 
 use super::error::{At, required};
 use super::format::settings;
@@ -16,6 +15,7 @@ use super::recovery::{self, Found};
 use super::report::Repair;
 use super::segment::Segment;
 use crate::runtime::sync::Mutex;
+use crate::runtime::sync::atomic::{AtomicBool, AtomicU64};
 use crate::store::{Fsync, Result, Retention, Settings, Timestamp, TopicError};
 
 pub(super) fn names(fs: &dyn Fs, root: &Path) -> Result<Vec<String>> {

@@ -133,11 +133,11 @@ impl<S: Storage> Local<S> {
             groups.remove(name)
         };
         drop(groups);
-        if let Some(old) = old {
+        if let Some(old) = &old {
             self.backlog.untrack(&self.storage, &old.commits);
         }
-        // Whoever moves a group past records asks for them to be skipped.
-        if let Some(offsets) = offsets {
+        // Whoever moves a group past records that it was owed asks for them to be skipped.
+        if let Some(offsets) = offsets.filter(|_| old.is_some()) {
             let is_slowest = |partition: u32, slowest| offsets[partition as usize] == slowest;
             self.backlog.take_as_read(is_slowest);
             self.backlog.trim(&self.storage);

@@ -11,6 +11,9 @@ pub(crate) fn open(config: &BrokerConfig) -> Result<Option<Arc<dyn ByteStore>>> 
     let path = config.path.as_deref().filter(|_| store == StoreKind::Disk);
     let path = path.map(tracing::field::debug);
     tracing::info!(target: "typebus", ?broker, ?store, path, "opening a broker's store");
+    if store == StoreKind::Memory && (config.path.is_some() || config.bootstrap_servers.is_some()) {
+        tracing::warn!(target: "typebus", ?broker, "the topics are in memory, so `path` and `bootstrap_servers` are not used; set `store` to use them");
+    }
     match config.store {
         StoreKind::Memory => Ok(None),
         #[cfg(feature = "disk")]

@@ -139,7 +139,7 @@ impl<E: Send + Sync + 'static> Coded<E> {
             // A dead letter holds the value as it was, with any fields that `E` does not know.
             keeps_encoded: join.group.is_some() && !join.pull,
             expected: (0, 0),
-            bytes: 0,
+            room: 0,
             records: Vec::new(),
             encoded: Vec::new(),
             spans: Vec::new(),
@@ -158,8 +158,8 @@ struct Decoder<E> {
     /// The records and bytes in the last chunk, which the next is likely to match.
     expected: (usize, usize),
     source: Arc<Source>,
-    /// The size of `records`, judged by their encoding.
-    bytes: usize,
+    /// How many more bytes fit in `records`, judged by their encoding.
+    room: usize,
     records: Vec<Stored<E>>,
     encoded: Vec<u8>,
     spans: Vec<Option<Range<usize>>>,
@@ -171,7 +171,7 @@ struct Decoder<E> {
 impl<E> Decoder<E> {
     fn end_chunk(&mut self) {
         let count = self.records.len();
-        self.bytes = 0;
+        self.room = 0;
         if count == 0 {
             return;
         }
@@ -201,6 +201,7 @@ impl<E> Decoder<E> {
             self.source = Arc::new(Source::new(self.topic.clone(), partition));
         }
         self.end_chunk();
+        self.room = CHUNK_BYTES;
         self.records.reserve_exact(self.expected.0);
         self.encoded.reserve_exact(self.expected.1);
     }
@@ -221,15 +222,15 @@ impl<E> Decoder<E> {
 
 impl<E: 'static> Sink for Decoder<E> {
     fn record(&mut self, mut record: RawRecord<'_>) {
-        let headers = record.headers.iter().map(|(k, v)| k.len() + v.len());
-        let fields = record.key.map_or(0, <[u8]>::len) + record.value.map_or(0, <[u8]>::len);
-        let bytes = size_of::<Stored<E>>() + fields + headers.sum::<usize>();
+        let mut bytes = size_of::<Stored<E>>() + record.value.map_or(0, <[u8]>::len);
+        if record.key.is_some() || !record.headers.is_empty() {
+            bytes += key_and_header_bytes(&record);
+        }
         let partition = record.position.partition;
-        let fits = self.bytes > 0 && self.bytes + bytes <= CHUNK_BYTES;
-        if !fits || self.source.partition != partition {
+        if bytes > self.room || self.source.partition != partition {
             self.begin_chunk(partition);
         }
-        self.bytes += bytes;
+        self.room = self.room.saturating_sub(bytes);
         // Stored from inside the guard, since passing an event out of it copies it several times.
         let stored = guarded(|| {
             let event = match record.value {
@@ -255,6 +256,12 @@ impl<E: 'static> Sink for Decoder<E> {
             self.spans.push(span);
         }
     }
+}
+
+#[inline(never)]
+fn key_and_header_bytes(record: &RawRecord<'_>) -> usize {
+    let headers = record.headers.iter().map(|(k, v)| k.len() + v.len());
+    record.key.map_or(0, <[u8]>::len) + headers.sum::<usize>()
 }
 
 /// Integers and UUIDs need no allocation.

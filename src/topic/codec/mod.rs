@@ -135,6 +135,7 @@ pub(crate) trait FromBytes: Sized {
 }
 
 impl FromBytes for Vec<u8> {
+    #[inline]
     fn from_bytes(bytes: &[u8]) -> Result<Self> {
         Ok(bytes.to_vec())
     }

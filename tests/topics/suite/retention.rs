@@ -126,11 +126,14 @@ fn records_that_every_reader_started_after_neither_block_nor_pile_up() {
 }
 
 #[test]
-fn resetting_a_group_past_records_removes_them() {
+fn resetting_a_group_past_its_records_removes_them_and_making_one_there_does_not() {
     run(|fx| {
         let orders = fx.builder("orders").retain_until_read(30, WhenFull::Reject);
         let orders = orders.segment_records(10).create().unwrap();
         publish(&orders, 0..25);
+        orders.reset_group("tap", Start::Latest).unwrap();
+        orders.reset_group("g", Start::Earliest).unwrap();
+        assert_eq!(orders.offsets().unwrap()[0], 0..25);
         orders.reset_group("g", Start::Latest).unwrap();
         assert_eq!(orders.offsets().unwrap()[0], 20..25);
     });

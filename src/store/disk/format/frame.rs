@@ -72,7 +72,7 @@ impl Frame {
         out.extend([0; HEADER]);
         let next = first + fill(out);
         let (header, body) = out[start..].split_at_mut(HEADER);
-        let (len, sum) = (body.len() as u32, crc32c::crc32c(body));
+        let (len, sum) = (body.len() as u32, crc_fast::crc32_iscsi(body));
         header[0] = OPEN;
         header[1..5].copy_from_slice(&len.to_le_bytes());
         header[5..9].copy_from_slice(&sum.to_le_bytes());
@@ -121,7 +121,7 @@ impl Frame {
 
     /// Whether `rest`, all of the frame after its header, is as it was written.
     pub(crate) fn matches(&self, rest: &[u8]) -> bool {
-        matches!(rest, [body @ .., CLOSE] if crc32c::crc32c(body) == self.sum)
+        matches!(rest, [body @ .., CLOSE] if crc_fast::crc32_iscsi(body) == self.sum)
     }
 }
 
@@ -130,5 +130,5 @@ fn header_sum(at: u64, header: &[u8]) -> [u8; 4] {
     let mut covered = [0; 49];
     covered[..8].copy_from_slice(&at.to_le_bytes());
     covered[8..].copy_from_slice(&header[..41]);
-    crc32c::crc32c(&covered).to_le_bytes()
+    crc_fast::crc32_iscsi(&covered).to_le_bytes()
 }

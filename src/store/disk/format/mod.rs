@@ -71,14 +71,14 @@ impl Kind {
 
 /// Appends the checksum of `bytes[from..]`.
 fn seal(bytes: &mut Vec<u8>, from: usize) {
-    let sum = crc32c::crc32c(&bytes[from..]);
+    let sum = crc_fast::crc32_iscsi(&bytes[from..]);
     bytes.extend(sum.to_le_bytes());
 }
 
 /// What comes before the checksum that ends `block`, if they agree.
 fn unseal(block: &[u8]) -> Option<&[u8]> {
     let (content, sum) = block.split_last_chunk()?;
-    (crc32c::crc32c(content) == u32::from_le_bytes(*sum)).then_some(content)
+    (crc_fast::crc32_iscsi(content) == u32::from_le_bytes(*sum)).then_some(content)
 }
 
 /// The length of a block of this many numbers.
