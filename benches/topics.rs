@@ -218,9 +218,9 @@ fn many_groups(c: &mut Criterion) {
     }
 }
 
-/// A group reads and commits one record of every partition, and then of one among idle ones.
+/// A group reads and commits one record of a partition among idle ones.
 fn many_partitions(c: &mut Criterion) {
-    let mut group = c.benchmark_group("topic/partitions");
+    let mut group = c.benchmark_group("topic/idle_partitions");
     for partitions in [1_000, 10_000] {
         let ticks = Broker::in_memory()
             .topic::<Tick>("ticks")
@@ -228,16 +228,7 @@ fn many_partitions(c: &mut Criterion) {
         let ticks = ticks.partitions(partitions).create().unwrap();
         let member = ticks.consumer().group("g").start(Start::Earliest);
         let mut reader = member.reader().unwrap();
-        group.throughput(Throughput::Elements(partitions.into()));
-        group.bench_function(BenchmarkId::new("drain", partitions), |b| {
-            b.iter(|| {
-                let mut one_each = vec![Tick([0; 4]); partitions as usize];
-                ticks.publish_batch(&mut one_each).unwrap();
-                (0..partitions).for_each(|_| read_and_commit(&mut reader));
-            });
-        });
-        group.throughput(Throughput::Elements(1));
-        group.bench_function(BenchmarkId::new("one_busy", partitions), |b| {
+        group.bench_function(BenchmarkId::from_parameter(partitions), |b| {
             b.iter(|| {
                 ticks.publish_to(0, Tick([0; 4])).unwrap();
                 read_and_commit(&mut reader);

@@ -33,7 +33,7 @@ pub use error::TopicError;
 pub use headers::Headers;
 pub use record::Record;
 pub(crate) use record::{
-    Batch, Chunk, Fetched, Outgoing, Run, Slots, Source, Stored, Undecodable, Value,
+    Batch, Chunk, Fetched, FullChunk, Outgoing, Run, Slots, Source, Stored, Undecodable, Value,
 };
 pub(crate) use scratch::Scratch;
 pub use settings::{Fsync, WhenFull};

@@ -291,6 +291,9 @@ impl<E> Fetched<E> {
     }
 }
 
+/// A chunk that takes no more records, and how many it has.
+pub(crate) type FullChunk<E> = (Arc<Chunk<E>>, usize);
+
 /// One or more neighbouring records. Stepping through a chunk touches no reference count.
 pub(crate) struct Run<E> {
     pub(crate) first: Record<E>,
@@ -298,8 +301,8 @@ pub(crate) struct Run<E> {
     len: usize,
     /// The index after its last record in the chunk of `first`.
     end: usize,
-    /// All its chunks if it has several, each with its length, and which of them comes next.
-    chunks: Option<(Arc<[(Arc<Chunk<E>>, usize)]>, usize)>,
+    /// All its chunks if it has several, and which of them comes next.
+    chunks: Option<(Arc<[FullChunk<E>]>, usize)>,
 }
 
 impl<E> Run<E> {
@@ -313,8 +316,8 @@ impl<E> Run<E> {
         }
     }
 
-    /// Takes `chunks`, each with its length. `None` if there are none.
-    pub(crate) fn across(chunks: &mut Vec<(Arc<Chunk<E>>, usize)>) -> Option<Self> {
+    /// Takes all of `chunks`. `None` if there are none.
+    pub(crate) fn across(chunks: &mut Vec<FullChunk<E>>) -> Option<Self> {
         let (chunk, len) = chunks.first()?;
         let mut run = Self::new(chunk.clone(), 0..*len);
         run.len = chunks.iter().map(|(_, len)| len).sum();

@@ -64,6 +64,9 @@ pub(super) struct Segment<E> {
     chunk: Arc<Chunk<E>>,
 }
 
+/// Neighbouring records of one segment: their offsets, their chunk and their slots in it.
+type Slice<E> = (Range<u64>, Arc<Chunk<E>>, Range<usize>);
+
 impl<E> Segment<E> {
     /// How many records pass `test`, which holds for a prefix of them.
     fn count(&self, test: impl Fn(&Stored<E>) -> bool) -> usize {
@@ -95,8 +98,8 @@ impl<E> Segments<E> {
         after.checked_sub(1)
     }
 
-    /// The first of `wanted` and those after it in its segment: as offsets, and as slots of a chunk.
-    fn find(&self, wanted: Range<u64>) -> Option<(Range<u64>, Arc<Chunk<E>>, Range<usize>)> {
+    /// The first of `wanted` and those after it in its segment.
+    fn find(&self, wanted: Range<u64>) -> Option<Slice<E>> {
         let index = self.index_of(wanted.start)?;
         let Segment { base, chunk, .. } = &self.list[index];
         let next = self.list.get(index + 1);
@@ -270,7 +273,7 @@ impl<E: Send + Sync + 'static> Partition<E> {
         });
     }
 
-    fn claim_unmeasured(&self, end: u64) -> Option<(Range<u64>, Arc<Chunk<E>>, Range<usize>)> {
+    fn claim_unmeasured(&self, end: u64) -> Option<Slice<E>> {
         let mut segments = self.segments.lock();
         let from = segments.measured_to.max(segments.list.front()?.base);
         let claimed = (from < end).then(|| segments.find(from..end))??;

@@ -9,8 +9,9 @@ use smallvec::SmallVec;
 
 use crate::event::Key;
 use crate::store::{
-    Batch, ByteLog, Chunk, Fetched, Join, Outgoing, Polled, Position, RawEntry, RawRecord, Result,
-    Run, Scratch, Session, Sink, Slots, Source, Stored, Timestamp, TopicError, Undecodable, Value,
+    Batch, ByteLog, Chunk, Fetched, FullChunk, Join, Outgoing, Polled, Position, RawEntry,
+    RawRecord, Result, Run, Scratch, Session, Sink, Slots, Source, Stored, Timestamp, TopicError,
+    Undecodable, Value,
 };
 use crate::topic::Codec;
 
@@ -163,8 +164,8 @@ struct Decoder<E> {
     records: Vec<Stored<E>>,
     encoded: Vec<u8>,
     spans: Vec<Option<Range<usize>>>,
-    /// The chunks of the run that is being read, each with its length.
-    chunks: Vec<(Arc<Chunk<E>>, usize)>,
+    /// The chunks of the run that is being read.
+    chunks: Vec<FullChunk<E>>,
     out: Batch<E>,
 }
 
