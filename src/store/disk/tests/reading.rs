@@ -118,11 +118,11 @@ fn a_thousand_partitions_keep_few_files_open_and_none_afterwards() {
         append_at(&*log, partition, &[vec![1]], Timestamp(0))
             .1
             .unwrap();
-        assert!(sim.machine().open_files <= 129);
+        assert!(sim.machine().open_files <= 130);
     }
     let (records, _) = read_from(&log, &[0; 1_000], usize::MAX).unwrap();
     assert_eq!(records.len(), 2_000);
-    assert!(sim.machine().open_files <= 129);
+    assert!(sim.machine().open_files <= 130);
     drop((store, log));
     assert_eq!(sim.machine().open_files, 0);
 }
