@@ -5,12 +5,13 @@
 //! ```
 //!
 //! A ratio is the peer's time over ours within a round, so above 1 we are faster. A word after
-//! `--` runs only the races whose names hold it.
+//! `--` runs only the races whose names hold it. `--quick` runs one short round, to check the
+//! races or to profile them.
 
 use std::env;
 use std::hint::black_box;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::sync::mpsc;
+use std::sync::{LazyLock, mpsc};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
@@ -23,13 +24,13 @@ use typebus::{Broker, BrokerConfig, Codec, Event, Key, Start, Topic};
 
 const PARTITIONS: u32 = 6;
 const BATCH: u64 = 10_000;
-/// In one round of publishing.
-const PUBLISHED: u64 = 100_000;
-/// In one round of consuming.
-const CONSUMED: u64 = 500_000;
-/// After one more, to warm the brokers.
-const ROUNDS: usize = 15;
 const LONG: Duration = Duration::from_secs(60);
+
+static QUICK: LazyLock<bool> = LazyLock::new(|| env::args().any(|word| word == "--quick"));
+/// In one round of publishing.
+static PUBLISHED: LazyLock<u64> = LazyLock::new(|| if *QUICK { BATCH } else { 100_000 });
+/// In one round of consuming.
+static CONSUMED: LazyLock<u64> = LazyLock::new(|| if *QUICK { 50_000 } else { 500_000 });
 
 /// What the store sets, spelt out for the peer.
 const PRODUCER: &[(&str, &str)] = &[
@@ -127,7 +128,7 @@ fn publish_bare(
     topic: &str,
 ) -> Result<Duration> {
     let start = Instant::now();
-    for batch in batches(PUBLISHED) {
+    for batch in batches(*PUBLISHED) {
         for sample in &batch {
             let key = sample.id();
             let record = BaseRecord::to(topic).key(&key).payload(&sample.0);
@@ -141,13 +142,16 @@ fn publish_bare(
 /// From the first record to the last, which leaves out joining the group.
 fn consume(topic: &Topic<Sample>, group: &str) -> Result<Duration> {
     let (times, timed) = mpsc::channel();
-    let count = AtomicU64::new(0);
+    let (count, total) = (AtomicU64::new(0), *CONSUMED);
     // One group for all rounds: a new one makes a dead-letter topic, which keeps the brokers busy.
     topic.reset_group(group, Start::Earliest)?;
     let member = topic.consumer().group(group);
     let subscription = member.subscribe(move |sample| {
         black_box(sample.event());
-        if [0, CONSUMED - 1].contains(&count.fetch_add(1, Relaxed)) {
+        // One thread counts, so this is as cheap as the peer's own counter.
+        let seen = count.load(Relaxed) + 1;
+        count.store(seen, Relaxed);
+        if seen == 1 || seen == total {
             times.send(Instant::now()).expect("the benchmark waits");
         }
     })?;
@@ -161,8 +165,8 @@ fn consume(topic: &Topic<Sample>, group: &str) -> Result<Duration> {
 fn consume_bare(servers: &str, topic: &str, group: &str, whole: bool) -> Result<Duration> {
     let consumer: BaseConsumer = bare(servers, CONSUMER).set("group.id", group).create()?;
     consumer.subscribe(&[topic])?;
-    let (mut first, mut count) = (None, 0);
-    while count < CONSUMED {
+    let (mut first, mut count, total) = (None, 0, *CONSUMED);
+    while count < total {
         let record = match consumer.poll(LONG) {
             None | Some(Err(KafkaError::PartitionEOF(_))) => continue,
             Some(record) => record?,
@@ -189,7 +193,9 @@ fn race(
         return Ok(());
     }
     let mut rounds = Vec::new();
-    for round in 0..=ROUNDS {
+    // The first round only warms the brokers.
+    let timed = if *QUICK { 1 } else { 15 };
+    for round in 0..=timed {
         let (ours, peer) = match round % 2 {
             0 => (ours(round)?, peer(round)?),
             _ => peer(round).and_then(|peer| Ok((ours(round)?, peer)))?,
@@ -201,10 +207,10 @@ fn race(
         values.sort_by(f64::total_cmp);
         values
     };
-    let ours = sorted(&|(ours, _)| records as f64 / ours)[ROUNDS / 2];
-    let peer = sorted(&|(_, peer)| records as f64 / peer)[ROUNDS / 2];
+    let ours = sorted(&|(ours, _)| records as f64 / ours)[timed / 2];
+    let peer = sorted(&|(_, peer)| records as f64 / peer)[timed / 2];
     let ratios = sorted(&|(ours, peer)| peer / ours);
-    let (least, median, most) = (ratios[0], ratios[ROUNDS / 2], ratios[ROUNDS - 1]);
+    let (least, median, most) = (ratios[0], ratios[timed / 2], ratios[timed - 1]);
     println!("| {name} | {ours:.0} | {peer:.0} | {median:.2} | {least:.2} to {most:.2} |");
     Ok(())
 }
@@ -219,7 +225,7 @@ fn main() -> Result<()> {
         topic.partitions(PARTITIONS).codec(Verbatim).create()
     };
     let (written, read) = (create("written")?, create("read")?);
-    publish(&read, CONSUMED)?;
+    publish(&read, *CONSUMED)?;
 
     println!(
         "| records a second | typebus | rdkafka | median ratio | range |\n|---|---|---|---|---|"
@@ -229,8 +235,8 @@ fn main() -> Result<()> {
     let producer = bare(&servers, PRODUCER).create_with_context(context)?;
     race(
         "batched publish",
-        PUBLISHED,
-        |_| publish(&written, PUBLISHED),
+        *PUBLISHED,
+        |_| publish(&written, *PUBLISHED),
         |_| publish_bare(&producer, &acknowledged, written.name()),
     )?;
     drop(producer);
@@ -241,7 +247,7 @@ fn main() -> Result<()> {
         let group = |who, round| format!("{}-{who}-{whole}-{round}", read.name());
         race(
             name,
-            CONSUMED,
+            *CONSUMED,
             |_| consume(&read, &group("ours", 0)),
             |round| consume_bare(&servers, read.name(), &group("peer", round), whole),
         )?;
