@@ -21,6 +21,9 @@ use crate::store::{
     Headers, Log, Polled, Position, RawRecord, Result, Sink, Timestamp, TopicError,
 };
 
+/// A poll ends once it has this much, so that large records are not decoded a thousand at a time.
+const POLL_BYTES: usize = 4 << 20;
+
 pub(super) struct Fetcher {
     client: DropInBackground<Arc<BaseConsumer<Diagnostics>>>,
     /// How many partitions the client knows of. It cannot read another until it has asked again.
@@ -155,7 +158,9 @@ impl Fetcher {
     /// Hands over what the client has fetched, up to the first error that stops it.
     fn drain(&mut self, out: &mut dyn Sink, max: usize) -> usize {
         let (client, mut count, mut at_an_end) = (&**self.client, 0, false);
+        let mut bytes = 0;
         while count < max
+            && bytes < POLL_BYTES
             && let Some(event) = diagnostics::next_event(client, client.context())
         {
             if client
@@ -192,6 +197,7 @@ impl Fetcher {
             }
             let millis = record.timestamp().to_millis().unwrap_or(0).max(0) as u64;
             count += 1;
+            bytes += record.key_len() + record.payload_len();
             out.record(RawRecord {
                 position: Position { partition, offset },
                 time: Timestamp(millis.saturating_mul(client::NANOS_PER_MILLI)),

@@ -64,11 +64,9 @@ impl KafkaStore {
 /// the topics that are in use.
 fn watch(cluster: &Weak<Cluster>, logs: &Logs) {
     let mut rescan_at = Instant::now() + RESCAN;
-    while cluster
-        .upgrade()
-        .map(|cluster| _ = cluster.poll_events())
-        .is_some()
-    {
+    while let Some(cluster) = cluster.upgrade() {
+        cluster.poll_events();
+        drop(cluster);
         if Instant::now() >= rescan_at {
             let logs: Vec<_> = logs.lock().values().cloned().collect();
             for log in logs.iter().filter_map(Weak::upgrade) {

@@ -204,7 +204,10 @@ impl<E> Decoder<E> {
         self.end_chunk();
         self.room = CHUNK_BYTES;
         self.records.reserve_exact(self.expected.0);
-        self.encoded.reserve_exact(self.expected.1);
+        if self.keeps_encoded {
+            self.encoded.reserve_exact(self.expected.1);
+            self.spans.reserve_exact(self.expected.0);
+        }
     }
 
     #[cold]
