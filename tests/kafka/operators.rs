@@ -260,7 +260,7 @@ fn produce_by_hand(topic: &str, record: &[u8]) {
     let (one, length) = (&1u32.to_be_bytes()[..], [2 * record.len() as u8]);
     // Attributes and the last offset's delta; no timestamps, producer or sequence; the records.
     let checked = [&[0; 6][..], &[0xff; 30], one, &length, record].concat();
-    let crc = crc32c::crc32c(&checked).to_be_bytes();
+    let crc = crc_fast::crc32_iscsi(&checked).to_be_bytes();
     let batch = [
         vec![0; 8],
         sized([&[0, 0, 0, 0, 2], &crc[..], &checked].concat()),
