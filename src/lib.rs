@@ -77,8 +77,9 @@ mod bridge;
 pub use anyhow;
 
 pub use bus::{
-    Alert, AlertKind, BusBuilder, BusConfig, DeadEventQueue, DispatcherKind, EventBus,
-    PublishError, PublishErrorKind, Publisher, Receiver, SubscribeError, SubscriberInfo,
+    Alert, AlertKind, BusBuilder, BusConfig, DeadEventQueue, DispatcherKind, EventBus, Inbox,
+    LocalHandler, LocalOutcome, LocalSubscription, PublishError, PublishErrorKind, Publisher,
+    Receipt, Receiver, Request, RequestError, Retained, SubscribeError, SubscriberInfo,
     SubscriptionBuilder, WeakBus,
 };
 pub use config::ConfigError;
@@ -97,6 +98,7 @@ pub use topic::{
     Reader, Start, StoreKind, Topic, TopicBuilder, TopicPublishError,
 };
 pub use worker::{
-    AsyncHandler, BusStats, DeadLetter, DeadLetterQueue, Handler, HandlerMut, HandlerOnce, Outcome,
-    RedeliverError, Subscription, SubscriptionStats, WaitError,
+    AsyncHandler, Attempt, BusStats, Clock, DeadLetter, DeadLetterQueue, Handler, HandlerMut,
+    HandlerOnce, HandlerSpans, Listener, Middleware, Outcome, RedeliverError, Report, Subscription,
+    SubscriptionStats, WaitError,
 };

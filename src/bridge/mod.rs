@@ -14,7 +14,7 @@ use crate::event::Event;
 use crate::runtime::wait;
 use crate::store::{Record, TopicError};
 use crate::topic::{Consumer, Halt, Topic};
-use crate::worker::{Attempt, Subscription};
+use crate::worker::{CallResult, Subscription};
 
 /// The header that names the bus that a record was forwarded from.
 const MARK: &str = "bridge.bus";
@@ -73,10 +73,10 @@ impl<E: Event + Clone, S> Consumer<E, S> {
         let (target, watched) = (bus.downgrade(), bus.downgrade());
         let call = move |record: &Record<E>| {
             if record.headers().get_str(MARK) == Some(&own) {
-                return Attempt::Skipped;
+                return CallResult::Skipped;
             }
             let except = tag(broker, record.topic());
-            Attempt::start(|| relay(target.clone(), except, record.clone()))
+            CallResult::start(|| relay(target.clone(), except, record.clone()))
         };
         let settle = move || -> Pin<Box<dyn Future<Output = bool> + Send>> {
             let bus = watched.clone();
@@ -92,8 +92,12 @@ async fn relay<E: Event + Clone>(
     record: Record<E>,
 ) -> anyhow::Result<()> {
     loop {
-        match bus.core().relay(record.event().clone(), Some(except)).await {
-            Ok(()) => return Ok(()),
+        match bus
+            .core()
+            .publish_tracked(record.event().clone(), false, Some(except))
+            .await
+        {
+            Ok(_) => return Ok(()),
             Err(refused) if refused.kind() == PublishErrorKind::Closed => return Err(Halt.into()),
             Err(_) => {}
         }

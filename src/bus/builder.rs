@@ -3,19 +3,22 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::core::Core;
-use super::watch::{Alert, Watch};
+use super::observe::{Alert, Watch};
 use super::{BusConfig, EventBus};
 use crate::config::ConfigError;
 use crate::dispatch::{Dispatcher, WaitStrategy};
 use crate::queue::Overflow;
-use crate::worker::{DeadLetter, ErrorHook};
+use crate::worker::{Clock, DeadLetter, ErasedMiddleware, ErrorHook, HandlerSpans, Middleware};
+
+/// Each is a level of the stack under every handler.
+const MAX_MIDDLEWARE: usize = 64;
 
 impl EventBus {
     /// A bus that runs handlers on the publisher's thread, and starts none of its own.
     pub fn new() -> Self {
         let config = BusConfig::default();
         let dispatcher = config.named_dispatcher();
-        Self::owning(Core::new(config, dispatcher, None))
+        Self::owning(Core::new(config, dispatcher, None, Vec::new()))
     }
 
     /// Begins a bus with other settings.
@@ -56,6 +59,7 @@ pub struct BusBuilder {
     config: BusConfig,
     dispatcher: Option<Arc<dyn Dispatcher>>,
     on_error: Option<ErrorHook>,
+    middleware: Vec<Arc<dyn ErasedMiddleware>>,
     watch: Watch,
 }
 
@@ -89,7 +93,9 @@ impl BusBuilder {
         wait: WaitStrategy,
         attempts: u32,
         backoff: Duration,
-        max_backoff: Duration,
+        jitter: f64,
+        clock: Clock,
+        handler_spans: HandlerSpans,
         shutdown_timeout: Duration,
         dead_event_limit: usize,
         dead_letter_limit: usize,
@@ -98,6 +104,18 @@ impl BusBuilder {
         alert_after: Duration,
         alert_queue_above: usize,
         name: impl Into<String>,
+    }
+
+    /// Sets [`BusConfig::max_backoff`], which then limits even the first wait.
+    pub fn max_backoff(mut self, max_backoff: Duration) -> Self {
+        self.config.set_max_backoff(max_backoff);
+        self
+    }
+
+    /// Adds a [`Middleware`], up to 64 in all. The first is outermost.
+    pub fn middleware(mut self, middleware: impl Middleware) -> Self {
+        self.middleware.push(Arc::new(middleware));
+        self
     }
 
     /// Calls `hook` with each dead letter, on the thread of the handler that failed.
@@ -130,7 +148,13 @@ impl BusBuilder {
             .dispatcher
             .unwrap_or_else(|| self.config.named_dispatcher());
         self.config.check(dispatcher.layout().shape)?;
-        let bus = EventBus::owning(Core::new(self.config, dispatcher, self.on_error));
+        crate::config::check("middleware", self.middleware.len(), 0, MAX_MIDDLEWARE)?;
+        let bus = EventBus::owning(Core::new(
+            self.config,
+            dispatcher,
+            self.on_error,
+            self.middleware,
+        ));
         self.watch.start(bus.core())?;
         Ok(bus)
     }

@@ -6,8 +6,8 @@ use crate::config::{self, ConfigError, MAX_EVENTS, MAX_WAIT};
 use crate::dispatch::{
     Dispatcher, Inline, Layout, PerHandler, Pool, Ring, Shape, Sharded, WaitStrategy,
 };
-use crate::queue::{Overflow, Settings};
-use crate::worker::Retry;
+use crate::queue::{Overflow, Reading, Settings};
+use crate::worker::{Clock, HandlerSpans, Retry};
 
 const MAX_RING: usize = 1 << 22;
 
@@ -42,8 +42,15 @@ pub struct BusConfig {
     pub attempts: u32,
     /// The wait before the second try. It doubles up to `max_backoff`. Default: none.
     pub backoff: Duration,
-    /// The longest wait between two tries. Default: 30 s.
+    /// The longest wait between two tries. Default: 30 s, which does not shorten a longer `backoff`.
     pub max_backoff: Duration,
+    is_max_backoff_given: Given,
+    /// Makes each wait between tries longer or shorter at random, by up to this fraction, 0 to 1. Default: 0.
+    pub jitter: f64,
+    /// The clock of async handlers' timeouts, backoffs and lingers. Default: `real`.
+    pub clock: Clock,
+    /// Which span a handler runs in. Default: `follows_from`.
+    pub handler_spans: HandlerSpans,
     /// How long dropping the last handle waits for the backlog. Default: 10 s.
     pub shutdown_timeout: Duration,
     /// Dead events kept, up to 2^30; 0 only counts them. Default: 1,024.
@@ -62,6 +69,16 @@ pub struct BusConfig {
     pub name: String,
 }
 
+/// Whether a setting was given. Configs with equal public fields are equal whatever this says.
+#[derive(Clone, Debug)]
+struct Given(bool);
+
+impl PartialEq for Given {
+    fn eq(&self, _: &Self) -> bool {
+        true
+    }
+}
+
 /// The dispatchers that config can name.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
@@ -75,7 +92,7 @@ pub enum DispatcherKind {
     Sharded,
     /// [`Pool`]: `workers` threads shared by all subscriptions.
     Pool,
-    /// [`Ring`]: a thread for each subscription, on a preallocated ring.
+    /// [`Ring`]: a thread for each subscription, which may spin.
     Ring,
 }
 
@@ -84,21 +101,19 @@ impl Default for BusConfig {
         static CORES: once_cell::sync::Lazy<usize> = once_cell::sync::Lazy::new(|| {
             std::thread::available_parallelism().map_or(1, NonZero::get)
         });
-        let Retry {
-            attempts,
-            backoff,
-            max_backoff,
-            ..
-        } = Retry::new(1);
         Self {
             dispatcher: DispatcherKind::Sync,
             workers: CORES.min(Layout::MAX_WORKERS),
             capacity: 1024,
             overflow: Overflow::Block,
             wait: WaitStrategy::Park,
-            attempts,
-            backoff,
-            max_backoff,
+            attempts: 1,
+            backoff: Duration::ZERO,
+            max_backoff: Retry::DEFAULT_MAX_BACKOFF,
+            is_max_backoff_given: Given(false),
+            jitter: 0.0,
+            clock: Clock::Real,
+            handler_spans: HandlerSpans::FollowsFrom,
             shutdown_timeout: Duration::from_secs(10),
             dead_event_limit: 1024,
             dead_letter_limit: 1024,
@@ -113,11 +128,18 @@ impl Default for BusConfig {
 
 impl BusConfig {
     pub(super) fn retry(&self) -> Retry {
-        Retry {
-            backoff: self.backoff,
-            max_backoff: self.max_backoff,
-            ..Retry::new(self.attempts)
-        }
+        let is_given =
+            self.is_max_backoff_given.0 || self.max_backoff != Retry::DEFAULT_MAX_BACKOFF;
+        let mut retry = Retry::new(self.attempts);
+        (retry.backoff, retry.jitter) = (self.backoff, self.jitter);
+        retry.max_backoff = is_given.then_some(self.max_backoff);
+        retry
+    }
+
+    /// Returns it too.
+    pub(super) fn set_max_backoff(&mut self, max_backoff: Duration) -> Duration {
+        (self.max_backoff, self.is_max_backoff_given) = (max_backoff, Given(true));
+        max_backoff
     }
 
     pub(super) fn queue(&self) -> Settings {
@@ -125,6 +147,9 @@ impl BusConfig {
             capacity: self.capacity,
             overflow: self.overflow,
             headroom: self.headroom,
+            is_shard: false,
+            keeps_latest: false,
+            reading: Reading::OneByOne,
         }
     }
 
@@ -191,7 +216,7 @@ mod reading {
     impl Table for BusConfig {
         const NAME: &'static str = "BusConfig";
 
-        keys! { |value|
+        keys! { |config, value|
             dispatcher = value.choice(&[
                 ("sync", DispatcherKind::Sync),
                 ("per_handler", DispatcherKind::PerHandler),
@@ -211,7 +236,10 @@ mod reading {
             wait = value.choice(&[("park", WaitStrategy::Park), ("yield", WaitStrategy::Yield), ("spin", WaitStrategy::Spin)])?;
             attempts = value.number(1, Retry::MAX_ATTEMPTS)?;
             backoff = value.duration()?;
-            max_backoff = value.duration()?;
+            max_backoff = config.set_max_backoff(value.duration()?);
+            jitter = value.text().parse().map_err(|_| value.refuse("a number from 0 to 1"))?;
+            clock = value.choice(Clock::WORDS)?;
+            handler_spans = value.choice(HandlerSpans::WORDS)?;
             shutdown_timeout = value.duration()?;
             dead_event_limit = value.number(0, MAX_EVENTS)?;
             dead_letter_limit = value.number(0, MAX_EVENTS)?;

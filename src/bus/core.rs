@@ -1,14 +1,12 @@
-use std::collections::VecDeque;
 use std::sync::{Arc, OnceLock};
 
-use super::registry::Registry;
+use super::publish::Cascades;
+use super::routing::{Registry, Route};
 use super::{BusConfig, DeadEventQueue};
 use crate::dispatch::Dispatcher;
-use crate::event::{Cause, Parcel};
-use crate::queue::{Epoch, Epochs};
-use crate::runtime::sync::{Mutex, ThreadLocal};
-use crate::worker::WorkerThreads;
-use crate::worker::{Deputy, ErrorHook, Member, Shared, WaitError};
+use crate::event::{Event, KindOf};
+use crate::queue::Epochs;
+use crate::worker::{Deputy, ErasedMiddleware, ErrorHook, Shared, WaitError, WorkerThreads};
 
 /// What every handle of one bus points to. Each file of this module adds the methods of its job.
 pub(crate) struct Core {
@@ -17,8 +15,7 @@ pub(crate) struct Core {
     pub(super) registry: Registry,
     pub(super) config: BusConfig,
     pub(super) dispatcher: Arc<dyn Dispatcher>,
-    /// Each thread's nested publishes. The lock is never contended.
-    pub(super) cascades: ThreadLocal<Mutex<VecDeque<Deferred>>>,
+    pub(super) cascades: Cascades,
     pub(super) dead_events: DeadEventQueue,
     pub(super) threads: Arc<WorkerThreads>,
     /// Set when a shutdown misses its deadline, before the backlog is dropped.
@@ -26,33 +23,40 @@ pub(crate) struct Core {
     pub(super) deputy: Deputy,
 }
 
-/// A publish from an inline handler, whose own inline handlers wait their turn.
-pub(super) struct Deferred {
-    pub(super) parcel: Parcel,
-    pub(super) members: Arc<[Member]>,
-    pub(super) cause: Cause,
-    /// The nested publish has returned, so a flush must wait for it.
-    pub(super) epoch: Arc<Epoch>,
-}
-
 impl Core {
     pub(super) fn new(
         config: BusConfig,
         dispatcher: Arc<dyn Dispatcher>,
         on_error: Option<ErrorHook>,
+        middleware: Vec<Arc<dyn ErasedMiddleware>>,
     ) -> Arc<Self> {
-        let shared = Shared::new(config.name.clone(), config.dead_letter_limit, on_error);
+        let (name, limit) = (config.name.clone(), config.dead_letter_limit);
+        let shared = Shared::new(name, limit, config.handler_spans, on_error);
         Arc::new(Self {
-            epochs: Epochs::new(),
-            registry: Registry::new(&shared),
+            epochs: Epochs::new(&shared.threads),
+            registry: Registry::new(&shared, middleware.into()),
             shared,
             dead_events: DeadEventQueue::new(config.dead_event_limit),
             config,
             dispatcher,
-            cascades: ThreadLocal::new(),
+            cascades: Cascades::new(),
             threads: Arc::default(),
             halted: OnceLock::new(),
             deputy: Deputy::default(),
         })
+    }
+
+    #[inline(always)]
+    pub(super) fn route<E: Event>(&self) -> (KindOf<E>, &Route) {
+        let (kind, route) = self.registry.route();
+        (kind, route)
+    }
+
+    pub(super) fn has_subscribers(&self, route: &Route) -> bool {
+        loop {
+            if let Some(snapshot) = self.registry.snapshot(route).as_deref() {
+                return snapshot.has_subscribers();
+            }
+        }
     }
 }

@@ -1,5 +1,8 @@
+use std::panic::AssertUnwindSafe;
+use std::sync::Arc;
 use std::{fmt, io};
 
+use super::publish::Refusal;
 use crate::config::ConfigError;
 
 /// A publish that no subscriber got. It holds the event.
@@ -7,6 +10,35 @@ use crate::config::ConfigError;
 pub struct PublishError<E> {
     kind: PublishErrorKind,
     event: E,
+    veto: Option<Veto>,
+}
+
+/// The error with which a middleware refused an event. It takes no part in comparisons.
+#[derive(Clone)]
+struct Veto(Arc<AssertUnwindSafe<anyhow::Error>>);
+
+impl PartialEq for Veto {
+    fn eq(&self, _: &Self) -> bool {
+        true
+    }
+}
+
+impl Eq for Veto {}
+
+impl Refusal {
+    #[cold]
+    fn into_parts(self) -> (PublishErrorKind, Option<Veto>) {
+        match self {
+            Self::Because(kind) => (kind, None),
+            Self::Vetoed(cause) => (
+                PublishErrorKind::Vetoed,
+                Some(Veto(Arc::new(AssertUnwindSafe(cause)))),
+            ),
+            Self::NoResponder | Self::WouldDeadlock => {
+                unreachable!("only a request has a responder")
+            }
+        }
+    }
 }
 
 /// Why a publish was refused.
@@ -21,11 +53,28 @@ pub enum PublishErrorKind {
     Closed,
     /// Inline handlers have published `max_cascade` events under one outer publish.
     CascadeLimit,
+    /// A [`Middleware`](crate::Middleware) refused it. Its error is the `source` of the [`PublishError`].
+    Vetoed,
 }
 
 impl<E> PublishError<E> {
-    pub(super) fn new(kind: PublishErrorKind, event: E) -> Self {
-        Self { kind, event }
+    #[inline(always)]
+    pub(super) fn new(refusal: Refusal, event: E) -> Self {
+        let (kind, veto) = refusal.into_parts();
+        Self { kind, event, veto }
+    }
+
+    /// The event, and the same error without it.
+    pub(super) fn split(self) -> (E, PublishError<()>) {
+        let Self { kind, event, veto } = self;
+        (
+            event,
+            PublishError {
+                kind,
+                event: (),
+                veto,
+            },
+        )
     }
 
     /// Why the publish was refused.
@@ -53,6 +102,7 @@ impl<E> fmt::Display for PublishError<E> {
             PublishErrorKind::Full => "not published: a subscriber's queue is full",
             PublishErrorKind::Timeout => "not published: a subscriber's queue stayed full until the timeout",
             PublishErrorKind::Closed => "not published: the bus is shut down",
+            PublishErrorKind::Vetoed => "not published: a middleware refused it",
             PublishErrorKind::CascadeLimit => {
                 "not published: handlers have published `max_cascade` events in a row; look for a cycle"
             }
@@ -64,7 +114,10 @@ impl<E> fmt::Display for PublishError<E> {
 /// errors without knowing `E`.
 impl<E> std::error::Error for PublishError<E> {
     fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
-        (self.kind == PublishErrorKind::Closed).then_some(&self.kind)
+        match &self.veto {
+            Some(Veto(cause)) => Some(&*cause.0),
+            None => (self.kind == PublishErrorKind::Closed).then_some(&self.kind),
+        }
     }
 }
 
@@ -74,6 +127,7 @@ impl fmt::Display for PublishErrorKind {
             Self::Full => "full",
             Self::Timeout => "timed out",
             Self::Closed => "closed",
+            Self::Vetoed => "vetoed",
             Self::CascadeLimit => "cascade limit reached",
         })
     }
@@ -97,4 +151,7 @@ pub enum SubscribeError {
     /// An async handler has no runtime to run on.
     #[error("{}", crate::worker::NO_RUNTIME)]
     NoRuntime,
+    /// The request's type, or one of the keys, has a responder already.
+    #[error("cannot respond: this request type, or one of these keys, has a responder already")]
+    DuplicateResponder,
 }

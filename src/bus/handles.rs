@@ -1,4 +1,3 @@
-use std::convert::identity;
 use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
@@ -6,11 +5,13 @@ use std::time::Duration;
 use once_cell::sync::OnceCell;
 
 use super::core::Core;
-use super::publish::Patience;
+use super::subscribe::or_panic;
 use super::{
-    DeadEventQueue, PublishError, Publisher, Receiver, SubscriberInfo, SubscriptionBuilder,
+    DeadEventQueue, Inbox, PublishError, Publisher, Receipt, Receiver, Request, RequestError,
+    Retained, SubscriberInfo, SubscriptionBuilder,
 };
 use crate::event::Event;
+use crate::queue::WaitMode;
 use crate::runtime::wait;
 #[cfg(feature = "tokio")]
 use crate::worker::AsyncHandler;
@@ -84,11 +85,14 @@ macro_rules! publish_and_subscribe {
         /// [supertype](crate::Supertypes), or `dyn Event` for everything. On a bus that is shut down the
         /// subscription is already cancelled.
         ///
+        /// The handler must be `Send + Sync`. For a closure that holds an `Rc`, or that changes the state
+        /// of a main loop, use an [`inbox`](Self::inbox).
+        ///
         /// # Panics
         /// If no thread can start. [`on`](Self::on) returns an error instead.
         #[track_caller]
         pub fn subscribe<E: Event + ?Sized>(&self, handler: impl Handler<E>) -> Subscription {
-            self.on().or_ended(|on| on.subscribe(handler), identity)
+            or_panic(self.on().tolerate_closed().subscribe(handler))
         }
 
         /// As [`subscribe`](Self::subscribe), for a closure that changes its own state. It is never
@@ -101,7 +105,7 @@ macro_rules! publish_and_subscribe {
             &self,
             handler: impl HandlerMut<E>,
         ) -> Subscription {
-            self.on().or_ended(|on| on.subscribe_mut(handler), identity)
+            or_panic(self.on().tolerate_closed().subscribe_mut(handler))
         }
 
         /// As [`subscribe`](Self::subscribe), for one event and one attempt.
@@ -113,8 +117,7 @@ macro_rules! publish_and_subscribe {
             &self,
             handler: impl HandlerOnce<E>,
         ) -> Subscription {
-            self.on()
-                .or_ended(|on| on.subscribe_once(handler), identity)
+            or_panic(self.on().tolerate_closed().subscribe_once(handler))
         }
 
         /// As [`subscribe`](Self::subscribe), on behalf of an `owner` that it does not keep alive. The
@@ -130,8 +133,7 @@ macro_rules! publish_and_subscribe {
             owner: &Arc<T>,
             handler: impl Fn(&T, &E) -> O + Send + Sync + 'static,
         ) -> Subscription {
-            self.on()
-                .or_ended(|on| on.subscribe_weak(owner, handler), identity)
+            or_panic(self.on().tolerate_closed().subscribe_weak(owner, handler))
         }
 
         /// As [`subscribe`](Self::subscribe), for an async handler, which runs on the current runtime and
@@ -145,16 +147,13 @@ macro_rules! publish_and_subscribe {
             &self,
             handler: impl AsyncHandler<E>,
         ) -> Subscription {
-            self.on()
-                .or_ended(|on| on.subscribe_async(handler), identity)
+            or_panic(self.on().tolerate_closed().subscribe_async(handler))
         }
 
         /// Subscribes to `E` as a channel to read from. On a bus that is shut down it has already ended.
         #[track_caller]
         pub fn receiver<E: Event + ?Sized>(&self) -> Receiver<E> {
-            self.on().or_ended(SubscriptionBuilder::receiver, |ended| {
-                Receiver::new(None, ended)
-            })
+            or_panic(self.on().tolerate_closed().receiver())
         }
 
         /// Begins a subscription to `E` with settings of its own.
@@ -170,48 +169,49 @@ macro_rules! publish_and_subscribe {
         /// subscribed to becomes a dead event.
         ///
         /// # Errors
-        /// If a queue refuses it, the bus is shut down or a cascade is too long. No subscriber then gets
-        /// the event, and the error holds it.
-        #[inline(always)]
+        /// If a queue or a middleware refuses it, the bus is shut down or a cascade is too long. No
+        /// subscriber then gets the event, and the error holds it.
+        #[inline]
         pub fn publish<E: Event>(&self, event: E) -> Result<(), PublishError<E>> {
             self.core
-                .publish(self.core.route::<E>(), event, Patience::Forever)
+                .publish(self.core.route(), event, &WaitMode::Blocking)
         }
 
         /// As [`publish`](Self::publish), but never waits for room.
         ///
         /// # Errors
         /// Also `Full`, where `publish` would wait.
-        #[inline(always)]
+        #[inline]
         pub fn try_publish<E: Event>(&self, event: E) -> Result<(), PublishError<E>> {
             self.core
-                .publish(self.core.route::<E>(), event, Patience::None)
+                .publish(self.core.route(), event, &WaitMode::Never)
         }
 
         /// As [`publish`](Self::publish), but waits for room for at most `timeout`.
         ///
         /// # Errors
         /// Also `Timeout`.
-        #[inline(always)]
+        #[inline]
         pub fn publish_timeout<E: Event>(
             &self,
             event: E,
             timeout: Duration,
         ) -> Result<(), PublishError<E>> {
             self.core
-                .publish(self.core.route::<E>(), event, Patience::For(timeout))
+                .publish(self.core.route(), event, &WaitMode::BlockingFor(timeout))
         }
 
         /// As [`publish`](Self::publish), but waits for room without blocking the thread, on any runtime.
-        /// Inline handlers still run in the call.
+        /// Inline handlers still run in the call, and their backoffs are awaited.
         ///
         /// # Errors
         /// As `publish`.
         ///
         /// # Cancel safety
-        /// Dropping the future unfinished publishes nothing.
+        /// Dropping the future while it waits for room publishes nothing. Dropping it during an inline
+        /// handler's backoff makes that failure final, and the other inline handlers still run.
         pub async fn publish_async<E: Event>(&self, event: E) -> Result<(), PublishError<E>> {
-            self.core.relay(event, None).await
+            self.core.publish_async(self.core.route(), event).await
         }
 
         /// As [`publish`](Self::publish), to the subscribers of the type that is in the box.
@@ -222,8 +222,80 @@ macro_rules! publish_and_subscribe {
             &self,
             event: Box<dyn Event>,
         ) -> Result<(), PublishError<Box<dyn Event>>> {
-            self.core
-                .publish(self.core.route_of(&*event), event, Patience::Forever)
+            self.core.publish_boxed(event)
+        }
+
+        /// As [`publish`](Self::publish), with a [`Receipt`] that tells when this event has been handled.
+        ///
+        /// # Errors
+        /// As `publish`.
+        pub fn publish_tracked<E: Event>(&self, event: E) -> Result<Receipt, PublishError<E>> {
+            wait::block_on(self.core.publish_tracked(event, true, None))
+        }
+
+        /// As [`publish_async`](Self::publish_async), with a [`Receipt`].
+        ///
+        /// # Errors
+        /// As `publish`.
+        ///
+        /// # Cancel safety
+        /// As `publish_async`.
+        pub async fn publish_tracked_async<E: Event>(
+            &self,
+            event: E,
+        ) -> Result<Receipt, PublishError<E>> {
+            self.core.publish_tracked(event, false, None).await
+        }
+
+        /// Publishes a [`Request`], and waits for its responder's reply. `timeout` includes any wait for room.
+        ///
+        /// An inline responder runs at once, even inside an inline handler, to a depth of 64.
+        ///
+        /// # Errors
+        /// See [`RequestError`]. Whatever rules out a reply ends the wait at once.
+        pub fn request<R: Request>(
+            &self,
+            request: R,
+            timeout: Duration,
+        ) -> Result<R::Reply, RequestError> {
+            wait::block_on(self.core.request(request, timeout, true))
+        }
+
+        /// As [`request`](Self::request), without blocking the thread, on any runtime.
+        ///
+        /// # Errors
+        /// As `request`.
+        ///
+        /// # Cancel safety
+        /// Dropping the future stops the wait. A request that has been published is still delivered.
+        pub async fn request_async<R: Request>(
+            &self,
+            request: R,
+            timeout: Duration,
+        ) -> Result<R::Reply, RequestError> {
+            self.core.request(request, timeout, false).await
+        }
+
+        /// Keeps the newest `E` of each key from now on, for up to this many `keys`.
+        ///
+        /// # Panics
+        /// If `keys` is not from 1 to 2^30.
+        #[track_caller]
+        pub fn retain<E: Event>(&self, keys: usize) -> Retained<E> {
+            Retained::new(&self.core, keys)
+        }
+
+        /// Makes an [`Inbox`] for this thread, whose handlers get `&mut App`.
+        #[must_use]
+        pub fn inbox<App: 'static>(&self) -> Inbox<App> {
+            Inbox::new(&self.core)
+        }
+
+        /// Whether anybody has subscribed to `E` or to a supertype that it declares, by key or not.
+        ///
+        /// Responders and [`Retained`] count. Subscribers of `dyn Event` do not, as for dead events.
+        pub fn has_subscribers<E: Event>(&self) -> bool {
+            self.core.has_subscribers(self.core.route::<E>().1)
         }
 
         /// A handle that publishes `E` and does not own the bus.

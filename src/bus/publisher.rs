@@ -1,14 +1,13 @@
 use std::collections::VecDeque;
-use std::marker::PhantomData;
 use std::sync::Arc;
 use std::time::Duration;
 use std::{fmt, mem};
 
 use super::PublishError;
 use super::core::Core;
-use super::publish::Patience;
-use super::registry::Route;
-use crate::event::Event;
+use super::routing::Route;
+use crate::event::{Event, KindOf};
+use crate::queue::WaitMode;
 
 /// Publishes one event type, with its route looked up once. It does not own the bus.
 ///
@@ -26,15 +25,16 @@ use crate::event::Event;
 pub struct Publisher<E> {
     core: Arc<Core>,
     route: Arc<Route>,
-    event: PhantomData<fn(E)>,
+    kind: KindOf<E>,
 }
 
 impl<E: Event> Publisher<E> {
     pub(super) fn new(core: &Arc<Core>) -> Self {
+        let (kind, route) = core.registry.route();
         Self {
             core: core.clone(),
-            route: core.route::<E>().clone(),
-            event: PhantomData,
+            route: route.clone(),
+            kind,
         }
     }
 
@@ -42,28 +42,33 @@ impl<E: Event> Publisher<E> {
     ///
     /// # Errors
     /// As [`EventBus::publish`](crate::EventBus::publish).
-    #[inline(always)]
+    #[inline]
     pub fn publish(&self, event: E) -> Result<(), PublishError<E>> {
-        self.core.publish(&self.route, event, Patience::Forever)
+        self.core
+            .publish((self.kind, &self.route), event, &WaitMode::Blocking)
     }
 
     /// Publishes, and never waits for room.
     ///
     /// # Errors
     /// As [`EventBus::try_publish`](crate::EventBus::try_publish).
-    #[inline(always)]
+    #[inline]
     pub fn try_publish(&self, event: E) -> Result<(), PublishError<E>> {
-        self.core.publish(&self.route, event, Patience::None)
+        self.core
+            .publish((self.kind, &self.route), event, &WaitMode::Never)
     }
 
     /// Publishes, waiting for room for up to `timeout`.
     ///
     /// # Errors
     /// As [`EventBus::publish_timeout`](crate::EventBus::publish_timeout).
-    #[inline(always)]
+    #[inline]
     pub fn publish_timeout(&self, event: E, timeout: Duration) -> Result<(), PublishError<E>> {
-        self.core
-            .publish(&self.route, event, Patience::For(timeout))
+        self.core.publish(
+            (self.kind, &self.route),
+            event,
+            &WaitMode::BlockingFor(timeout),
+        )
     }
 
     /// Publishes, waiting for room without blocking the thread.
@@ -72,9 +77,11 @@ impl<E: Event> Publisher<E> {
     /// As [`EventBus::publish_async`](crate::EventBus::publish_async).
     ///
     /// # Cancel safety
-    /// Dropping the future unfinished publishes nothing.
+    /// As [`EventBus::publish_async`](crate::EventBus::publish_async).
     pub async fn publish_async(&self, event: E) -> Result<(), PublishError<E>> {
-        self.core.relay(event, None).await
+        self.core
+            .publish_async((self.kind, &self.route), event)
+            .await
     }
 
     /// Publishes `events` in order, as `publish` would, and takes each out of the `Vec`.
@@ -93,8 +100,8 @@ impl<E: Event> Publisher<E> {
         let mut rest = Rest(events, queue);
         while let Some(event) = rest.1.pop_front() {
             if let Err(refused) = self.publish(event) {
-                let error = PublishError::new(refused.kind(), ());
-                rest.1.push_front(refused.into_event());
+                let (event, error) = refused.split();
+                rest.1.push_front(event);
                 return Err(error);
             }
         }
@@ -107,7 +114,7 @@ impl<E> Clone for Publisher<E> {
         Self {
             core: self.core.clone(),
             route: self.route.clone(),
-            event: PhantomData,
+            kind: self.kind,
         }
     }
 }

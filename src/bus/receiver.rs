@@ -1,4 +1,5 @@
 use std::fmt;
+use std::future::poll_fn;
 use std::marker::PhantomData;
 use std::pin::Pin;
 use std::sync::Arc;
@@ -8,11 +9,11 @@ use std::time::Duration;
 
 use futures_core::Stream;
 
-use super::registry::Listing;
+use super::subscribe::Started;
 use crate::event::Event;
-use crate::queue::{Drive, Pulled};
-use crate::runtime::wait::{self, Listener, Signal};
-use crate::worker::{self, Attempt, Count, Member, Subscription, SubscriptionStats};
+use crate::queue::{self, ErasedHandler, Pull, Pulled, Queue};
+use crate::runtime::wait;
+use crate::worker::{Ending, Subscription, SubscriptionStats};
 
 /// A subscription that is read like a channel: by `recv`, as an `Iterator` or as a `Stream`.
 ///
@@ -34,26 +35,35 @@ use crate::worker::{self, Attempt, Count, Member, Subscription, SubscriptionStat
 /// cancels the subscription, and counts what was unread as dropped.
 #[must_use = "dropping a Receiver cancels it"]
 pub struct Receiver<E: ?Sized> {
-    /// `None` if the bus was closed already.
-    place: Option<(Member, Arc<Listing>)>,
     subscription: Subscription,
-    /// Any number of threads may wait, and the lane has one waker, which notifies this.
-    arrival: Arc<Signal>,
-    on_arrival: Waker,
-    polled: Option<Listener<Arc<Signal>>>,
+    /// `None` if the bus was closed already.
+    handler: Option<Arc<ErasedHandler>>,
+    /// For the `Stream`, which has no future of its own to keep it in.
+    pull: Pull,
     event: PhantomData<fn() -> Arc<E>>,
 }
 
+/// A call that waits for an event. It takes its waker out of the queue when it ends.
+struct Waiting<'a>(Option<&'a Queue>, Pull);
+
+impl Drop for Waiting<'_> {
+    fn drop(&mut self) {
+        self.0.inspect(|queue| queue.stop_pulling(&mut self.1));
+    }
+}
+
+impl<E: ?Sized> Receiver<E> {
+    fn queue(&self) -> Option<&Queue> {
+        Some(&self.handler.as_ref()?.queues.as_ref()?[0])
+    }
+}
+
 impl<E: Event + ?Sized> Receiver<E> {
-    pub(super) fn new(place: Option<(Member, Arc<Listing>)>, subscription: Subscription) -> Self {
-        let arrival = Arc::<Signal>::default();
-        let on_arrival = arrival.clone().into();
+    pub(super) fn new((subscription, handler): Started) -> Self {
         Self {
-            place,
             subscription,
-            arrival,
-            on_arrival,
-            polled: None,
+            handler,
+            pull: Pull::default(),
             event: PhantomData,
         }
     }
@@ -71,12 +81,10 @@ impl<E: Event + ?Sized> Receiver<E> {
     /// # Errors
     /// If none is, or the receiver has ended.
     pub fn try_recv(&self) -> Result<Arc<E>, TryRecvError> {
-        if let Some((_, listing)) = &self.place
-            && let Drive::Receiver(puller) = &listing.group.lanes[0].drive
-        {
-            puller.claim();
+        match self.pull(&mut Pull::default(), None, false) {
+            Poll::Ready(event) => event.ok_or(TryRecvError::Disconnected),
+            Poll::Pending => Err(TryRecvError::Empty),
         }
-        self.pull()
     }
 
     /// Waits for the next event, for up to `timeout`.
@@ -84,17 +92,17 @@ impl<E: Event + ?Sized> Receiver<E> {
     /// # Errors
     /// If the time runs out, or the receiver has ended.
     pub fn recv_timeout(&self, timeout: Duration) -> Result<Arc<E>, RecvTimeoutError> {
-        let mut deadline = None;
-        loop {
-            let arrival = Listener::new(&*self.arrival);
-            match self.try_recv() {
-                Ok(event) => return Ok(event),
-                Err(TryRecvError::Disconnected) => return Err(RecvTimeoutError::Disconnected),
-                Err(TryRecvError::Empty) => {}
+        let pulled = match self.try_recv() {
+            Err(TryRecvError::Empty) => {
+                let mut waiting = Waiting(self.queue(), Pull::default());
+                let next = poll_fn(|cx| self.pull(&mut waiting.1, Some(cx.waker()), false));
+                wait::block_on(wait::until(wait::deadline(timeout), next))
             }
-            let deadline = *deadline.get_or_insert_with(|| wait::deadline(timeout));
-            wait::block_on(wait::until(deadline, arrival)).ok_or(RecvTimeoutError::Timeout)?;
-        }
+            pulled => Some(pulled.ok()),
+        };
+        pulled
+            .ok_or(RecvTimeoutError::Timeout)?
+            .ok_or(RecvTimeoutError::Disconnected)
     }
 
     /// Waits for the next event without blocking the thread, on any runtime.
@@ -105,8 +113,8 @@ impl<E: Event + ?Sized> Receiver<E> {
     /// # Cancel safety
     /// Dropping the future loses no event.
     pub async fn recv_async(&self) -> Result<Arc<E>, RecvError> {
-        let mut polled = None;
-        std::future::poll_fn(|cx| self.poll_with(&mut polled, cx))
+        let mut waiting = Waiting(self.queue(), Pull::default());
+        poll_fn(|cx| self.poll_with(&mut waiting.1, cx))
             .await
             .ok_or(RecvError)
     }
@@ -130,49 +138,39 @@ impl<E: Event + ?Sized> Receiver<E> {
     /// How many events are waiting, and how many were lost.
     pub fn stats(&self) -> SubscriptionStats {
         // Not through the subscription, which needs the bus: the events outlast it.
-        let queued = self
-            .place
-            .as_ref()
-            .map_or(0, |(_, listing)| listing.queued());
+        let queued = self.queue().map_or(0, |queue| queue.unfinished(None));
         self.subscription.subscriber().stats(queued)
     }
 
-    fn poll_with(
-        &self,
-        polled: &mut Option<Listener<Arc<Signal>>>,
-        cx: &mut Context<'_>,
-    ) -> Poll<Option<Arc<E>>> {
-        loop {
-            let arrival = polled.insert(Listener::new(self.arrival.clone()));
-            match self.pull() {
-                Err(TryRecvError::Empty) => ready!(Pin::new(arrival).poll(cx)),
-                pulled => return Poll::Ready(pulled.ok()),
-            }
-        }
+    fn poll_with(&self, pull: &mut Pull, cx: &Context<'_>) -> Poll<Option<Arc<E>>> {
+        ready!(wait::poll_cooperate(cx));
+        self.pull(pull, Some(cx.waker()), true)
     }
 
-    fn pull(&self) -> Result<Arc<E>, TryRecvError> {
-        let (member, listing) = self.place.as_ref().ok_or(TryRecvError::Disconnected)?;
-        let (lane, cursor) = listing.cursors().next().ok_or(TryRecvError::Disconnected)?;
-        let shared = &listing.subscriber.shared;
+    /// The next event, or `None` at the end. If there is none yet, `waker` is woken when there is.
+    fn pull(&self, pull: &mut Pull, waker: Option<&Waker>, is_task: bool) -> Poll<Option<Arc<E>>> {
+        let (Some(handler), Some(queue)) = (&self.handler, self.queue()) else {
+            return Poll::Ready(None);
+        };
         loop {
-            let parcel = match lane.pull(cursor, &self.on_arrival) {
-                Pulled::Event(parcel) => parcel,
-                Pulled::Nothing => return Err(TryRecvError::Empty),
-                Pulled::Ended => return Err(TryRecvError::Disconnected),
+            let item = match queue.pull(pull, waker, is_task) {
+                Pulled::Item(item) => item,
+                Pulled::Nothing => return Poll::Pending,
+                Pulled::Ended => return Poll::Ready(None),
             };
-            let turned_down = match member.first_attempt(&parcel) {
-                Attempt::Done => match worker::share(&parcel.view()) {
-                    Ok(event) => {
-                        shared.thread().add(Count::Delivered, 1);
-                        return Ok(event);
-                    }
-                    Err(error) => Attempt::Refused(error),
-                },
-                filtered => filtered,
+            let ending = match handler
+                .screen(&item)
+                .ok_or_else(|| queue::share(Some(&item)))
+            {
+                Ok(ending) => ending,
+                Err(Err(error)) => Ending::refused(error),
+                Err(Ok(event)) => {
+                    handler.end(&item, Ending::Delivered);
+                    return Poll::Ready(Some(event));
+                }
             };
-            wait::block_on(member.deliver(&parcel, Some(turned_down)));
-            shared.discard([parcel]);
+            handler.end(&item, ending);
+            handler.subscriber.shared.discard([item]);
         }
     }
 }
@@ -190,9 +188,9 @@ impl<E: Event + ?Sized> Stream for Receiver<E> {
 
     fn poll_next(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Arc<E>>> {
         let this = self.get_mut();
-        let mut polled = this.polled.take();
-        let poll = this.poll_with(&mut polled, cx);
-        this.polled = polled;
+        let mut pull = std::mem::take(&mut this.pull);
+        let poll = this.poll_with(&mut pull, cx);
+        this.pull = pull;
         poll
     }
 }
@@ -200,8 +198,10 @@ impl<E: Event + ?Sized> Stream for Receiver<E> {
 impl<E: ?Sized> Drop for Receiver<E> {
     fn drop(&mut self) {
         self.subscription.cancel();
-        for (lane, cursor) in self.place.iter().flat_map(|(_, listing)| listing.cursors()) {
-            lane.remove(cursor);
+        if let Some(queue) = self.queue() {
+            // Without the bus, which may be gone, the cancel does nothing.
+            queue.close(None);
+            queue.discard(None);
         }
     }
 }

@@ -6,6 +6,7 @@ use std::task::{Context, Waker};
 use std::time::{Duration, Instant};
 
 use super::core::Core;
+use crate::queue::Queues;
 use crate::runtime::wait::{self, graph};
 use crate::worker::{Deputy, Phase, WaitError};
 
@@ -13,10 +14,8 @@ impl Core {
     /// Refuses a wait that needs the caller to go on: its handler, or if it `blocks`, its thread.
     fn may_wait(&self, blocks: bool) -> Result<(), WaitError> {
         let needed = || {
-            self.registry
-                .groups()
-                .iter()
-                .any(|group| group.needs_current_thread())
+            self.awaited_groups()
+                .any(|queues| queues[0].needs_current_thread())
         };
         match self.shared.thread().is_inside() || (blocks && needed()) {
             true => Err(WaitError::WouldDeadlock),
@@ -24,14 +23,22 @@ impl Core {
         }
     }
 
+    /// The queues that a flush and a shutdown wait for, a group at a time.
+    fn awaited_groups(&self) -> impl Iterator<Item = Queues> {
+        let groups = self.registry.groups().into_iter();
+        groups.filter(|queues| queues[0].is_awaited())
+    }
+
     /// Ready when all that is published by now, and what follows from it, is finished with. It is
     /// false if a shutdown has dropped a backlog instead.
     pub(crate) async fn settled(&self) -> bool {
-        let epoch = self.epochs.advance();
-        for group in self.registry.groups() {
-            group.lanes.iter().for_each(|lane| lane.release_epoch());
+        let epoch = self.epochs.advance(&self.shared.threads);
+        for queues in self.awaited_groups() {
+            queues.iter().for_each(|queue| queue.mark(&epoch));
         }
-        self.epochs.past(epoch).await;
+        let id = epoch.id;
+        drop(epoch);
+        self.epochs.past(id).await;
         self.halted.get().is_none()
     }
 
@@ -44,7 +51,7 @@ impl Core {
     ) -> Option<Result<(), WaitError>> {
         let _waiting = graph::wait_for_work(blocks, || {
             self.registry
-                .seats()
+                .statuses()
                 .iter()
                 .map(|status| status.actor)
                 .collect()
@@ -69,11 +76,11 @@ impl Core {
     }
 
     fn timed_out(&self) -> WaitError {
-        let listings = self.registry.listings();
-        let receivers = listings
-            .iter()
-            .filter(|listing| listing.dispatcher.is_none());
-        let unread: u64 = receivers.map(|listing| listing.queued()).sum();
+        let unawaited = self
+            .survey()
+            .into_iter()
+            .filter(|(entry, _)| !entry.is_awaited);
+        let unread: u64 = unawaited.map(|(_, info)| info.stats.queued).sum();
         WaitError::Timeout {
             left: self.shared.stats().queued.saturating_sub(unread),
         }
@@ -94,7 +101,7 @@ impl Core {
         }
         self.wind_down(deadline, blocks).await?;
         if blocks {
-            self.threads.join();
+            self.threads.join(deadline).await;
         }
         Ok(())
     }
@@ -118,8 +125,15 @@ impl Core {
     fn begin_shutdown(&self) {
         self.shared.dead_letters.keep_apart();
         self.registry.enter(Phase::Draining);
-        for group in self.registry.groups() {
-            group.lanes.iter().for_each(|lane| lane.room.notify());
+        let entries = self.registry.entries();
+        let receivers = entries
+            .iter()
+            .filter(|entry| !entry.is_awaited && !entry.is_on_shards());
+        for queues in receivers
+            .filter_map(|entry| entry.queues.clone())
+            .chain(self.registry.groups())
+        {
+            queues.iter().for_each(|queue| queue.interrupt_waiters());
         }
     }
 
@@ -161,22 +175,24 @@ impl Core {
     fn close(&self) {
         self.registry.enter(Phase::Closed);
         self.registry
-            .listings()
+            .entries()
             .iter()
-            .for_each(|listing| self.registry.cancel(listing));
+            .for_each(|entry| self.registry.cancel(entry));
     }
 
-    /// Gives up on the backlog. A receiver keeps its own.
+    /// Gives up on the backlog. A receiver or an inbox keeps its own.
     fn halt(&self) -> WaitError {
         let error = self.timed_out();
         self.halted.get_or_init(|| error);
-        let mut handlers = self.registry.listings();
-        handlers.retain(|listing| listing.dispatcher.is_some());
+        let mut handlers = self.registry.entries();
+        handlers.retain(|entry| entry.is_awaited);
         handlers
             .iter()
-            .for_each(|listing| listing.subscriber.aborted.open());
+            .for_each(|entry| entry.subscriber.aborted.open());
         self.close();
-        handlers.iter().for_each(|listing| listing.discard());
+        handlers
+            .iter()
+            .for_each(|entry| self.registry.discard(entry));
         self.threads.dismiss();
         tracing::warn!(target: "typebus", %error, "shutdown missed its deadline, and dropped the backlog");
         error

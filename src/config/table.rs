@@ -30,7 +30,10 @@ pub(crate) trait Table: Default {
 /// Fills in `Table::KEYS` and `Table::read`. Each key is a field, set from the scalar `value` or, after
 /// an `@`, filled by a seed.
 macro_rules! keys {
-    (|$value:ident| $($key:ident = $read:expr;)+ $(@$nested:ident = $seed:expr;)?) => {
+    (|$value:ident| $($keys:tt)+) => {
+        keys! { |_config, $value| $($keys)+ }
+    };
+    (|$config:ident, $value:ident| $($key:ident = $read:expr;)+ $(@$nested:ident = $seed:expr;)?) => {
         const KEYS: &'static [&'static str] = &[$(stringify!($key),)+ $(stringify!($nested))?];
 
         fn read<'de, M: serde::de::MapAccess<'de>>(
@@ -42,8 +45,9 @@ macro_rules! keys {
                 return map.next_value_seed($seed(&mut self.$nested));
             })?
             crate::config::Value::read(key, map, |$value| {
+                let $config = &mut *self;
                 $(if key == stringify!($key) {
-                    self.$key = $read;
+                    $config.$key = $read;
                 })+
                 Ok(())
             })

@@ -53,7 +53,7 @@ impl Layout {
         Self::of(Shape::Sharded(shards))
     }
 
-    /// One worker for each subscription, behind a preallocated ring that takes events without a lock.
+    /// One worker for each subscription, on a queue whose memory is allocated beforehand.
     ///
     /// `wait` applies to workers that have a thread of their own.
     pub fn ring(wait: WaitStrategy) -> Self {

@@ -1,14 +1,8 @@
-use std::collections::VecDeque;
 use std::sync::Arc;
-use std::task::Waker;
 use std::time::{Duration, Instant};
 use std::{fmt, io};
 
-use super::{Dispatcher, Layout, Sharing, Turn, Worker};
-use crate::runtime::sync::{Mutex, thread};
-use crate::runtime::{unwind, wait};
-use crate::worker::Depot;
-use crate::worker::WorkerThreads;
+use super::{Dispatcher, Layout, Pump, Sharing, Worker};
 
 /// Handlers run when a UI or game loop pumps them, in publish order. It starts no thread.
 ///
@@ -26,21 +20,7 @@ use crate::worker::WorkerThreads;
 /// The pump's thread is the one that pumped last or, before that, the one that made this value. The
 /// bus never waits there: a full queue takes events into its headroom, and `flush` is refused.
 #[derive(Clone)]
-pub struct Manual(Arc<Shared>);
-
-struct Shared {
-    state: Mutex<State>,
-    wake: Box<dyn Fn() + Send + Sync>,
-}
-
-struct State {
-    ready: VecDeque<(Turn, Arc<WorkerThreads>)>,
-    /// Workers in a backoff, and when it ends.
-    sleeping: Vec<(Instant, Waker)>,
-    thread: thread::ThreadId,
-    /// Whether a pump is under way or has been asked for, so that the hook need not be called.
-    awake: bool,
-}
+pub struct Manual(Arc<Pump>);
 
 impl Manual {
     /// A dispatcher for a loop that pumps on every frame.
@@ -52,94 +32,26 @@ impl Manual {
     ///
     /// It is called once between pumps, and after a pump that left work. It should only post a message.
     pub fn with_wake(wake: impl Fn() + Send + Sync + 'static) -> Self {
-        let thread = thread::current().id();
-        let state = State {
-            ready: VecDeque::new(),
-            sleeping: Vec::new(),
-            thread,
-            awake: false,
-        };
-        Self(Arc::new(Shared {
-            state: Mutex::new(state),
-            wake: Box::new(wake),
-        }))
+        let pump = Pump::new(false);
+        pump.on_wake(Arc::new(wake));
+        Self(pump)
     }
 
     /// Handles up to `max` events on this thread, follow-ups included, and returns how many it did.
     pub fn pump(&self, max: usize) -> usize {
-        self.pump_while(|done| max.saturating_sub(done))
+        self.0.pump(max)
     }
 
     /// Handles events until there are none or `budget` is spent, and returns how many it did.
     ///
     /// A handler is never interrupted, and one waiting event is handled whatever the budget.
     pub fn pump_for(&self, budget: Duration) -> usize {
-        let end = wait::deadline(budget);
-        self.pump_while(|done| usize::from(done == 0 || end.is_none_or(|end| Instant::now() < end)))
+        self.0.pump_for(budget)
     }
 
     /// When a retry's backoff ends. A loop that sleeps should pump then, as no thread will wake it.
     pub fn next_retry(&self) -> Option<Instant> {
-        self.0
-            .state
-            .lock()
-            .sleeping
-            .iter()
-            .map(|(due, _)| *due)
-            .min()
-    }
-
-    fn pump_while(&self, allowance: impl Fn(usize) -> usize) -> usize {
-        let mut state = self.0.state.lock();
-        (state.thread, state.awake) = (thread::current().id(), true);
-        let due: Vec<_> = state
-            .sleeping
-            .extract_if(.., |(due, _)| *due <= Instant::now())
-            .collect();
-        drop(state);
-        due.into_iter().for_each(|(_, waker)| waker.wake());
-
-        let mut done = 0;
-        while let events @ 1.. = allowance(done).min(1024)
-            && let Some(turn) = self.0.next_turn()
-        {
-            let (handled, sleep) = turn.run_keeping_time(events as u32);
-            done += handled as usize;
-            if let Some(sleep) = sleep {
-                self.0.state.lock().sleeping.push(sleep);
-            }
-        }
-        self.0.update(|state| state.awake = false);
-        done
-    }
-}
-
-impl Shared {
-    fn next_turn(&self) -> Option<Turn> {
-        self.state.lock().ready.pop_front().map(|(turn, _)| turn)
-    }
-
-    /// Changes the state, and asks for a pump if one is needed now.
-    fn update(&self, change: impl FnOnce(&mut State)) {
-        let mut state = self.state.lock();
-        change(&mut state);
-        if !state.awake && !state.ready.is_empty() {
-            state.awake = true;
-            drop(state);
-            unwind::contain("the wake hook", &self.wake);
-        }
-    }
-}
-
-impl Depot for Shared {
-    fn drop_turns_of(&self, crew: &Arc<WorkerThreads>) {
-        let mut state = self.state.lock();
-        let (_dropped_unlocked, kept): (VecDeque<_>, _) = state
-            .ready
-            .drain(..)
-            .partition(|(_, of)| Arc::ptr_eq(of, crew));
-        state.ready = kept;
-        drop(state);
+        self.0.next_retry()
     }
 }
 
@@ -149,22 +61,12 @@ impl Dispatcher for Manual {
     }
 
     fn start(&self, worker: Worker) -> io::Result<()> {
-        // Weak, as the turns are stored in what it points to.
-        let (shared, crew) = (Arc::downgrade(&self.0), worker.crew.clone());
-        crew.uses(shared.clone());
-        worker.on_ready(move |turn| {
-            if let Some(shared) = shared.upgrade() {
-                shared.update(|state| state.ready.push_back((turn, crew.clone())));
-                if crew.is_dismissed() {
-                    shared.drop_turns_of(&crew);
-                }
-            }
-        });
+        self.0.start(worker);
         Ok(())
     }
 
     fn needs_current_thread(&self) -> bool {
-        self.0.state.lock().thread == thread::current().id()
+        self.0.is_on_current_thread()
     }
 
     fn name(&self) -> &'static str {

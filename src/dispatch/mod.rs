@@ -9,13 +9,14 @@
 //! | [`PerHandler`] | one thread per subscription | total for an event type |
 //! | [`Sharded`] | N threads, chosen by key | per key, across event types |
 //! | [`Pool`] | N threads shared by all subscriptions | total for an event type |
-//! | [`Ring`] | one thread per subscription, on one preallocated ring | total for an event type |
+//! | [`Ring`] | one thread per subscription, which may spin | total for an event type |
 //! | [`Manual`] | whichever thread pumps it | publish order |
 //! | `Tokio` (feature `tokio`) | tasks | total for an event type, or per key |
 
 mod layout;
 mod manual;
 mod pool;
+mod pump;
 mod threads;
 #[cfg(feature = "tokio")]
 mod tokio;
@@ -30,8 +31,8 @@ pub use layout::{Layout, WaitStrategy};
 pub(crate) use layout::{Shape, Sharing};
 pub use manual::Manual;
 pub use pool::Pool;
+pub(crate) use pump::Pump;
 pub use threads::{Inline, PerHandler, Ring, Sharded};
-pub(crate) use worker::WorkerStatus;
 pub use worker::{Turn, Worker};
 
 /// Finds threads for a bus's workers.

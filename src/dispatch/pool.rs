@@ -1,16 +1,21 @@
 use std::io;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 
-use crossbeam::channel::{Sender, unbounded};
+use crossbeam::channel::{Receiver, Sender, bounded, never, select_biased, unbounded};
 
 use super::{Dispatcher, Layout, Sharing, Turn, Worker};
 use crate::runtime::sync::{Mutex, thread};
-use crate::worker::Shift;
+use crate::runtime::wait;
+use crate::worker::ActiveThread;
 
 /// A few threads that any number of subscriptions take turns on, each in its own order.
 ///
 /// Turns are first come, first served, and last a few milliseconds. A retry's backoff holds its
 /// subscriber, not a thread. Clones share the threads, also between buses.
+///
+/// If every thread of a pool of two or more is waiting in a call of this crate, such as a `request`,
+/// one more runs turns until that wait ends, since those turns may be what they all wait for.
 #[derive(Clone, Debug)]
 pub struct Pool(Arc<Shared>);
 
@@ -43,10 +48,14 @@ impl Running {
         Layout::check_workers(size)
             .map_err(|error| io::Error::new(io::ErrorKind::InvalidInput, error))?;
         let (turns, queue) = unbounded::<Option<Turn>>();
+        let unblocked = Arc::new(AtomicUsize::new(size));
         let spawn = |index| {
-            let queue = queue.clone();
-            let thread = thread::Builder::new().name(format!("typebus pool {index}"));
-            thread.spawn(move || queue.iter().map_while(|turn| turn).for_each(Turn::run))
+            let thread = PoolThread {
+                queue: queue.clone(),
+                unblocked: (size > 1).then(|| unblocked.clone()),
+            };
+            let builder = thread::Builder::new().name(format!("typebus pool {index}"));
+            builder.spawn(move || thread.run(&never()))
         };
         let threads = (0..size).map(spawn).collect::<io::Result<_>>()?;
         Ok(Self {
@@ -57,10 +66,62 @@ impl Running {
     }
 }
 
-/// One worker's use of the threads. The last to end stops them, and its bus joins them.
-struct Tenancy(Arc<Shared>, Shift);
+#[derive(Clone)]
+struct PoolThread {
+    queue: Receiver<Option<Turn>>,
+    /// How many of the pool's threads are not waiting in `block_on`. A pool of one does not count,
+    /// since the bus never makes its thread wait for it.
+    unblocked: Option<Arc<AtomicUsize>>,
+}
 
-impl Drop for Tenancy {
+impl PoolThread {
+    /// Runs turns until the pool stops, or until `relieved` is disconnected.
+    fn run(self, relieved: &Receiver<()>) {
+        let this = self.clone();
+        wait::on_block(Box::new(move || Box::new(this.block())));
+        loop {
+            select_biased! {
+                recv(relieved) -> _ => return,
+                recv(self.queue) -> turn => match turn {
+                    Ok(Some(turn)) => turn.run_on_pool(),
+                    _ => return,
+                },
+            }
+        }
+    }
+
+    /// Counts this thread as blocked until the result is dropped. The last starts a substitute.
+    fn block(&self) -> Option<Blocked> {
+        let unblocked = self.unblocked.clone()?;
+        let one_less = |count: usize| (count > 1).then(|| count - 1);
+        if unblocked.fetch_update(SeqCst, SeqCst, one_less).is_ok() {
+            return Some(Blocked::Counted(unblocked));
+        }
+        // The substitute takes this thread's place in the count.
+        let ((_relief, relieved), substitute) = (bounded(0), self.clone());
+        let builder = thread::Builder::new().name("typebus pool".into());
+        builder.spawn(move || substitute.run(&relieved)).ok()?;
+        Some(Blocked::Substituted { _relief })
+    }
+}
+
+enum Blocked {
+    Counted(Arc<AtomicUsize>),
+    Substituted { _relief: Sender<()> },
+}
+
+impl Drop for Blocked {
+    fn drop(&mut self) {
+        if let Self::Counted(unblocked) = self {
+            unblocked.fetch_add(1, SeqCst);
+        }
+    }
+}
+
+/// One worker's use of the threads. The last to end stops them, and its bus joins them.
+struct PoolUse(Arc<Shared>, ActiveThread);
+
+impl Drop for PoolUse {
     fn drop(&mut self) {
         let idle = self.0.running.lock().take_if(|running| {
             running.workers -= 1;
@@ -91,8 +152,8 @@ impl Dispatcher for Pool {
         running.workers += 1;
         let turns = running.turns.clone();
         drop(state);
-        let tenancy = Tenancy(self.0.clone(), worker.crew.enlist());
-        worker.on_ready_holding(tenancy, move |turn| drop(turns.send(Some(turn))));
+        let pool_use = PoolUse(self.0.clone(), worker.threads.activate());
+        worker.on_ready_holding(pool_use, move |turn| drop(turns.send(Some(turn))));
         Ok(())
     }
 

@@ -56,9 +56,9 @@ impl Sharded {
 on_own_threads!(Sharded, "sharded", |this| Layout::sharded(*this.0)
     .or_shared(Sharing::of(&this.0)));
 
-/// Each subscription has a thread, and reads its event type's preallocated ring.
+/// Each subscription has a thread, which watches its queue closely, for the lowest latency.
 ///
-/// Publishing takes no lock while the ring is the event's only queue and its readers are awake.
+/// The queue's memory is allocated beforehand, and used over and over.
 #[derive(Clone, Debug, Default)]
 pub struct Ring(WaitStrategy);
 

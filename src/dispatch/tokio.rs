@@ -1,8 +1,7 @@
 use std::io;
-use std::task::{Context, Poll, Waker};
 
-use tokio::runtime::{Handle, RuntimeFlavor};
-use tokio::task::{self, coop};
+use tokio::runtime::{self, Handle, RuntimeFlavor};
+use tokio::task;
 
 use super::{Dispatcher, Layout, Sharing, Worker};
 
@@ -55,12 +54,15 @@ impl Dispatcher for Tokio {
     }
 
     fn needs_current_thread(&self) -> bool {
-        Handle::try_current().is_ok_and(|current| current.id() == self.runtime.id())
-            && match task::try_id() {
-                Some(_) => is_cooperative(),
-                // Outside a task, only a current-thread runtime depends on the thread in `block_on`.
-                None => self.runtime.runtime_flavor() == RuntimeFlavor::CurrentThread,
-            }
+        if !Handle::try_current().is_ok_and(|current| current.id() == self.runtime.id()) {
+            return false;
+        }
+        // There is no index in `spawn_blocking` or `block_in_place`, which may wait.
+        runtime::worker_index().is_some()
+            // The thread that enters a current-thread runtime may be the only one that drives it.
+            || (task::try_id().is_none() && self.runtime.runtime_flavor() == RuntimeFlavor::CurrentThread)
+            // A runtime that shuts down drops its tasks one by one, perhaps on this very thread.
+            || self.is_shutting_down()
     }
 
     fn name(&self) -> &'static str {
@@ -68,16 +70,12 @@ impl Dispatcher for Tokio {
     }
 }
 
-/// Tells an async task from `spawn_blocking` and `block_in_place`: only it has a budget to run out of.
-fn is_cooperative() -> bool {
-    let mut cx = Context::from_waker(Waker::noop());
-    // Gives the whole budget back when it is dropped.
-    let Poll::Ready(_refund) = coop::poll_proceed(&mut cx) else {
-        return true;
-    };
-    (0..=u8::MAX).any(|_| {
-        coop::poll_proceed(&mut cx)
-            .map(|unit| unit.made_progress())
-            .is_pending()
-    })
+impl Tokio {
+    /// A runtime that is shutting down cancels a new task at once.
+    fn is_shutting_down(&self) -> bool {
+        let probe = self.runtime.spawn(std::future::pending::<()>());
+        let is_cancelled = probe.is_finished();
+        probe.abort();
+        is_cancelled
+    }
 }

@@ -7,13 +7,10 @@ use std::{fmt, io};
 
 use async_task::Runnable;
 
-use crate::runtime::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering};
 use crate::runtime::sync::thread;
-use crate::runtime::unwind;
 use crate::runtime::wait::graph::Actor;
-use crate::runtime::wait::{self, Signal};
-use crate::worker::WorkerThreads;
-use crate::worker::{Activity, Stamp, Tally};
+use crate::runtime::{unwind, wait};
+use crate::worker::{WorkerStatus, WorkerThreads};
 
 /// A loop that takes events from a queue and calls handlers, in need of a thread.
 ///
@@ -23,7 +20,7 @@ use crate::worker::{Activity, Stamp, Tally};
 pub struct Worker {
     name: String,
     status: Arc<WorkerStatus>,
-    pub(super) crew: Arc<WorkerThreads>,
+    pub(super) threads: Arc<WorkerThreads>,
     job: Pin<Box<dyn Future<Output = ()> + Send>>,
 }
 
@@ -32,16 +29,20 @@ impl Worker {
     pub(crate) fn new(
         name: &str,
         status: Arc<WorkerStatus>,
-        crew: &Arc<WorkerThreads>,
+        threads: &Arc<WorkerThreads>,
         job: impl Future<Output = ()> + Send + 'static,
     ) -> Self {
         let name = name.replace(char::is_control, " ");
         Self {
             name,
             status,
-            crew: crew.clone(),
+            threads: threads.clone(),
             job: Box::pin(job),
         }
+    }
+
+    pub(super) fn status(&self) -> &Arc<WorkerStatus> {
+        &self.status
     }
 
     /// A name for its thread: the subscriber's, or the shard's number. It has no control characters.
@@ -54,15 +55,15 @@ impl Worker {
     /// # Errors
     /// If the thread cannot be started.
     pub fn spawn(self, thread: thread::Builder) -> io::Result<()> {
-        self.status.own_thread.store(true, Ordering::Relaxed);
-        let crew = self.crew.clone();
-        let shift = crew.enlist();
+        self.status.give_own_thread();
+        let threads = self.threads.clone();
+        let active = threads.activate();
         let job = self.into_future();
         let running = thread.spawn(move || {
-            let _shift = shift;
+            let _active = active;
             wait::block_on(job);
         })?;
-        crew.adopt([running]);
+        threads.adopt([running]);
         Ok(())
     }
 
@@ -99,10 +100,10 @@ impl Worker {
         } = self;
         poll_fn(move |cx| {
             let _role = status.actor.play();
-            status.occupy();
+            status.begin_turn();
             let mut poll = Poll::Ready(());
             unwind::contain("a worker", || poll = job.as_mut().poll(cx));
-            status.vacate();
+            status.end_turn();
             poll
         })
     }
@@ -125,17 +126,26 @@ impl Turn {
     ///
     /// A handler that takes longer is not interrupted. A retry's backoff ends the turn.
     pub fn run(self) {
+        let _role = Actor::MAIN_LOOP.play();
         self.0.run();
     }
 
-    /// Handles at most `events`. Returns how many it did, and when a deadline needs the worker woken.
-    pub(super) fn run_keeping_time(self, events: u32) -> (u32, Option<(Instant, Waker)>) {
-        let (status, waker) = (self.0.metadata().clone(), self.0.waker());
-        status.allowance.store(events, Ordering::Relaxed);
+    /// As `run`, on a thread that runs nothing but turns.
+    pub(super) fn run_on_pool(self) {
+        self.0.run();
+    }
+
+    pub(super) fn status(&self) -> &Arc<WorkerStatus> {
+        self.0.metadata()
+    }
+
+    /// Returns how many events it began, and when a deadline needs the worker woken.
+    pub(super) fn run_keeping_time(self) -> (usize, Option<(Instant, Waker)>) {
+        let (status, waker) = (self.status().clone(), self.0.waker());
         let before = status.begun();
         let ((), due) = wait::keeping_time(&waker, || self.run());
         (
-            (status.begun() - before) as u32,
+            (status.begun() - before) as usize,
             due.map(|due| (due, waker)),
         )
     }
@@ -144,107 +154,5 @@ impl Turn {
 impl fmt::Debug for Turn {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Turn").finish_non_exhaustive()
-    }
-}
-
-/// What others can see of a worker.
-#[derive(Debug)]
-// The worker writes to it at every event, so it shares its cache lines with nothing.
-#[repr(align(64))]
-pub(crate) struct WorkerStatus {
-    pub(crate) actor: Actor,
-    pub(crate) activity: Activity,
-    /// Events that it has begun and finished with. On a shard, the rosters count the finished ones.
-    begun: Tally,
-    pub(crate) finished: Tally,
-    own_thread: AtomicBool,
-    running: AtomicBool,
-    /// The most events that one turn may handle.
-    allowance: AtomicU32,
-    /// `begun` and the clock when this turn started.
-    turn_began: (AtomicU64, AtomicU64),
-    watched: AtomicBool,
-    /// Tells a handler that waits for this worker that it has lost its thread.
-    watcher: Option<Arc<Signal>>,
-}
-
-impl WorkerStatus {
-    pub(crate) fn new(watcher: Option<Arc<Signal>>) -> Arc<Self> {
-        Arc::new(Self {
-            actor: Actor::new(),
-            activity: Activity::default(),
-            begun: Tally::default(),
-            finished: Tally::default(),
-            own_thread: AtomicBool::new(false),
-            running: AtomicBool::new(false),
-            allowance: AtomicU32::new(4096),
-            turn_began: Default::default(),
-            watched: AtomicBool::new(false),
-            watcher,
-        })
-    }
-
-    /// Whether the worker shares its thread with nobody, and so need never yield it.
-    pub(crate) fn has_own_thread(&self) -> bool {
-        self.own_thread.load(Ordering::Relaxed)
-    }
-
-    /// Whether the worker has a thread now. If it loses it, the watcher is notified.
-    pub(crate) fn watch_thread(&self) -> bool {
-        self.has_own_thread() || {
-            // SeqCst, with `vacate`: either we see it stopped, or it sees us watching.
-            self.watched.store(true, Ordering::SeqCst);
-            self.running.load(Ordering::SeqCst)
-        }
-    }
-
-    fn occupy(&self) {
-        self.turn_began.0.store(self.begun(), Ordering::Relaxed);
-        self.turn_began.1.store(Stamp::now().0, Ordering::Relaxed);
-        self.running.store(true, Ordering::SeqCst);
-    }
-
-    /// Whether a worker that shares its thread should yield before it begins another event.
-    #[inline]
-    pub(crate) fn turn_is_over(&self, now: Option<Stamp>) -> bool {
-        let events = self.begun_this_turn();
-        events >= self.allowance.load(Ordering::Relaxed).into()
-            || (events > 0
-                && now.is_some_and(|now| now.0 != self.turn_began.1.load(Ordering::Relaxed)))
-    }
-
-    #[inline]
-    fn begun_this_turn(&self) -> u64 {
-        self.begun() - self.turn_began.0.load(Ordering::Relaxed)
-    }
-
-    fn vacate(&self) {
-        self.running.store(false, Ordering::SeqCst);
-        if self.watched.load(Ordering::SeqCst)
-            && self.watched.swap(false, Ordering::SeqCst)
-            && let Some(watcher) = &self.watcher
-        {
-            watcher.notify();
-        }
-    }
-
-    #[inline(always)]
-    fn begun(&self) -> u64 {
-        self.begun.get()
-    }
-
-    #[inline(always)]
-    pub(crate) fn begin_events(&self, events: usize) {
-        self.begun.add(events as u64);
-    }
-
-    /// How many more events this turn may begin.
-    #[inline]
-    pub(crate) fn allowance_left(&self) -> usize {
-        if self.has_own_thread() {
-            return usize::MAX;
-        }
-        let allowance = u64::from(self.allowance.load(Ordering::Relaxed));
-        allowance.saturating_sub(self.begun_this_turn()) as usize
     }
 }

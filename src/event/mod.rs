@@ -1,27 +1,19 @@
 //! What an event is: the [`Event`] trait, its [`Key`] and its [`Supertypes`].
 
-mod arena;
 mod dead_event;
-mod envelope;
+mod erased;
+mod index;
 mod key;
-mod kind;
-mod parcel;
 mod supertypes;
-mod view;
 
 use std::any::{Any, type_name};
 use std::fmt;
 
-#[cfg(all(test, shuttle))]
-pub(crate) use arena::free_spares;
-pub(crate) use arena::prefetch_after;
 pub use dead_event::DeadEvent;
-pub(crate) use envelope::{Cause, Envelope};
+pub(crate) use erased::{Downcast, Kind, KindOf, Unsent, View, with_boxed};
+pub(crate) use index::TypeIndex;
 pub use key::Key;
-pub(crate) use kind::Kind;
-pub(crate) use parcel::{Cells, Collector, Parcel};
 pub use supertypes::Supertypes;
-pub(crate) use view::View;
 
 /// A value that can be published.
 ///
@@ -45,10 +37,11 @@ pub(crate) use view::View;
     message = "`{Self}` is not an event",
     label = "this type needs `impl typebus::Event`",
     note = "for a type of your own, add `impl typebus::Event for YourType {{}}`",
+    note = "a type from another crate, such as `u64`, needs a newtype: `struct Count(u64); impl typebus::Event for Count {{}}`",
     note = "an `Arc`, a `Box` or a reference is never an event: publish the value itself, or pass a `Box<dyn Event>` to `publish_boxed`",
     note = "to subscribe to a `dyn Trait`, declare it as `trait Trait: typebus::Event`"
 )]
-pub trait Event: Any + Send + Sync + kind::Concrete {
+pub trait Event: Any + Send + Sync + erased::Concrete {
     /// What orders this event: events with equal keys share a shard, or a topic's partition.
     fn key(&self) -> Option<Key<'_>> {
         None
@@ -57,6 +50,14 @@ pub trait Event: Any + Send + Sync + kind::Concrete {
     /// The name that logs show for this event.
     fn event_name(&self) -> &'static str {
         type_name::<Self>()
+    }
+
+    /// Whether [`dead_events`](crate::EventBus::dead_events) keeps this event if nobody hears it.
+    ///
+    /// If not, it is still counted, logged and given to subscribers of [`DeadEvent`]. Return `false`
+    /// for an event that is often unheard, such as a mouse move, or that holds much memory.
+    fn keep_when_dead(&self) -> bool {
+        true
     }
 
     /// Declares the `dyn Trait` types whose subscribers also hear this event.
@@ -69,6 +70,8 @@ pub trait Event: Any + Send + Sync + kind::Concrete {
 
 impl Event for String {}
 impl Event for Vec<u8> {}
+#[cfg(feature = "serde")]
+impl Event for serde_json::Value {}
 
 impl dyn Event {
     /// The event as an `E`, if that is its type.

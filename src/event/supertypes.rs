@@ -40,7 +40,8 @@ impl<E: Event> Supertypes<E> {
     /// Supertypes are not transitive: add every trait that should hear the event.
     pub fn add<T: Event + ?Sized>(&mut self, cast: fn(&E) -> &T) -> &mut Self {
         let id = TypeId::of::<T>();
-        if id != TypeId::of::<E>() && !self.casts.ids().any(|known| known == id) {
+        let is_implied = id == TypeId::of::<E>() || id == TypeId::of::<dyn Event>();
+        if !is_implied && !self.casts.ids().any(|known| known == id) {
             let cast = Cast::<T>(Box::new(move |event| event.downcast_ref().map(cast)));
             self.casts.0.push((id, Box::new(cast)));
         }
@@ -57,7 +58,7 @@ impl<E> fmt::Debug for Supertypes<E> {
 type CastFn<T> = dyn Fn(&dyn Event) -> Option<&T> + Send + Sync;
 struct Cast<T: ?Sized>(Box<CastFn<T>>);
 
-/// The supertypes of one event type, `dyn Event` first. Each holds the `Cast<T>` of its id.
+/// The supertypes of one event type that it declares. Each holds the `Cast<T>` of its id.
 pub(super) struct Casts(Vec<(TypeId, Box<dyn Any + Send + Sync>)>);
 
 impl Casts {
@@ -66,7 +67,7 @@ impl Casts {
             casts: Self(Vec::new()),
             event: PhantomData,
         };
-        E::supertypes(declared.add::<dyn Event>(|event| event));
+        E::supertypes(&mut declared);
         declared.casts
     }
 

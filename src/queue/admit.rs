@@ -1,291 +1,323 @@
 //! Getting an event into all its queues in one step, or into none.
 
+use std::borrow::Cow;
 use std::sync::Arc;
-use std::task::Waker;
 
 use smallvec::SmallVec;
 
-use super::lane::{Drive, State, count_dropped};
-use super::ring::Claim;
-use super::{Lane, Overflow, Roster};
-use crate::event::Parcel;
+use super::log::Log;
+use super::record::Header;
+use super::{
+    AfterUnlock, Item, Overflow, Queue, Queues, Recipients, RoomRequest, State, Store,
+    end_unhandled, shard_for,
+};
+use crate::event::{Kind, Unsent};
 use crate::runtime::sync::BriefGuard;
 use crate::runtime::wait::wake;
-use crate::worker::Member;
+use crate::worker::{Ending, OrderKey};
 
-/// A lane, with the roster that one event type has there if it is a shard.
-pub(crate) struct Stop {
-    pub(crate) lane: Arc<Lane>,
-    pub(crate) roster: Option<Arc<Roster>>,
+/// The short way for one event type into a log, or into one of several shards: the event is written
+/// straight into the queue's memory. It serves only a publish that finds room and has no context.
+pub(crate) struct Direct {
+    shards: Box<[(Arc<Queue>, Arc<Header>)]>,
+    /// On shards, how many get each event. Elsewhere it is 0, and each reader does.
+    recipients: usize,
 }
 
-/// A set of lanes of which an event goes to one.
-pub(crate) struct Target {
-    pub(crate) stops: Box<[Stop]>,
-    /// Whom the publisher calls when the lane is full, under `CallerRuns`.
-    pub(crate) callees: Option<Arc<[Member]>>,
-}
-
-pub(crate) enum Refusal {
-    /// A lane has lost its last subscriber since the targets were looked up.
-    Stale,
-    Full(Arc<Lane>),
-}
-
-impl Target {
-    #[inline(always)]
-    pub(crate) fn stop(&self, hash: u32) -> &Stop {
-        &self.stops[Self::shard(hash, self.stops.len())]
+impl Direct {
+    pub(crate) fn is_possible(queues: &Queues, kind: &Kind) -> bool {
+        queues[0].settings.is_log() && Header::fits(kind)
     }
 
-    #[inline(always)]
-    pub(crate) fn shard(hash: u32, shards: usize) -> usize {
-        ((u64::from(hash) * shards as u64) >> 32) as usize
-    }
-}
-
-/// A place for one event in its only lane. It must be filled at once: others may be waiting for it.
-pub(crate) struct Room<'a> {
-    stop: &'a Stop,
-    place: Place<'a>,
-}
-
-enum Place<'a> {
-    Ring(Claim<'a>),
-    Log(BriefGuard<'a, State>),
-}
-
-impl Room<'_> {
-    /// Returns the deliveries made.
-    #[inline(always)]
-    pub(crate) fn fill(self, parcel: Parcel, epoch_id: u64) -> u64 {
-        match self.place {
-            Place::Ring(claim) => claim.fill(parcel),
-            Place::Log(state) => self.stop.fill(state, parcel, epoch_id),
-        }
-    }
-}
-
-pub(crate) struct RoomInTwo<'a>([(&'a Stop, BriefGuard<'a, State>); 2]);
-
-impl RoomInTwo<'_> {
-    /// Returns the deliveries made.
-    #[inline]
-    pub(crate) fn fill(self, parcel: Parcel, epoch_id: u64) -> u64 {
-        let [(first, mut one), (second, mut other)] = self.0;
-        let (some, waker) = first.push(&mut one, parcel.clone(), epoch_id);
-        let (more, next_waker) = second.push(&mut other, parcel, epoch_id);
-        drop((one, other));
-        waker.into_iter().chain(next_waker).for_each(wake);
-        some + more
-    }
-}
-
-impl Stop {
-    /// The usual publish: this is the event's only lane, and it has room.
-    #[inline(always)]
-    pub(crate) fn room(&self, epoch_id: u64) -> Option<Room<'_>> {
-        let lane = &*self.lane;
-        if let Some(claim) = lane.ring.as_ref().and_then(|ring| ring.claim(epoch_id)) {
-            return Some(Room {
-                stop: self,
-                place: Place::Ring(claim),
-            });
-        }
-        let place = Place::Log(self.lock_with_room()?);
-        Some(Room { stop: self, place })
-    }
-
-    /// The same for an event with two lanes, as beside a tap. `self` comes first in the lock order.
-    #[inline(always)]
-    pub(crate) fn room_with<'a>(&'a self, second: &'a Self) -> Option<RoomInTwo<'a>> {
-        Some(RoomInTwo([
-            (self, self.lock_with_room()?),
-            (second, second.lock_with_room()?),
-        ]))
-    }
-
-    #[inline(always)]
-    fn lock_with_room(&self) -> Option<BriefGuard<'_, State>> {
-        let state = self.lane.lock();
-        (state.log.waiting < self.lane.settings.capacity && state.log.live > 0).then_some(state)
-    }
-
-    fn fill(&self, mut state: BriefGuard<'_, State>, parcel: Parcel, epoch_id: u64) -> u64 {
-        let (deliveries, waker) = self.push(&mut state, parcel, epoch_id);
-        if self.lane.ring.is_some() {
-            self.open_ring(&mut state, epoch_id);
-        }
-        drop(state);
-        if let Some(waker) = waker {
-            wake(waker);
-        }
-        deliveries
-    }
-
-    #[inline(always)]
-    fn push(&self, state: &mut State, parcel: Parcel, epoch_id: u64) -> (u64, Option<Waker>) {
-        let (lane, roster) = (&*self.lane, self.roster.as_ref());
-        if state
-            .log
-            .push(parcel, roster, lane.batch_limit(), epoch_id, || {
-                lane.hold(epoch_id)
-            })
-        {
-            lane.announce();
-        }
-        let deliveries = roster.map_or(state.log.live.into(), |roster| roster.members.len() as u64);
-        (deliveries, state.log.begin_relay())
-    }
-
-    #[cold]
-    fn open_ring(&self, state: &mut State, epoch_id: u64) {
-        let lane = &*self.lane;
-        let (Some(ring), Some(outlet), Drive::Workers(_, epochs)) =
-            (&lane.ring, &mut state.outlet, &lane.drive)
-        else {
-            return;
+    /// The `second` queue of an event gets a pointer to the record in the first.
+    pub(crate) fn new(
+        queues: &Queues,
+        recipients: &Recipients,
+        kind: &'static Kind,
+        is_second: bool,
+    ) -> Self {
+        let named = queues[0].settings.is_shard.then_some(recipients);
+        let named = named.cloned().unwrap_or_default();
+        let shard = |queue: &Arc<Queue>| match &mut queue.state.lock().store {
+            Store::Log(log) => (
+                queue.clone(),
+                log.tail.header(kind, is_second, named.clone()),
+            ),
+            Store::List(_) => unreachable!("the caller has asked `is_possible`"),
         };
-        // A flush starts the next epoch and then takes this lock to let go of the ring's. So the
-        // ring may hold only the current one.
-        if epoch_id != epochs.resolve(0) {
-            return;
+        Self {
+            shards: queues.iter().map(shard).collect(),
+            recipients: named.len(),
         }
-        if outlet
-            .epoch
-            .get_or_insert_with(|| epochs.hold(epoch_id).branch())
-            .id
-            == epoch_id
-        {
-            ring.open(
-                outlet,
-                lane.settings.capacity - state.log.waiting,
-                state.log.live,
-            );
+    }
+
+    /// Returns the deliveries made, or the event if it needs the general way.
+    #[inline(always)]
+    pub(crate) fn write<'e>(&self, event: Unsent<'e>, epoch: u64) -> Result<usize, Unsent<'e>> {
+        let (queue, header) = match &*self.shards {
+            [only] => only,
+            shards => shard_for(shards, event.view().shard_hash()),
+        };
+        let mut state = queue.state.lock();
+        let Some(log) = queue.ready_log(&mut state, header, epoch) else {
+            return Err(event);
+        };
+        let deliveries = self.deliveries(log);
+        log.tail.write_event(header, event, None);
+        if log.count_written() {
+            unlock_and_wake(state);
+        }
+        Ok(deliveries)
+    }
+
+    /// As `write`, for an event with two queues, as beside a tap. `self` comes first in the lock order.
+    #[inline(always)]
+    pub(crate) fn write_both<'e>(
+        &self,
+        second: &Self,
+        event: Unsent<'e>,
+        epoch: u64,
+    ) -> Result<usize, Unsent<'e>> {
+        let ((queue, header), (other_queue, pointer)) = match (&*self.shards, &*second.shards) {
+            ([one], [other]) => (one, other),
+            (one, other) => {
+                let hash = event.view().shard_hash();
+                (shard_for(one, hash), shard_for(other, hash))
+            }
+        };
+        let (mut state, mut other_state) = (queue.state.lock(), other_queue.state.lock());
+        let Some(log) = queue.ready_log(&mut state, header, epoch) else {
+            return Err(event);
+        };
+        let Some(other) = other_queue.ready_log(&mut other_state, pointer, epoch) else {
+            return Err(event);
+        };
+        let deliveries = self.deliveries(log) + second.deliveries(other);
+        log.tail
+            .write_event(header, event, Some((&mut other.tail, pointer)));
+        if log.count_written() | other.count_written() {
+            unlock_both_and_wake([state, other_state]);
+        }
+        Ok(deliveries)
+    }
+
+    #[inline(always)]
+    fn deliveries(&self, log: &Log) -> usize {
+        // A shard has one reader, and at least one recipient.
+        self.recipients.max(log.tail.readers())
+    }
+}
+
+#[cold]
+fn unlock_and_wake(mut state: BriefGuard<'_, State>) {
+    let waker = state.store.wake_one();
+    drop(state);
+    waker.into_iter().for_each(wake);
+}
+
+#[cold]
+fn unlock_both_and_wake(mut states: [BriefGuard<'_, State>; 2]) {
+    let wakers = states.each_mut().map(|state| state.store.wake_one());
+    drop(states);
+    wakers.into_iter().flatten().for_each(wake);
+}
+
+impl Store {
+    fn wake_one(&mut self) -> Option<std::task::Waker> {
+        match self {
+            Self::Log(log) => log.wake_one(),
+            Self::List(_) => None,
         }
     }
 }
 
-/// Every lane of one publish, locked. It is large, so it is filled and emptied in place.
+impl Drop for Direct {
+    fn drop(&mut self) {
+        for (queue, header) in self.shards.iter().filter(|_| self.recipients > 0) {
+            let Store::Log(log) = &mut queue.state.lock().store else {
+                continue;
+            };
+            // Under the reader's lock it either has counted its last record or will see the request.
+            let reader = log.readers().next().cloned();
+            let mut reader_state = reader.as_ref().map(|reader| reader.state.lock());
+            if let (true, Some(state)) = (log.tail.retire(header), &mut reader_state) {
+                state.needs_review = true;
+            }
+        }
+    }
+}
+
+impl Queue {
+    #[inline(always)]
+    fn ready_log<'a>(
+        &self,
+        state: &'a mut State,
+        header: &Header,
+        epoch: u64,
+    ) -> Option<&'a mut Log> {
+        let State {
+            store: Store::Log(log),
+            waiters,
+        } = state
+        else {
+            return None;
+        };
+        let log = &mut **log;
+        if !log.is_ready(header.stride(), epoch) {
+            let places = self.unreserved(waiters.as_deref());
+            if !log.prepare(places, header.stride(), epoch) {
+                return None;
+            }
+        }
+        Some(log)
+    }
+}
+
+/// A queue that an event must enter, and whom it is for there.
+pub(crate) struct Destination<'a> {
+    pub(crate) queue: &'a Arc<Queue>,
+    pub(crate) recipients: Cow<'a, Recipients>,
+}
+
+pub(crate) enum Refusal<'a> {
+    /// A queue has been closed since the subscribers were looked up.
+    Stale,
+    Full(&'a Arc<Queue>),
+    /// For `push_extra`, which never waits.
+    AtLimit,
+}
+
+/// What a queue will do with the event.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Admission {
+    Add,
+    Replace,
+    /// It is full, and its policy says what to do.
+    Overflow(Overflow),
+}
+
+/// Every queue of one publish, locked, each with a place for the event or a policy for doing without.
 #[derive(Default)]
 pub(crate) struct Reservation<'a> {
-    held: SmallVec<[Held<'a>; 4]>,
-}
-
-struct Held<'a> {
-    target: &'a Target,
-    stop: &'a Stop,
-    state: BriefGuard<'a, State>,
-    /// The policy that applies, if the lane is full.
-    overflow: Option<Overflow>,
+    held: SmallVec<[(&'a Destination<'a>, BriefGuard<'a, State>, Admission); 2]>,
+    /// Declared after the locks, so that it is dropped after them.
+    after: AfterUnlock,
 }
 
 impl<'a> Reservation<'a> {
-    /// `targets` come in the order of their lanes' ids, which is the lock order. The lanes named in
-    /// `overdrawn` may use their headroom.
+    /// `destinations` come in the order of their queues' ids, which is the lock order.
     #[inline]
     pub(crate) fn lock(
         &mut self,
-        targets: &'a [Target],
-        hash: u32,
-        overdrawn: &[u64],
-    ) -> Result<(), Refusal> {
+        destinations: &'a [Destination<'a>],
+        kind: &Kind,
+        key: Option<&OrderKey>,
+        request: &RoomRequest,
+    ) -> Result<(), Refusal<'a>> {
         let mut blocking = None;
-        for target in targets {
-            let stop = target.stop(hash);
-            let (lane, state) = (&stop.lane, stop.lane.lock());
-            if state.log.live == 0 {
+        for destination in destinations {
+            let queue = destination.queue;
+            let mut state = queue.state.lock();
+            if state.store.is_closed() {
                 return Err(Refusal::Stale);
             }
-            let extra = if overdrawn.contains(&lane.id) {
-                lane.settings.headroom
-            } else {
-                0
+            let replaces = match &mut state.store {
+                Store::List(list) if queue.settings.keeps_latest => {
+                    list.replaceable(key, kind).is_some()
+                }
+                _ => false,
             };
-            let overflow = (state.log.waiting >= lane.settings.capacity + extra)
-                .then_some(lane.settings.overflow);
-            match overflow {
-                // There is no use in waiting for one lane while another refuses.
-                Some(Overflow::Reject) => return Err(Refusal::Full(lane.clone())),
-                Some(Overflow::Block) => blocking = blocking.or(Some(lane)),
-                _ => {}
-            }
-            self.held.push(Held {
-                target,
-                stop,
-                state,
-                overflow,
-            });
+            let admission = match queue.settings.overflow {
+                _ if replaces => Admission::Replace,
+                _ if queue.admits(&mut state, request) => Admission::Add,
+                // There is no use in waiting for one queue while another refuses.
+                Overflow::Reject => return Err(Refusal::Full(queue)),
+                Overflow::Block => {
+                    blocking.get_or_insert(queue);
+                    continue;
+                }
+                policy => Admission::Overflow(policy),
+            };
+            self.held.push((destination, state, admission));
         }
-        match blocking {
-            Some(lane) => Err(Refusal::Full(lane.clone())),
-            None => Ok(()),
-        }
+        blocking.map_or(Ok(()), |queue| Err(Refusal::Full(queue)))
     }
 
-    /// The handlers that the publisher must call itself, because their lanes are full.
-    pub(crate) fn callees(&self) -> impl Iterator<Item = &'a Arc<[Member]>> {
-        let full = self.held.iter().filter(|held| held.overflow.is_some());
-        full.filter_map(|held| held.target.callees.as_ref())
-    }
-
-    /// Queues the event everywhere, and returns the deliveries made, dropped ones included.
+    /// The handlers that the publisher must call itself, because their queues are full.
     #[inline]
-    pub(crate) fn commit(&mut self, parcel: Parcel, epoch_id: u64) -> u64 {
-        let Some(shared) = self.held.first().map(|held| &held.stop.lane.shared) else {
-            return 0;
-        };
-        let (mut deliveries, last) = (0, self.held.len() - 1);
-        let mut woken = SmallVec::<[Waker; 4]>::new();
-        let mut evicted = SmallVec::<[_; 1]>::new();
-        let mut parcel = Some(parcel);
-        for (
-            index,
-            Held {
-                stop,
-                state,
-                overflow,
-                ..
-            },
-        ) in self.held.iter_mut().enumerate()
-        {
-            if let Some(overflow) = overflow {
-                let member = state
-                    .log
-                    .only_cursor()
-                    .and_then(|cursor| cursor.member.clone());
-                match overflow {
-                    Overflow::DropOldest => evicted.extend(state.log.pop_oldest(|oldest| {
-                        count_dropped(
-                            oldest.roster(0).inspect(|roster| roster.withdraw()),
-                            &member,
-                        );
-                    })),
-                    Overflow::DropNewest => {
-                        deliveries += count_dropped(stop.roster.as_ref(), &member);
+    pub(crate) fn caller_runs(&self) -> impl Iterator<Item = &'a Recipients> {
+        let is_due = |admission| admission == Admission::Overflow(Overflow::CallerRuns);
+        let full = self.held.iter().filter(move |held| is_due(held.2));
+        full.map(|held| &*held.0.recipients)
+    }
+
+    /// Queues the item everywhere, for a thread in `epoch`, and unlocks. Returns the deliveries
+    /// made, dropped ones included.
+    #[inline]
+    pub(crate) fn commit(&mut self, item: Item, key: Option<&OrderKey>, epoch: u64) -> usize {
+        let (mut deliveries, after) = (0, &mut self.after);
+        let (mut item, mut lost) = (Some(item), Vec::new());
+        let last = self.held.len().wrapping_sub(1);
+        for (index, (destination, state, admission)) in self.held.iter_mut().enumerate() {
+            let (queue, recipients) = (destination.queue, &*destination.recipients);
+            if *admission == Admission::Overflow(Overflow::CallerRuns) {
+                continue;
+            }
+            let copy = if index == last {
+                item.take()
+            } else {
+                item.clone()
+            };
+            let mut copy = copy.expect("only the last queue takes it");
+            deliveries += match &state.store {
+                Store::Log(log) if !queue.settings.is_shard => log.tail.readers(),
+                _ => recipients.len(),
+            };
+            if queue.settings.is_shard {
+                copy.recipients = recipients.clone();
+                recipients.count_addressed(true);
+            }
+            match (&mut state.store, *admission) {
+                (_, Admission::Overflow(Overflow::DropNewest)) => {
+                    lost.push((copy, recipients, Ending::Evicted));
+                }
+                (Store::Log(log), _) => log.push(copy, epoch, queue.epochs(), after),
+                (Store::List(list), admission) => {
+                    copy.epoch = queue.epochs().map(|epochs| list.hold(epoch, epochs));
+                    let kind = copy.event.view().kind();
+                    if admission == Admission::Replace
+                        && let Some(waiting) = list.replaceable(key, kind)
+                    {
+                        // A flush that waited for the older event now waits for this one.
+                        let id = |item: &Item| item.epoch.as_ref().map(|epoch| epoch.id);
+                        if id(waiting) < id(&copy) {
+                            std::mem::swap(&mut waiting.epoch, &mut copy.epoch);
+                        }
+                        lost.push((
+                            std::mem::replace(waiting, copy),
+                            recipients,
+                            Ending::Skipped,
+                        ));
                         continue;
                     }
-                    _ => continue,
-                }
-            }
-            if let Some(copy) = if index == last {
-                parcel.take()
-            } else {
-                parcel.clone()
-            } {
-                let (made, waker) = stop.push(state, copy, epoch_id);
-                deliveries += made;
-                if let Some(waker) = waker {
-                    woken.push(waker);
+                    if admission != Admission::Add {
+                        let oldest = list.pop_oldest();
+                        lost.extend(oldest.map(|item| (item, recipients, Ending::Evicted)));
+                    }
+                    list.push(copy, key, after);
                 }
             }
         }
-        while self.held.pop().is_some() {}
-        while let Some(waker) = woken.pop() {
-            wake(waker);
-        }
-        if parcel.is_some() || !evicted.is_empty() {
-            shared.discard([(parcel, evicted)]);
+        let shared = self.held.first().map(|held| &held.0.queue.shared);
+        self.held.clear();
+        self.after = AfterUnlock::default();
+        if let Some(shared) = shared.filter(|_| item.is_some() || !lost.is_empty()) {
+            shared.inside(|| {
+                drop(item);
+                for (item, recipients, ending) in lost {
+                    end_unhandled(item, recipients, &ending);
+                }
+            });
         }
         deliveries
     }

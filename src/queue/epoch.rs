@@ -1,18 +1,22 @@
 //! How `flush` knows that work is done.
 //!
-//! Every batch holds the epoch that its events were published in, and a handler's follow-up events
+//! Unfinished work holds the epoch that it was published in, and a handler's follow-up events
 //! inherit it. A flush starts a new epoch, and waits until nothing holds an older one.
 
 use std::collections::BTreeMap;
 use std::mem;
 use std::sync::{Arc, Weak};
 
+use crate::runtime::lease::{Leased, Threads};
 use crate::runtime::sync::Mutex;
 use crate::runtime::sync::atomic::{AtomicU64, Ordering};
 use crate::runtime::wait::{Listener, Signal};
+use crate::worker::ThreadState;
 
 pub(crate) struct Epochs {
     current_id: AtomicU64,
+    /// The current epoch, for a thread that must hold it with no atomic step.
+    pub(crate) leased: Leased<Epoch, ThreadState>,
     state: Mutex<State>,
     ended: Signal,
 }
@@ -22,21 +26,10 @@ struct State {
     older: BTreeMap<u64, Weak<Epoch>>,
 }
 
+/// Dropping the last hold on one wakes a flush, so that must not happen under a lock.
 pub(crate) struct Epoch {
     pub(crate) id: u64,
     owner: Weak<Epochs>,
-    _parent: Option<Arc<Epoch>>,
-}
-
-impl Epoch {
-    /// A hold on this epoch with a count of its own, so that cloning it contends with nobody.
-    pub(super) fn branch(self: Arc<Self>) -> Arc<Self> {
-        Arc::new(Self {
-            id: self.id,
-            owner: Weak::new(),
-            _parent: Some(self),
-        })
-    }
 }
 
 impl Drop for Epoch {
@@ -49,60 +42,43 @@ impl Drop for Epoch {
 }
 
 impl Epochs {
-    pub(crate) fn new() -> Arc<Self> {
+    pub(crate) fn new(threads: &Arc<Threads<ThreadState>>) -> Arc<Self> {
         Arc::new_cyclic(|owner| {
-            let current = Arc::new(Epoch {
-                id: 1,
-                owner: owner.clone(),
-                _parent: None,
-            });
-            let state = Mutex::new(State {
-                current,
-                older: BTreeMap::new(),
-            });
+            let owner = owner.clone();
+            let (current, older) = (Arc::new(Epoch { id: 1, owner }), BTreeMap::new());
+            let leased = Leased::empty(threads);
+            leased.replace(Some(current.clone()));
             Self {
                 current_id: AtomicU64::new(1),
-                state,
+                leased,
+                state: Mutex::new(State { current, older }),
                 ended: Signal::default(),
             }
         })
     }
 
-    /// The epoch of a publish: the `inherited` one or, if that is 0, the current one.
-    #[inline(always)]
-    pub(crate) fn resolve(&self, inherited: u64) -> u64 {
-        // Relaxed: a publish that must follow a flush is ordered after it by its own thread.
-        if inherited == 0 {
-            self.current_id.load(Ordering::Relaxed)
-        } else {
-            inherited
-        }
+    pub(crate) fn current_id(&self) -> u64 {
+        self.current_id.load(Ordering::Acquire)
     }
 
-    /// A hold on epoch `id` or, if that is over, on the current one.
+    /// A hold on epoch `id` or, if that is 0 or is over, on the current one.
     pub(crate) fn hold(&self, id: u64) -> Arc<Epoch> {
         let state = self.state.lock();
-        state
-            .older
-            .get(&id)
-            .and_then(Weak::upgrade)
-            .unwrap_or_else(|| state.current.clone())
+        let older = state.older.get(&id).and_then(Weak::upgrade);
+        older.unwrap_or_else(|| state.current.clone())
     }
 
-    /// Starts a new epoch, and returns the one before.
-    pub(crate) fn advance(self: &Arc<Self>) -> u64 {
+    /// Starts a new epoch, and returns a hold on the one before.
+    pub(crate) fn advance(self: &Arc<Self>, threads: &Threads<ThreadState>) -> Arc<Epoch> {
         let mut state = self.state.lock();
-        let id = state.current.id + 1;
-        let next = Arc::new(Epoch {
-            id,
-            owner: Arc::downgrade(self),
-            _parent: None,
-        });
-        let last = mem::replace(&mut state.current, next);
+        let (id, owner) = (state.current.id + 1, Arc::downgrade(self));
+        let last = mem::replace(&mut state.current, Arc::new(Epoch { id, owner }));
         state.older.insert(last.id, Arc::downgrade(&last));
-        self.current_id.store(id, Ordering::Relaxed);
+        self.leased.replace(Some(state.current.clone()));
+        self.current_id.store(id, Ordering::Release);
         drop(state);
-        last.id
+        threads.collect();
+        last
     }
 
     /// Ready when epoch `id` and all before it are over.

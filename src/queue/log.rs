@@ -1,326 +1,405 @@
-//! A lane's batches and cursors, as plain data.
+//! A queue that holds its events in records, which each of its readers passes in its own time.
 //!
-//! It is used under the lane's lock, so it never drops an event or a handler, and never wakes anybody:
-//! it hands them back.
+//! `Log` is under the queue's lock. Each `Reader` has a lock of its own, taken after the queue's.
 
 use std::collections::VecDeque;
 use std::mem;
 use std::sync::Arc;
 use std::task::Waker;
 
-use smallvec::SmallVec;
+use super::record::{Batch, Cursor, EPOCH_STRIDE, ITEM_STRIDE, Tail};
+use super::{AfterUnlock, Epoch, Epochs, Item, Recipients};
+use crate::runtime::sync::BriefLock;
+use crate::runtime::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use crate::worker::{Tally, WorkerStatus};
 
-use super::Epoch;
-use super::batch::{Batch, Roster};
-use super::spares::Spares;
-use crate::dispatch::WorkerStatus;
-use crate::event::Parcel;
-use crate::worker::Member;
-
-/// The most batches that a worker takes at once, which bounds its own memory.
-const MAX_TAKEN: usize = 16;
-
-pub(super) type Batches = VecDeque<Arc<Batch>>;
-pub(super) type Wakers = SmallVec<[Waker; 8]>;
-
-/// One worker's place in a lane.
-#[derive(Clone)]
-pub(crate) struct CursorId {
-    index: usize,
-    pub(crate) status: Arc<WorkerStatus>,
-}
-
-pub(super) struct Cursor {
-    pub(super) status: Arc<WorkerStatus>,
-    /// Whom it delivers to, unless the events bring rosters.
-    pub(super) member: Option<Member>,
-    /// The number of its next batch; `None` once it has left.
-    next: Option<u64>,
-    /// Batches for it alone: redeliveries and, once it has left, its backlog.
-    pub(super) own: Batches,
-    /// Events handed to the worker so far.
-    taken: u64,
-    pub(super) waker: Option<Waker>,
+// Publishers write to it at every event, so it shares its cache lines with nothing.
+#[repr(align(64))]
+pub(super) struct Log {
+    pub(super) tail: Tail,
+    /// How many events have been written.
+    written: u64,
+    /// Up to here a publisher need not look at the readers. 0 sends the next one to `prepare`.
+    limit: u64,
+    /// The current flush epoch, and that of the last record.
+    epoch: u64,
+    written_epoch: u64,
+    /// Whether a reader sleeps that nobody has undertaken to wake.
+    must_wake: bool,
+    /// Whether one reader has been woken to wake the rest.
+    is_waking: bool,
+    /// No open reader had taken fewer events than this, when it was last looked at.
+    slowest: u64,
+    /// Readers whose next take a waiting publisher needs.
+    watched: usize,
+    slots: Vec<Slot>,
+    vacant: Vec<usize>,
+    sleepers: Vec<usize>,
 }
 
 #[derive(Default)]
 struct Slot {
-    cursor: Option<Cursor>,
-    /// Whether the index is in `idle`, which outlasts the cursor so that leaving is O(1).
-    listed: bool,
+    reader: Option<Arc<Reader>>,
+    waker: Option<Waker>,
+    /// Whether its index is in `sleepers`, which outlasts the reader so that leaving is O(1).
+    is_listed: bool,
+    is_watched: bool,
 }
 
-struct Sealed {
-    batch: Arc<Batch>,
-    /// The position of its first event among all that were pushed.
-    start: u64,
-    untaken: u32,
+/// One worker's place in a log.
+// The worker writes to it at every event, so it shares its cache lines with nothing.
+#[repr(align(64))]
+pub(crate) struct Reader {
+    index: usize,
+    pub(super) status: Arc<WorkerStatus>,
+    /// The number of its next event, or `CLOSED`. It is written under `state`.
+    taken: AtomicU64,
+    /// The number of the first event that it has not finished.
+    pub(super) finished: Tally,
+    /// Tells a worker that is watching for records to come and look at `state`.
+    pub(super) is_called: AtomicBool,
+    pub(super) state: BriefLock<ReaderState>,
 }
 
-#[derive(Default)]
-pub(super) struct Log {
-    open: Batch,
-    /// The open batch's number. The sealed ones come just before it.
-    number: u64,
-    pushed: u64,
-    /// Events that some cursor has not taken.
-    pub(super) waiting: usize,
-    /// Cursors that have not left.
-    pub(super) live: u32,
-    /// Whether an idle cursor has been woken to wake the rest.
-    relaying: bool,
-    idle: Vec<usize>,
-    sealed: VecDeque<Sealed>,
-    slots: Vec<Slot>,
-    vacant: Vec<usize>,
-    pub(super) spares: Spares,
-}
+/// What `taken` reads once a reader has been closed: it then holds up nobody.
+const CLOSED: u64 = u64::MAX;
 
-impl Cursor {
-    pub(super) fn has_left(&self) -> bool {
-        self.next.is_none()
-    }
+pub(super) struct ReaderState {
+    /// `None` once its backlog has been taken away, to be discarded.
+    pub(super) cursor: Option<Cursor>,
+    /// How many events it has taken, and where it ends once it is closed.
+    position: u64,
+    end: Option<u64>,
+    /// Whom it delivers to, unless the records say so.
+    pub(super) handler: Recipients,
+    /// Events for it alone, which go first: redeliveries, and the replay of retained events.
+    pub(super) own: VecDeque<Item>,
+    /// Each epoch is held until the events below its number are finished.
+    marks: VecDeque<(u64, Arc<Epoch>)>,
+    /// Whether it must call `Log::review` after its next take.
+    pub(super) needs_review: bool,
 }
 
 impl Log {
-    /// Adds an event, and says whether it began a batch. No batch grows beyond `limit`.
+    pub(super) fn new(epoch: u64, preallocated: Option<usize>) -> Self {
+        Self {
+            tail: Tail::new(preallocated),
+            written: 0,
+            limit: 0,
+            epoch,
+            written_epoch: epoch,
+            must_wake: false,
+            is_waking: false,
+            slowest: 0,
+            watched: 0,
+            slots: Vec::new(),
+            vacant: Vec::new(),
+            sleepers: Vec::new(),
+        }
+    }
+
+    /// Whether a record of `stride` bytes may be written with no more ado, by a thread in `epoch`.
     #[inline(always)]
+    pub(super) fn is_ready(&self, stride: usize, epoch: u64) -> bool {
+        self.written < self.limit && self.tail.fits(stride) && self.is_current(epoch)
+    }
+
+    /// Outside a handler a thread's epoch is 0, which means the current one.
+    #[inline(always)]
+    fn is_current(&self, epoch: u64) -> bool {
+        epoch == 0 || epoch >= self.epoch
+    }
+
+    /// Makes `is_ready` true, unless `places` are in use or a flush waits for this publish.
+    pub(super) fn prepare(&mut self, places: usize, stride: usize, epoch: u64) -> bool {
+        let is_possible =
+            self.tail.readers() > 0 && self.is_current(epoch) && self.has_room(places);
+        if is_possible {
+            self.make_room(stride, self.epoch);
+            self.limit = self.slowest + places as u64;
+        }
+        is_possible
+    }
+
+    pub(super) fn revoke_credit(&mut self) {
+        self.limit = 0;
+    }
+
+    fn make_room(&mut self, stride: usize, epoch: u64) {
+        if self.written_epoch == epoch {
+            return self.tail.make_room(stride);
+        }
+        self.tail.make_room(EPOCH_STRIDE + stride);
+        self.tail.write_epoch(epoch);
+        self.written_epoch = epoch;
+    }
+
+    /// Whether fewer than `places` events wait for the slowest reader.
+    #[inline]
+    pub(super) fn has_room(&mut self, places: usize) -> bool {
+        self.written - self.slowest < places as u64 || self.waiting() < places
+    }
+
+    /// Events that some open reader has not taken.
+    pub(super) fn waiting(&mut self) -> usize {
+        let taken = self
+            .readers()
+            .map(|reader| reader.taken.load(Ordering::Relaxed));
+        self.slowest = taken.fold(self.written, u64::min);
+        (self.written - self.slowest) as usize
+    }
+
+    /// Counts a record that has been written. Returns true if `wake_one` is due.
+    #[inline(always)]
+    pub(super) fn count_written(&mut self) -> bool {
+        self.written += 1;
+        self.must_wake
+    }
+
+    /// Writes an item for a thread in `epoch`, whatever the room.
+    #[inline]
     pub(super) fn push(
         &mut self,
-        parcel: Parcel,
-        roster: Option<&Arc<Roster>>,
-        limit: usize,
-        epoch_id: u64,
-        hold: impl FnOnce() -> Option<Arc<Epoch>>,
-    ) -> bool {
-        let begins =
-            self.open.len() == 0 || self.open.len() >= limit || self.open.epoch_id != epoch_id;
-        if begins {
-            self.seal();
-            self.open.join(hold(), epoch_id);
+        item: Item,
+        epoch: u64,
+        epochs: Option<&Arc<Epochs>>,
+        after: &mut AfterUnlock,
+    ) {
+        let awaited = epochs.filter(|_| !self.is_current(epoch));
+        let awaited = awaited.map(|epochs| epochs.hold(epoch));
+        let epoch = awaited
+            .as_ref()
+            .map_or(self.epoch, |held| held.id.min(self.epoch));
+        self.make_room(ITEM_STRIDE, epoch);
+        self.tail.write_item(item);
+        if self.count_written() {
+            after.wakers.extend(self.wake_one());
         }
-        self.open.push(parcel, roster, self.number);
-        self.pushed += 1;
-        self.waiting += 1;
-        begins
+        if let Some(awaited) = awaited {
+            if epoch < self.epoch {
+                self.mark(&awaited);
+            }
+            after.epochs.push(awaited);
+        }
     }
 
-    #[inline(never)]
-    fn seal(&mut self) {
-        if self.open.len() == 0 {
-            return;
+    /// Has every reader hold `epoch` until it has finished what has been written so far.
+    pub(super) fn mark(&mut self, epoch: &Arc<Epoch>) {
+        (self.epoch, self.limit) = (self.epoch.max(epoch.id + 1), 0);
+        for reader in self.readers() {
+            let mut state = reader.state.lock();
+            let end = state.end.unwrap_or(self.written);
+            match state.marks.back_mut() {
+                _ if reader.finished.get() >= end => {}
+                Some((until, last)) if last.id == epoch.id => *until = end,
+                _ => state.marks.push_back((end, epoch.clone())),
+            }
         }
-        let start = self.pushed - self.open.len() as u64;
-        let batch = self.spares.seal(&mut self.open);
-        self.sealed.push_back(Sealed {
-            batch,
-            start,
-            untaken: self.live,
-        });
-        self.number += 1;
     }
 
-    /// Adds a cursor, which gets what is pushed from now on.
-    pub(super) fn attach(&mut self, status: Arc<WorkerStatus>, member: Option<Member>) -> CursorId {
-        self.seal();
-        self.live += 1;
+    pub(super) fn readers(&self) -> impl Iterator<Item = &Arc<Reader>> {
+        self.slots.iter().filter_map(|slot| slot.reader.as_ref())
+    }
+
+    /// The open readers that are at least `events` behind.
+    pub(super) fn laggards(&self, events: usize) -> impl Iterator<Item = &Arc<Reader>> {
+        self.readers()
+            .filter(move |reader| reader.lags(self.written, events))
+    }
+
+    /// Asks those readers to report their next take. Returns false if none is that far behind.
+    pub(super) fn watch_laggards(&mut self, events: usize) -> bool {
+        let mut found = false;
+        for slot in &mut self.slots {
+            let lags = |reader: &&Arc<Reader>| reader.lags(self.written, events);
+            let Some(reader) = slot.reader.as_ref().filter(lags) else {
+                continue;
+            };
+            // Under its lock it cannot take, so it either has moved or will see the request.
+            let mut state = reader.state.lock();
+            if lags(&reader) {
+                (state.needs_review, found) = (true, true);
+                self.watched += usize::from(!mem::replace(&mut slot.is_watched, true));
+            }
+        }
+        found
+    }
+
+    /// Adds a reader, which gets what is written from now on.
+    pub(super) fn attach(&mut self, handler: Recipients, status: Arc<WorkerStatus>) -> Arc<Reader> {
         let index = self.vacant.pop().unwrap_or_else(|| {
-            // Most lanes have one cursor, and `push` alone would make room for four.
+            // Most logs have one reader, and `push` alone would make room for four.
             self.slots.reserve_exact(usize::from(self.slots.is_empty()));
             self.slots.push(Slot::default());
             self.slots.len() - 1
         });
-        let (next, own) = (Some(self.number), Batches::new());
-        self.slots[index].cursor = Some(Cursor {
-            status: status.clone(),
-            member,
-            next,
-            own,
-            taken: 0,
-            waker: None,
+        let reader = Arc::new(Reader {
+            index,
+            status,
+            taken: AtomicU64::new(self.written),
+            finished: Tally::new(),
+            is_called: AtomicBool::new(false),
+            state: BriefLock::new(ReaderState {
+                cursor: Some(self.tail.open(self.written_epoch)),
+                position: self.written,
+                end: None,
+                handler,
+                own: VecDeque::new(),
+                marks: VecDeque::new(),
+                needs_review: false,
+            }),
         });
-        CursorId { index, status }
+        reader.finished.add(self.written);
+        self.slots[index].reader.insert(reader).clone()
     }
 
-    /// `None` once the cursor has been removed.
-    pub(super) fn cursor(&mut self, id: &CursorId) -> Option<&mut Cursor> {
-        self.slots[id.index]
-            .cursor
-            .as_mut()
-            .filter(|cursor| Arc::ptr_eq(&cursor.status, &id.status))
-    }
-
-    /// The cursor of a lane that has only one.
-    pub(super) fn only_cursor(&mut self) -> Option<&mut Cursor> {
-        self.slots.first_mut()?.cursor.as_mut()
-    }
-
-    /// Gives the cursor its backlog as its own, so that it holds up nobody, and ends its share.
-    pub(super) fn leave(&mut self, id: &CursorId) {
-        let Some(cursor) = self.cursor(id).filter(|cursor| !cursor.has_left()) else {
+    /// The reader gets no later event. With no backlog, its handler is let go here and now.
+    pub(super) fn close(&mut self, reader: &Reader, after: &mut AfterUnlock) {
+        let state = &mut *reader.state.lock();
+        let Some(cursor) = state.cursor.as_mut().filter(|cursor| !cursor.is_closed()) else {
             return;
         };
-        let mut own = mem::take(&mut cursor.own);
-        self.seal();
-        self.take_shared(id.index, &mut own, usize::MAX, usize::MAX);
-        self.live -= 1;
-        if let Some(cursor) = self.cursor(id) {
-            (cursor.next, cursor.own) = (None, own);
+        self.tail.close(cursor);
+        (state.end, self.limit) = (Some(self.written), 0);
+        reader.taken.store(CLOSED, Ordering::Relaxed);
+        if state.position == self.written && state.own.is_empty() {
+            after.handlers.push(mem::take(&mut state.handler));
         }
+        self.call(reader, after);
+        // It may have been the one that was to wake the rest.
+        self.review(reader, after);
     }
 
-    /// Forgets a cursor that has left.
-    pub(super) fn remove(&mut self, id: &CursorId) -> Option<Cursor> {
-        self.cursor(id)?;
-        self.vacant.push(id.index);
-        self.slots[id.index].cursor.take()
+    /// Forgets a reader that has been closed.
+    pub(super) fn remove(&mut self, reader: &Reader, after: &mut AfterUnlock) {
+        let slot = &mut self.slots[reader.index];
+        after.wakers.extend(slot.waker.take());
+        slot.reader = None;
+        self.vacant.push(reader.index);
+        let marks = mem::take(&mut reader.state.lock().marks);
+        after
+            .epochs
+            .extend(marks.into_iter().map(|(_, epoch)| epoch));
     }
 
-    /// Moves up to `limit` events into the empty `hand`. Returns whether more are waiting.
-    pub(super) fn take(&mut self, id: &CursorId, hand: &mut Batches, limit: usize) -> bool {
-        let number = self.number;
-        let Some(cursor) = self.cursor(id) else {
-            return false;
-        };
-        if let Some(batch) = cursor.own.pop_front() {
-            cursor.taken += batch.len() as u64;
-            hand.push_back(batch);
-            return true;
-        }
-        if cursor.next == Some(number) {
-            self.seal();
-        }
-        let taken = self.take_shared(id.index, hand, MAX_TAKEN, limit);
-        let (number, open) = (self.number, self.open.len());
-        let Some(cursor) = self.cursor(id) else {
-            return false;
-        };
-        cursor.taken += taken as u64;
-        cursor.next != Some(number) || open > 0
+    /// Makes an open reader look at its state, whether it is asleep or watching for records.
+    pub(super) fn call(&mut self, reader: &Reader, after: &mut AfterUnlock) {
+        reader.is_called.store(true, Ordering::Relaxed);
+        after.wakers.extend(self.slots[reader.index].waker.take());
     }
 
-    fn take_shared(
-        &mut self,
-        index: usize,
-        hand: &mut Batches,
-        batches: usize,
-        limit: usize,
-    ) -> usize {
-        let Some(Cursor {
-            next: Some(next), ..
-        }) = &mut self.slots[index].cursor
-        else {
-            return 0;
-        };
-        let mut taken = 0;
-        while *next < self.number && hand.len() < batches {
-            let at = self.sealed.len() - (self.number - *next) as usize;
-            let sealed = &mut self.sealed[at];
-            if taken + sealed.batch.len() > limit {
-                break;
-            }
-            taken += sealed.batch.len();
-            sealed.untaken -= 1;
-            *next += 1;
-            if sealed.untaken > 0 {
-                hand.push_back(sealed.batch.clone());
-            } else {
-                // Whoever must take a batch must take all later ones, so this one is the oldest.
-                self.waiting -= sealed.batch.len();
-                hand.extend(self.sealed.pop_front().map(|sealed| sealed.batch));
+    /// What a reader does under the queue's lock when it is asked to. Returns whether it was
+    /// watched, and if so whether it was the last that a waiting publisher needed to move.
+    pub(super) fn review(&mut self, reader: &Reader, after: &mut AfterUnlock) -> Option<bool> {
+        if mem::take(&mut self.is_waking) {
+            while let Some((_, waker)) = self.next_sleeper() {
+                after.wakers.push(waker);
             }
         }
-        taken
+        mem::take(&mut self.slots[reader.index].is_watched).then(|| {
+            self.watched -= 1;
+            self.watched == 0
+        })
     }
 
-    /// Takes the oldest event off a lane with one cursor, and its batch if that is then empty.
-    pub(super) fn pop_oldest(
-        &mut self,
-        inspect: impl FnOnce(&Batch),
-    ) -> Option<(Parcel, Option<Arc<Batch>>)> {
-        if self.sealed.is_empty() {
-            self.seal();
+    /// Notes that the reader, which has found nothing under this lock, goes to sleep.
+    pub(super) fn park(&mut self, reader: &Reader, waker: Waker) -> Option<Waker> {
+        let slot = &mut self.slots[reader.index];
+        if !mem::replace(&mut slot.is_listed, true) {
+            self.sleepers.push(reader.index);
         }
-        let oldest = self.sealed.front_mut()?;
-        inspect(&oldest.batch);
-        let parcel = Arc::get_mut(&mut oldest.batch)
-            .expect("no cursor has taken it")
-            .pop()?;
-        oldest.start += 1;
-        self.waiting -= 1;
-        if oldest.batch.len() > 0 {
-            return Some((parcel, None));
-        }
-        if let Some(Cursor {
-            next: Some(next), ..
-        }) = self.only_cursor()
+        self.must_wake = true;
+        slot.waker.replace(waker)
+    }
+
+    /// One sleeping reader, whose review wakes the rest. That keeps a publish O(1).
+    #[cold]
+    pub(super) fn wake_one(&mut self) -> Option<Waker> {
+        self.must_wake = false;
+        let (index, waker) = self.next_sleeper()?;
+        if let Some(reader) = &self.slots[index].reader
+            && !self.sleepers.is_empty()
         {
-            *next += 1;
+            reader.state.lock().needs_review = true;
+            self.is_waking = true;
         }
-        Some((parcel, self.sealed.pop_front().map(|sealed| sealed.batch)))
+        Some(waker)
     }
 
-    /// Shared events that `cursor` has not taken.
-    fn lag(&self, cursor: &Cursor) -> u64 {
-        match cursor.next.map(|next| (self.number - next) as usize) {
-            None => 0,
-            Some(0) => self.open.len() as u64,
-            Some(behind) => self.pushed - self.sealed[self.sealed.len() - behind].start,
-        }
-    }
-
-    /// Events that the cursor has not finished, taken or not.
-    pub(super) fn queued(&self, id: &CursorId) -> u64 {
-        let cursor = self.slots[id.index].cursor.as_ref();
-        cursor
-            .filter(|cursor| Arc::ptr_eq(&cursor.status, &id.status))
-            .map_or(0, |cursor| {
-                let own: usize = cursor.own.iter().map(|batch| batch.len()).sum();
-                self.lag(cursor) + own as u64 + cursor.taken - cursor.status.finished.get()
-            })
-    }
-
-    /// The workers that are at least `events` behind.
-    pub(super) fn laggards(&self, events: usize) -> impl Iterator<Item = &Arc<WorkerStatus>> {
-        let cursors = self.slots.iter().filter_map(|slot| slot.cursor.as_ref());
-        cursors
-            .filter(move |cursor| self.lag(cursor) >= events as u64)
-            .map(|cursor| &cursor.status)
-    }
-
-    /// Notes that the cursor has nothing to do. Returns the waker that `waker` replaces.
-    pub(super) fn park(&mut self, id: &CursorId, waker: &Waker) -> Option<Waker> {
-        if !mem::replace(&mut self.slots[id.index].listed, true) {
-            self.idle.push(id.index);
-        }
-        self.cursor(id)?.waker.replace(waker.clone())
-    }
-
-    /// One idle cursor, whose next `take` wakes the rest. That keeps a publish O(1).
-    #[inline(always)]
-    pub(super) fn begin_relay(&mut self) -> Option<Waker> {
-        if self.idle.is_empty() || self.relaying {
-            return None;
-        }
-        let first = self.next_idle();
-        self.relaying = first.is_some();
-        first
-    }
-
-    /// The cursors that a relay under way has yet to wake.
-    pub(super) fn end_relay(&mut self, woken: &mut Wakers) {
-        if mem::take(&mut self.relaying) {
-            woken.extend(std::iter::from_fn(|| self.next_idle()));
-        }
-    }
-
-    fn next_idle(&mut self) -> Option<Waker> {
+    fn next_sleeper(&mut self) -> Option<(usize, Waker)> {
         loop {
-            let slot = &mut self.slots[self.idle.pop()?];
-            slot.listed = false;
-            if let Some(waker) = slot.cursor.as_mut().and_then(|cursor| cursor.waker.take()) {
-                return Some(waker);
+            let index = self.sleepers.pop()?;
+            let slot = &mut self.slots[index];
+            slot.is_listed = false;
+            if let Some(waker) = slot.waker.take() {
+                return Some((index, waker));
             }
         }
+    }
+
+    /// The records that the reader has not finished, taken or not.
+    pub(super) fn unfinished(&self, reader: &Reader) -> u64 {
+        let end = reader.state.lock().end.unwrap_or(self.written);
+        end.saturating_sub(reader.finished.get())
+    }
+}
+
+impl Reader {
+    fn lags(&self, written: u64, events: usize) -> bool {
+        written.saturating_sub(self.taken.load(Ordering::Relaxed)) >= events as u64
+    }
+
+    /// Takes up to `max` records into the empty `batch`.
+    #[inline]
+    pub(super) fn take(&self, state: &mut ReaderState, batch: &mut Batch, max: usize) -> usize {
+        let count = state
+            .cursor
+            .as_mut()
+            .map_or(0, |cursor| cursor.take(batch, max));
+        state.position += count as u64;
+        if count > 0 && state.end.is_none() {
+            self.taken.store(state.position, Ordering::Relaxed);
+        }
+        count
+    }
+
+    /// Hands out the holds of the flushes that it has caught up with.
+    #[inline]
+    pub(super) fn pass_marks(&self, state: &mut ReaderState, passed: &mut Vec<Arc<Epoch>>) {
+        while let Some((until, _)) = state.marks.front()
+            && self.finished.get() >= state.end.map_or(*until, |end| end.min(*until))
+        {
+            passed.extend(state.marks.pop_front().map(|(_, epoch)| epoch));
+        }
+    }
+}
+
+/// What a closed reader had not taken. A flush that waited for it waits until this is dropped.
+pub(super) struct Backlog {
+    pub(super) cursor: Option<Cursor>,
+    pub(super) own: VecDeque<Item>,
+    pub(super) handler: Recipients,
+    _marks: VecDeque<(u64, Arc<Epoch>)>,
+}
+
+impl ReaderState {
+    /// Whether a flush waits for this reader.
+    pub(super) fn is_awaited(&self) -> bool {
+        !self.marks.is_empty()
+    }
+
+    pub(super) fn is_closed(&self) -> bool {
+        self.end.is_some()
+    }
+
+    /// Takes the backlog away from a reader that has been closed, even while its handler is stuck.
+    pub(super) fn take_backlog(&mut self) -> Option<Backlog> {
+        *self.end.as_mut()? = self.position;
+        Some(Backlog {
+            cursor: self.cursor.take(),
+            own: mem::take(&mut self.own),
+            handler: mem::take(&mut self.handler),
+            _marks: self.marks.clone(),
+        })
     }
 }

@@ -1,29 +1,48 @@
-//! The one kind of queue, on which every dispatcher is built.
+//! The bus's queue, on which every dispatcher is built.
 //!
-//! A [`Lane`] is a list of batches with a cursor for each worker. Publishers add to the open batch; a
-//! worker that runs dry seals it, and every cursor then shares that one copy. So a publish costs the
-//! same for one subscriber and for ten thousand, and they all see one order.
-//!
-//! A cursor delivers either to its own subscriber or, on a shard, to the [`Roster`] that came with
-//! each event. A ring is a lock-free way into a lane's open batch.
+#![doc = include_str!("README.md")]
 
 mod admit;
-mod batch;
-mod courier;
+mod chunk;
 mod epoch;
-mod lane;
+mod handler;
+mod job;
+mod list;
 mod log;
-mod ring;
-mod spares;
-mod stall;
+mod recipients;
+mod record;
+mod room;
+mod source;
 
-pub(crate) use admit::{Refusal, Reservation, Stop, Target};
-pub(crate) use batch::Roster;
-pub(crate) use courier::Courier;
+use std::sync::Arc;
+use std::task::Waker;
+
+use smallvec::SmallVec;
+
+pub(crate) use admit::{Destination, Direct, Refusal, Reservation};
+#[cfg(all(test, shuttle))]
+pub(crate) use chunk::IN_USE as CHUNKS_IN_USE;
+pub(crate) use chunk::{EventRef, Storage};
 pub(crate) use epoch::{Epoch, Epochs};
-pub(crate) use lane::{Drive, Lane, Pulled, Settings};
-pub(crate) use log::CursorId;
-pub(crate) use stall::{Manner, Stall};
+pub(crate) use handler::{
+    Call, ErasedHandler, Filter, Filtered, Function, HandlerOwner, Rank, cast, cast_slowly, share,
+    typed,
+};
+pub(crate) use job::{Item, Job};
+use list::{List, ListReader};
+use log::Log;
+pub(crate) use log::Reader;
+pub(crate) use recipients::Recipients;
+use record::{Batch, Header};
+use room::{LastRead, Waiters};
+pub(crate) use room::{NoRoom, RoomRequest, WaitMode};
+pub(crate) use source::{Pull, Pulled, QueueSource};
+
+use crate::dispatch::{Dispatcher, WaitStrategy};
+use crate::runtime::sync::{BriefGuard, BriefLock, next_id};
+use crate::runtime::wait::graph::Actors;
+use crate::runtime::wait::wake;
+use crate::worker::{Count, Ending, OrderKey, Shared, WorkerStatus};
 
 /// What a publish does about a full queue.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -41,7 +60,7 @@ pub enum Overflow {
     /// The publisher calls the handler itself.
     ///
     /// This is the one policy that gives up order: the event overtakes the queue, and the handler may
-    /// run on two threads at once. For `FnMut` and async handlers and for receivers it means `Block`.
+    /// run on two threads at once. It applies to plain `Fn` handlers, and means `Block` for the others.
     CallerRuns,
 }
 
@@ -49,5 +68,376 @@ impl Overflow {
     /// Whether every event either goes through the queue or is refused, so subscribers can share it.
     pub(crate) fn is_all_or_none(self) -> bool {
         matches!(self, Self::Block | Self::Reject)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Settings {
+    pub(crate) capacity: usize,
+    pub(crate) headroom: usize,
+    pub(crate) overflow: Overflow,
+    /// Whether the queue serves many subscriptions, so that each event names its recipients.
+    pub(crate) is_shard: bool,
+    /// Whether a new event replaces a waiting one of the same type and key.
+    pub(crate) keeps_latest: bool,
+    pub(crate) reading: Reading,
+}
+
+/// How a queue's events are taken out.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Reading {
+    OneByOne,
+    /// One by one, by workers that watch closely for the next.
+    Ring(WaitStrategy),
+    Batches,
+    /// Several keys at a time.
+    #[cfg_attr(not(feature = "tokio"), allow(dead_code))]
+    ByKey,
+    Receiver,
+}
+
+impl Settings {
+    pub(crate) fn needs_key(&self) -> bool {
+        self.keeps_latest || self.reading == Reading::ByKey
+    }
+
+    /// Whether the queue is a `Log`, and not a `List`.
+    pub(crate) fn is_log(&self) -> bool {
+        let is_in_order = matches!(self.reading, Reading::OneByOne | Reading::Ring(_));
+        is_in_order && !self.keeps_latest && self.overflow != Overflow::DropOldest
+    }
+}
+
+/// The workers that empty a queue.
+#[derive(Clone)]
+pub(crate) struct Workers {
+    pub(crate) dispatcher: Arc<dyn Dispatcher>,
+    /// `None` if `flush` and `shutdown` do not wait for them, as for an inbox.
+    pub(crate) epochs: Option<Arc<Epochs>>,
+}
+
+/// One queue, or shards of which an event's key chooses one. Their ids rise, and no other's lies between.
+pub(crate) type Queues = Arc<[Arc<Queue>]>;
+
+/// Which of `shards` has an event with this `View::shard_hash`.
+#[inline(always)]
+pub(crate) fn shard_for<T>(shards: &[T], hash: u32) -> &T {
+    &shards[((u64::from(hash) * shards.len() as u64) >> 32) as usize]
+}
+
+pub(crate) struct Queue {
+    /// Queues are locked in the order of their ids.
+    pub(crate) id: u64,
+    pub(crate) settings: Settings,
+    /// `None` for a receiver.
+    workers: Option<Box<Workers>>,
+    shared: Arc<Shared>,
+    state: BriefLock<State>,
+}
+
+struct State {
+    store: Store,
+    /// Publishers that wait for room, once there has been one.
+    waiters: Option<Box<Waiters>>,
+}
+
+enum Store {
+    Log(Box<Log>),
+    List(List),
+}
+
+/// What code that holds a queue's lock must leave until it has unlocked, since it may be user code.
+/// Dropping it does all that.
+#[derive(Default)]
+struct AfterUnlock {
+    wakers: SmallVec<[Waker; 2]>,
+    headers: Vec<Arc<Header>>,
+    handlers: Vec<Recipients>,
+    epochs: Vec<Arc<Epoch>>,
+}
+
+impl Drop for AfterUnlock {
+    #[inline]
+    fn drop(&mut self) {
+        if !self.wakers.is_empty() {
+            self.wakers.drain(..).for_each(wake);
+        }
+    }
+}
+
+impl Queue {
+    /// Call it under the registry's lock, so that no flush misses the queue.
+    pub(crate) fn new(settings: Settings, workers: Option<Workers>, shared: &Arc<Shared>) -> Self {
+        let epochs = workers.as_ref().and_then(|workers| workers.epochs.as_ref());
+        let store = if settings.is_log() {
+            // Enough for a full queue of small events, and for what a worker holds beside it.
+            let ring_bytes = matches!(settings.reading, Reading::Ring(_))
+                .then(|| (settings.capacity + source::MAX_BATCH) * 48);
+            let epoch = epochs.map_or(0, |epochs| epochs.current_id());
+            Store::Log(Box::new(Log::new(epoch, ring_bytes)))
+        } else {
+            let reader = match workers {
+                Some(_) => ListReader::Worker(WorkerStatus::new()),
+                None => ListReader::Receiver(LastRead::unread()),
+            };
+            Store::List(List::new(settings.needs_key(), reader))
+        };
+        Self {
+            id: next_id(),
+            settings,
+            workers: workers.map(Box::new),
+            shared: shared.clone(),
+            state: BriefLock::new(State {
+                store,
+                waiters: None,
+            }),
+        }
+    }
+
+    /// Runs `action` under the lock, and what it leaves for afterwards.
+    #[inline]
+    fn locked<R>(&self, action: impl FnOnce(&mut State, &mut AfterUnlock) -> R) -> R {
+        let mut after = AfterUnlock::default();
+        let mut state: BriefGuard<'_, State> = self.state.lock();
+        let result = action(&mut state, &mut after);
+        drop(state);
+        result
+    }
+
+    fn epochs(&self) -> Option<&Arc<Epochs>> {
+        self.workers.as_ref()?.epochs.as_ref()
+    }
+
+    /// Whether `flush` and `shutdown` wait for its events.
+    pub(crate) fn is_awaited(&self) -> bool {
+        self.epochs().is_some()
+    }
+
+    /// Whether its workers may be unable to run while this thread blocks.
+    pub(crate) fn needs_current_thread(&self) -> bool {
+        let workers = self.workers.as_ref();
+        workers.is_some_and(|workers| workers.dispatcher.needs_current_thread())
+    }
+
+    /// Gives the queue a reader for `handler` or, on a shard, for the recipients that events name.
+    /// A log returns that reader. A list has only one, which its other methods take as `None`.
+    pub(crate) fn attach(&self, handler: Recipients) -> Option<Arc<Reader>> {
+        match &mut self.state.lock().store {
+            Store::Log(log) => Some(log.attach(handler, WorkerStatus::new())),
+            Store::List(list) => {
+                list.handler = handler;
+                None
+            }
+        }
+    }
+
+    /// The reader, or all of them, gets no later event. It may be called again.
+    pub(crate) fn close(&self, reader: Option<&Arc<Reader>>) {
+        self.locked(|state, after| {
+            match &mut state.store {
+                Store::Log(log) => {
+                    for reader in chosen(log, reader) {
+                        log.close(&reader, after);
+                    }
+                }
+                Store::List(list) => {
+                    list.is_open = false;
+                    after.epochs.extend(list.epoch.take());
+                    if list.len() == 0 {
+                        after.handlers.push(std::mem::take(&mut list.handler));
+                    }
+                    list.wake(after);
+                }
+            }
+            self.grant_room(state, after);
+        });
+    }
+
+    /// Drops what a closed reader, or each of them, has not taken, and counts it.
+    pub(crate) fn discard(&self, reader: Option<&Arc<Reader>>) {
+        let (mut backlogs, mut items, mut handler) = (Vec::new(), Vec::new(), Recipients::None);
+        match &mut self.state.lock().store {
+            Store::Log(log) => {
+                let readers = chosen(log, reader).into_iter();
+                backlogs.extend(readers.filter_map(|reader| reader.state.lock().take_backlog()));
+            }
+            Store::List(list) if list.is_open => {}
+            Store::List(list) => {
+                items.extend(std::iter::from_fn(|| list.pop_oldest()));
+                handler = std::mem::take(&mut list.handler);
+            }
+        }
+        self.shared.inside(|| {
+            for item in items {
+                end_unhandled(item, &handler, &Ending::Aborted);
+            }
+            for backlog in &mut backlogs {
+                for item in backlog.own.drain(..) {
+                    end_unhandled(item, &backlog.handler, &Ending::Aborted);
+                }
+                let (mut batch, mut cursor) = (Batch::new(), backlog.cursor.take());
+                while cursor
+                    .as_mut()
+                    .is_some_and(|c| c.take(&mut batch, usize::MAX) > 0)
+                {
+                    discard_batch(&mut batch, &backlog.handler);
+                }
+            }
+            self.locked(|state, after| match &mut state.store {
+                Store::Log(log) => drop(log.tail.sweep(&mut after.headers)),
+                Store::List(list) => list.wake(after),
+            });
+        });
+    }
+
+    /// Has the queue hold `epoch`, which a flush has just ended, until its events so far are finished.
+    pub(crate) fn mark(&self, epoch: &Arc<Epoch>) {
+        self.locked(|state, after| match &mut state.store {
+            Store::Log(log) => log.mark(epoch),
+            Store::List(list) => {
+                after.epochs.extend(list.epoch.take());
+                if list.in_flight > 0 {
+                    // A batch that lingers must go now.
+                    list.wake(after);
+                }
+            }
+        });
+    }
+
+    /// Queues an item that names its recipient, whatever the policy, unless `limit` are waiting.
+    /// In a log it goes to that reader alone, ahead of the records.
+    pub(crate) fn push_extra(
+        &self,
+        reader: Option<&Arc<Reader>>,
+        mut item: Item,
+        key: Option<&OrderKey>,
+        limit: usize,
+    ) -> Result<Wakeups, (Item, Refusal<'_>)> {
+        let epoch = self.shared.thread().epoch();
+        let (mut after, mut state) = (AfterUnlock::default(), self.state.lock());
+        match &mut state.store {
+            Store::Log(log) => {
+                let Some(reader) = chosen(log, reader).pop() else {
+                    return Err((item, Refusal::Stale));
+                };
+                let mut own = reader.state.lock();
+                if own.is_closed() {
+                    return Err((item, Refusal::Stale));
+                } else if own.own.len() >= limit {
+                    return Err((item, Refusal::AtLimit));
+                }
+                item.epoch = self.epochs().map(|epochs| epochs.hold(epoch));
+                item.recipients.count_addressed(true);
+                own.own.push_back(item);
+                log.call(&reader, &mut after);
+            }
+            Store::List(list) if !list.is_open => return Err((item, Refusal::Stale)),
+            Store::List(list) if list.len() >= limit => return Err((item, Refusal::AtLimit)),
+            Store::List(list) => {
+                item.epoch = self.epochs().map(|epochs| list.hold(epoch, epochs));
+                if self.settings.is_shard {
+                    item.recipients.count_addressed(true);
+                } else {
+                    // The list has the same handler, so this drops none.
+                    item.recipients = Recipients::None;
+                }
+                list.push(item, key, &mut after);
+            }
+        }
+        self.shared.thread().add(Count::Accepted, 1);
+        Ok(Wakeups(after))
+    }
+
+    /// Unfinished events that do not name their recipients, for the reader or the list's handler.
+    pub(crate) fn unfinished(&self, reader: Option<&Arc<Reader>>) -> u64 {
+        match (&self.state.lock().store, reader) {
+            _ if self.settings.is_shard => 0,
+            (Store::Log(log), Some(reader)) => log.unfinished(reader),
+            (Store::Log(_), None) => 0,
+            (Store::List(list), _) => list.len() as u64 + u64::from(list.in_flight),
+        }
+    }
+
+    /// On a shard, each handler list that has unfinished records, and how many. Events that came as
+    /// items are not among them: their recipients count those.
+    pub(crate) fn unfinished_by_list(&self) -> Vec<(Recipients, u64)> {
+        let Store::Log(log) = &self.state.lock().store else {
+            return Vec::new();
+        };
+        let counts = log
+            .tail
+            .headers()
+            .map(|header| (header, header.unfinished()));
+        let counts = counts.filter(|(_, count)| *count > 0);
+        counts
+            .map(|(header, count)| (header.recipients().clone(), count))
+            .collect()
+    }
+
+    /// The reader's worker, or all the queue's.
+    pub(crate) fn statuses(&self, reader: Option<&Arc<Reader>>) -> Vec<Arc<WorkerStatus>> {
+        match &self.state.lock().store {
+            Store::Log(log) => chosen(log, reader)
+                .iter()
+                .map(|r| r.status.clone())
+                .collect(),
+            Store::List(list) => match &list.reader {
+                ListReader::Worker(status) => vec![status.clone()],
+                ListReader::Receiver(_) => Vec::new(),
+            },
+        }
+    }
+
+    /// Who must act for an event with this key to be finished.
+    pub(crate) fn actors(&self, key: Option<&OrderKey>) -> Actors {
+        match &self.state.lock().store {
+            Store::Log(log) => log.readers().map(|reader| reader.status.actor).collect(),
+            Store::List(list) => match (&list.reader, key) {
+                (ListReader::Worker(status), Some(key))
+                    if self.settings.reading == Reading::ByKey =>
+                {
+                    Actors::from_elem(status.actor.for_key(key), 1)
+                }
+                (ListReader::Worker(status), _) => Actors::from_elem(status.actor, 1),
+                (ListReader::Receiver(_), _) => Actors::new(),
+            },
+        }
+    }
+}
+
+/// Wakes a queue's reader when it is dropped, which must be with no lock held.
+pub(crate) struct Wakeups(AfterUnlock);
+
+impl Wakeups {
+    pub(crate) fn if_any(self) -> Option<Self> {
+        (!self.0.wakers.is_empty()).then_some(self)
+    }
+}
+
+fn chosen(log: &Log, reader: Option<&Arc<Reader>>) -> SmallVec<[Arc<Reader>; 1]> {
+    match reader {
+        Some(reader) => [reader.clone()].into(),
+        None => log.readers().cloned().collect(),
+    }
+}
+
+/// Ends the deliveries of an item that has left its queue unhandled. `handler` is the queue's own.
+fn end_unhandled(mut item: Item, handler: &Recipients, ending: &Ending) {
+    item.recipients.count_addressed(false);
+    if item.recipients.is_empty() {
+        item.recipients = handler.clone();
+    }
+    Job::new(item, 0).end(ending);
+}
+
+fn discard_batch(batch: &mut Batch, handler: &Recipients) {
+    while let Some(record) = batch.first() {
+        let (item, is_addressed) = (record.to_item(), record.contents().2.is_some());
+        if !is_addressed {
+            // A header's recipients were never counted as addressed, so this undoes what follows.
+            item.recipients.count_addressed(true);
+        }
+        end_unhandled(item, handler, &Ending::Aborted);
+        batch.pop(false);
     }
 }

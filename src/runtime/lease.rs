@@ -1,7 +1,7 @@
-//! Reading a copy-on-write value with no atomic read-modify-write.
+//! Reading a copy-on-write value with no atomic read-modify-write, and state for each thread.
 //!
-//! An `ArcSwap` guard costs two of those, which is more than the rest of a publish. Here a reader
-//! only *notes* the address that it reads in a slot of its own. A writer takes the value out, and
+//! An `ArcSwap` guard costs two such steps, which is more than the rest of a publish. Here a reader
+//! only *notes* the address that it reads, in a slot of its own. A writer takes the value out, and
 //! drops it unless a slot notes it; a reader that finds the value changed as it leaves does the
 //! dropping instead. So a replaced value goes as soon as its last reader has, with no further traffic.
 //!
@@ -17,25 +17,41 @@ use std::sync::Arc;
 use arc_swap::{ArcSwapOption, Guard};
 use crossbeam::utils::CachePadded;
 
-use crate::runtime::sync::atomic::{AtomicPtr, AtomicUsize, Ordering};
+use crate::runtime::sync::atomic::{AtomicBool, AtomicPtr, AtomicUsize, Ordering, fence};
 use crate::runtime::sync::{Mutex, ThreadLocal};
 
-/// Each thread's slot, beside its `L`, so that one look-up finds both.
-pub(crate) struct Threads<L: Send> {
-    slots: ThreadLocal<CachePadded<Slot<L>>>,
+/// How many leases one thread can hold at a time.
+const NOTES: usize = 4;
+/// The note of a thread that has never leased. It is not 0, so the first lease takes the slow branch.
+const NEVER_USED: usize = 1;
+
+/// Each thread's notes, beside its state `S`, so that one look-up finds both.
+pub(crate) struct Threads<S> {
+    slots: ThreadLocal<CachePadded<Slot<S>>>,
     /// Replaced values that were still being read.
     retired: Mutex<Vec<Arc<dyn Send + Sync>>>,
 }
 
-#[derive(Default)]
-struct Slot<L> {
-    reading: AtomicUsize,
-    local: L,
+struct Slot<S> {
+    notes: [AtomicUsize; NOTES],
+    /// Whether the thread relies on the kernel's fence, so that only that makes its notes visible.
+    skips_fences: AtomicBool,
+    state: S,
 }
 
-impl<L: Default + Send + Sync> Threads<L> {
+impl<S: Default> Default for Slot<S> {
+    fn default() -> Self {
+        Self {
+            notes: [NEVER_USED; NOTES].map(AtomicUsize::new),
+            skips_fences: AtomicBool::new(false),
+            state: S::default(),
+        }
+    }
+}
+
+impl<S: Default> Threads<S> {
     pub(crate) fn new() -> Arc<Self> {
-        fences::prepare();
+        kernel::register();
         Arc::new(Self {
             slots: ThreadLocal::new(),
             retired: Mutex::default(),
@@ -43,46 +59,143 @@ impl<L: Default + Send + Sync> Threads<L> {
     }
 
     #[inline(always)]
-    pub(crate) fn local(&self) -> &L {
-        &self.slots.get_or_default().local
+    pub(crate) fn current(&self) -> Current<'_, S> {
+        Current {
+            threads: self,
+            slot: self.slots.get_or_default(),
+            on_this_thread: PhantomData,
+        }
     }
 
-    pub(crate) fn locals(&self) -> impl Iterator<Item = &L> {
-        self.slots.iter().map(|slot| &slot.local)
+    pub(crate) fn states(&self) -> impl Iterator<Item = &S> {
+        self.slots.iter().map(|slot| &slot.state)
     }
 
     /// Drops the replaced values that nobody reads. Call it after `Leased::replace`, with no lock held.
     #[cold]
     pub(crate) fn collect(&self) {
         let mut retired = self.retired.lock();
-        if retired.is_empty() {
+        if retired.is_empty() || !self.make_notes_visible() {
             return;
         }
-        fences::heavy();
-        // Acquire: pairs with the store that ends a lease.
-        let reading = self
-            .slots
-            .iter()
-            .map(|slot| slot.reading.load(Ordering::Acquire));
-        let reading: Vec<_> = reading.filter(|&address| address != 0).collect();
-        let _unread: Vec<_> = retired
-            .extract_if(.., |value| !reading.contains(&Arc::as_ptr(value).addr()))
+        // Acquire: pairs with the stores that begin and end a lease, so what the thread read under
+        // an earlier note comes before the drop.
+        let notes = self.slots.iter().flat_map(|slot| &slot.notes);
+        let noted = notes.map(|note| note.load(Ordering::Acquire));
+        let noted: Vec<_> = noted.filter(|&address| address > NEVER_USED).collect();
+        let _dropped_unlocked: Vec<_> = retired
+            .extract_if(.., |value| !noted.contains(&Arc::as_ptr(value).addr()))
             .collect();
         drop(retired);
+    }
+
+    /// The writer's fence. If it fails, any value may be in use.
+    fn make_notes_visible(&self) -> bool {
+        fence(Ordering::SeqCst);
+        let own = self.slots.get_or_default();
+        let is_hidden = |slot: &CachePadded<Slot<S>>| {
+            !ptr::eq(slot, own) && slot.skips_fences.load(Ordering::Acquire)
+        };
+        // A sandbox may forbid the kernel's fence after threads have begun to rely on it. Values then
+        // stay until each of those threads has ended, or has ended a lease with a fence of its own.
+        !self.slots.iter().any(is_hidden)
+            || kernel::fence_all_threads()
+            || !self.slots.iter_live().any(is_hidden)
+    }
+}
+
+/// The calling thread's slot. It derefs to that thread's state.
+pub(crate) struct Current<'a, S> {
+    threads: &'a Threads<S>,
+    slot: &'a Slot<S>,
+    on_this_thread: PhantomData<*const ()>,
+}
+
+impl<'a, S: Default> Current<'a, S> {
+    #[inline(always)]
+    pub(crate) fn state(&self) -> &'a S {
+        &self.slot.state
+    }
+
+    /// The value, unless there is none, it is being replaced, or this thread holds a lease already.
+    #[inline(always)]
+    pub(crate) fn lease<T>(&self, cell: &'a Leased<T, S>) -> Option<Lease<'a, T, S>> {
+        let note = &self.slot.notes[0];
+        if note.load(Ordering::Relaxed) != 0 {
+            self.prepare();
+            return None;
+        }
+        self.lease_with(note, cell)
+    }
+
+    /// As `lease`, for a thread that may hold others. It fails if the thread has no note left.
+    #[inline(always)]
+    pub(crate) fn lease_another<T>(&self, cell: &'a Leased<T, S>) -> Option<Lease<'a, T, S>> {
+        let mut notes = self.slot.notes[1..].iter();
+        self.lease_with(notes.find(|note| note.load(Ordering::Relaxed) == 0)?, cell)
+    }
+
+    #[inline(always)]
+    fn lease_with<T>(
+        &self,
+        note: &'a AtomicUsize,
+        cell: &'a Leased<T, S>,
+    ) -> Option<Lease<'a, T, S>> {
+        debug_assert!(ptr::eq(self.threads, &*cell.threads));
+        let noted = NonNull::new(cell.current.load(Ordering::Relaxed))?;
+        note.store(noted.addr().get(), Ordering::Release);
+        let mut lease = Lease {
+            value: noted,
+            cell,
+            note,
+        };
+        if !kernel::fences_for_us() {
+            fence(Ordering::SeqCst);
+        }
+        // Acquire: pairs with the store in `replace`.
+        lease.value =
+            NonNull::new(cell.current.load(Ordering::Acquire)).filter(|&now| now == noted)?;
+        Some(lease)
+    }
+
+    /// Before a thread's first lease, tells writers that it will rely on the kernel's fence.
+    #[cold]
+    fn prepare(&self) {
+        let Slot {
+            notes,
+            skips_fences,
+            ..
+        } = self.slot;
+        if notes[0].load(Ordering::Relaxed) == NEVER_USED {
+            skips_fences.store(kernel::fences_for_us(), Ordering::Relaxed);
+            fence(Ordering::SeqCst);
+            notes
+                .iter()
+                .for_each(|note| note.store(0, Ordering::Release));
+        }
+    }
+}
+
+impl<S> Deref for Current<'_, S> {
+    type Target = S;
+
+    #[inline(always)]
+    fn deref(&self) -> &S {
+        &self.slot.state
     }
 }
 
 /// An optional `Arc<T>` that the threads of one `Threads` can lease.
 ///
 /// Invariant: `current` is null, or points to a value that `owner` or `threads.retired` keeps alive.
-pub(crate) struct Leased<T, L: Send> {
+pub(crate) struct Leased<T, S> {
     current: AtomicPtr<T>,
-    threads: Arc<Threads<L>>,
+    threads: Arc<Threads<S>>,
     owner: ArcSwapOption<T>,
 }
 
-impl<T: Send + Sync + 'static, L: Default + Send + Sync> Leased<T, L> {
-    pub(crate) fn empty(threads: &Arc<Threads<L>>) -> Self {
+impl<T: Send + Sync + 'static, S> Leased<T, S> {
+    pub(crate) fn empty(threads: &Arc<Threads<S>>) -> Self {
         Self {
             current: AtomicPtr::new(ptr::null_mut()),
             threads: threads.clone(),
@@ -90,31 +203,14 @@ impl<T: Send + Sync + 'static, L: Default + Send + Sync> Leased<T, L> {
         }
     }
 
-    /// The value, unless there is none, it is being replaced, or this thread holds a lease already.
-    #[inline(always)]
-    pub(crate) fn lease(&self) -> Option<Lease<'_, T, L>> {
-        let slot = self.threads.slots.get_or_default();
-        let noted = NonNull::new(self.current.load(Ordering::Relaxed))?;
-        if slot.reading.load(Ordering::Relaxed) != 0 {
-            return None;
-        }
-        slot.reading.store(noted.addr().get(), Ordering::Relaxed);
-        let mut lease = Lease {
-            value: noted,
-            cell: self,
-            slot,
-            on_this_thread: PhantomData,
-        };
-        fences::light();
-        // Acquire: pairs with the store in `replace`.
-        lease.value =
-            NonNull::new(self.current.load(Ordering::Acquire)).filter(|&now| now == noted)?;
-        Some(lease)
-    }
-
-    /// The slower way, which always works.
+    /// The slower way to read, which always works.
     pub(crate) fn load(&self) -> Guard<Option<Arc<T>>> {
         self.owner.load()
+    }
+
+    /// Whether `value`, which the caller is reading, has not been replaced.
+    pub(crate) fn holds(&self, value: &T) -> bool {
+        ptr::eq(self.current.load(Ordering::Acquire), value)
     }
 
     /// The old value, if there was one, waits for `Threads::collect`.
@@ -127,21 +223,13 @@ impl<T: Send + Sync + 'static, L: Default + Send + Sync> Leased<T, L> {
     }
 }
 
-pub(crate) struct Lease<'a, T, L: Default + Send + Sync> {
+pub(crate) struct Lease<'a, T, S: Default> {
     value: NonNull<T>,
-    cell: &'a Leased<T, L>,
-    slot: &'a Slot<L>,
-    on_this_thread: PhantomData<*const ()>,
+    cell: &'a Leased<T, S>,
+    note: &'a AtomicUsize,
 }
 
-impl<'a, T, L: Default + Send + Sync> Lease<'a, T, L> {
-    #[inline(always)]
-    pub(crate) fn local(&self) -> &'a L {
-        &self.slot.local
-    }
-}
-
-impl<T, L: Default + Send + Sync> Deref for Lease<'_, T, L> {
+impl<T, S: Default> Deref for Lease<'_, T, S> {
     type Target = T;
 
     #[inline(always)]
@@ -152,80 +240,75 @@ impl<T, L: Default + Send + Sync> Deref for Lease<'_, T, L> {
     }
 }
 
-impl<T, L: Default + Send + Sync> Drop for Lease<'_, T, L> {
+impl<T, S: Default> Drop for Lease<'_, T, S> {
     #[inline(always)]
     fn drop(&mut self) {
-        self.slot.reading.store(0, Ordering::Release);
-        fences::light();
+        self.note.store(0, Ordering::Release);
+        if !kernel::fences_for_us() {
+            fence_after_lease(&self.cell.threads);
+        }
         if self.cell.current.load(Ordering::Relaxed) != self.value.as_ptr() {
             self.cell.threads.collect();
         }
     }
 }
 
-/// A `light` and a `heavy` fence order memory between them as two `SeqCst` fences would.
+#[cfg_attr(target_os = "linux", cold)]
+fn fence_after_lease<S: Default>(threads: &Threads<S>) {
+    fence(Ordering::SeqCst);
+    let skips_fences = &threads.slots.get_or_default().skips_fences;
+    if skips_fences.load(Ordering::Relaxed) {
+        skips_fences.store(false, Ordering::Release);
+        threads.collect();
+    }
+}
+
 #[cfg(all(target_os = "linux", not(miri), not(shuttle)))]
-mod fences {
+mod kernel {
     use std::sync::Once;
     use std::sync::atomic::{AtomicBool, Ordering, compiler_fence, fence};
 
     use rustix::thread::{MembarrierCommand, membarrier};
 
-    static KERNEL_FENCES: AtomicBool = AtomicBool::new(false);
+    static AVAILABLE: AtomicBool = AtomicBool::new(false);
 
-    pub(super) fn prepare() {
+    pub(super) fn register() {
         static ONCE: Once = Once::new();
         ONCE.call_once(|| {
-            let commands = [
-                MembarrierCommand::RegisterPrivateExpedited,
-                MembarrierCommand::PrivateExpedited,
-            ];
-            KERNEL_FENCES.store(
-                commands
-                    .into_iter()
-                    .all(|command| membarrier(command).is_ok()),
-                Ordering::Relaxed,
-            );
+            let available = membarrier(MembarrierCommand::RegisterPrivateExpedited).is_ok()
+                && membarrier(MembarrierCommand::PrivateExpedited).is_ok();
+            AVAILABLE.store(available, Ordering::Relaxed);
         });
     }
 
+    /// If true, this call and a `fence_all_threads` order memory as two `SeqCst` fences would.
     #[inline(always)]
-    pub(super) fn light() {
+    pub(super) fn fences_for_us() -> bool {
         compiler_fence(Ordering::SeqCst);
-        if !KERNEL_FENCES.load(Ordering::Relaxed) {
-            fence(Ordering::SeqCst);
-        }
+        AVAILABLE.load(Ordering::Relaxed)
     }
 
-    pub(super) fn heavy() {
-        static ASKING: std::sync::RwLock<()> = std::sync::RwLock::new(());
-        fence(Ordering::SeqCst);
-        let asking = ASKING.read();
-        if KERNEL_FENCES.load(Ordering::Relaxed)
-            && membarrier(MembarrierCommand::PrivateExpedited).is_err()
-        {
-            drop(asking);
-            // A sandbox has forbidden the call since. Readers fence for themselves from now on, and
-            // every writer waits out the stores, good for nanoseconds, of those that did not.
-            let _alone = ASKING.write();
-            KERNEL_FENCES.store(false, Ordering::SeqCst);
-            std::thread::sleep(std::time::Duration::from_millis(20));
+    /// Once it has failed, readers fence for themselves.
+    pub(super) fn fence_all_threads() -> bool {
+        let fenced = membarrier(MembarrierCommand::PrivateExpedited).is_ok();
+        if !fenced {
+            AVAILABLE.store(false, Ordering::Relaxed);
+            fence(Ordering::SeqCst);
         }
+        fenced
     }
 }
 
 #[cfg(not(all(target_os = "linux", not(miri), not(shuttle))))]
-mod fences {
-    use crate::runtime::sync::atomic::{Ordering, fence};
-
-    pub(super) fn prepare() {}
+mod kernel {
+    pub(super) fn register() {}
 
     #[inline(always)]
-    pub(super) fn light() {
-        fence(Ordering::SeqCst);
+    pub(super) fn fences_for_us() -> bool {
+        false
     }
 
-    pub(super) fn heavy() {
-        fence(Ordering::SeqCst);
+    pub(super) fn fence_all_threads() -> bool {
+        false
     }
 }

@@ -26,7 +26,7 @@ pub(crate) fn discard<T>(value: T) {
 }
 
 #[cold]
-fn log(what: &'static str, error: &anyhow::Error) {
+pub(crate) fn log(what: &'static str, error: &anyhow::Error) {
     // The collector of the log is user code too.
     let _ =
         catch(|| tracing::error!(target: "typebus", error = ?error.to_string(), "{what} panicked"));

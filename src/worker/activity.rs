@@ -1,6 +1,7 @@
 //! Which call is running and since when, for less than it costs to read a clock at every event.
 
-use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicU32, AtomicU64};
 use std::time::Duration;
 
 /// After this many events within one tick, the clock is read only at every this many.
@@ -23,39 +24,19 @@ impl Stamp {
 pub(crate) struct Tally(AtomicU64);
 
 impl Tally {
+    pub(crate) const fn new() -> Self {
+        Self(AtomicU64::new(0))
+    }
+
     #[inline(always)]
     pub(crate) fn add(&self, amount: u64) {
-        self.0.store(self.get() + amount, Relaxed);
+        // Release: whoever sees the count also sees the work that was counted.
+        self.0.store(self.0.load(Relaxed) + amount, Release);
     }
 
     #[inline(always)]
     pub(crate) fn get(&self) -> u64 {
-        self.0.load(Relaxed)
-    }
-}
-
-/// The book-keeping for events that go to one handler in one call. It stays exact if one of them stalls.
-pub(crate) struct Run<'a> {
-    pub(crate) activity: &'a Activity,
-    pub(crate) finished: &'a Tally,
-    pub(crate) delivered: &'a Tally,
-}
-
-impl Run<'_> {
-    #[inline(always)]
-    pub(super) fn begin(&self) {
-        self.activity.since.store(UNKNOWN, Relaxed);
-    }
-
-    #[inline(always)]
-    pub(super) fn finish(&self) {
-        self.finished.add(1);
-        self.delivered.add(1);
-    }
-
-    pub(super) fn end(&self, events: usize) {
-        let burst = &self.activity.burst;
-        burst.store(burst.load(Relaxed).wrapping_add(events as u32), Relaxed);
+        self.0.load(Acquire)
     }
 }
 
@@ -82,17 +63,35 @@ impl Activity {
         Some(self.read_clock())
     }
 
-    /// How many of the next events are due no reading of the clock, and so may go as a [`Run`].
+    /// Claims the next events that are due no reading of the clock, up to `most`, and says how many.
+    /// Each then needs only `begin_unclocked`.
     #[inline]
-    pub(crate) fn unclocked(&self) -> usize {
+    pub(crate) fn claim_unclocked(&self, most: usize) -> usize {
         let burst = self.burst.load(Relaxed);
-        if burst < BURST {
+        let due = if burst < BURST {
             0
         } else {
-            (BURST - 1 - burst % BURST) as usize
-        }
+            BURST - 1 - burst % BURST
+        };
+        let claimed = most.min(due as usize);
+        self.burst
+            .store(burst.wrapping_add(claimed as u32), Relaxed);
+        claimed
     }
 
+    #[inline(always)]
+    pub(crate) fn begin_unclocked(&self) {
+        self.since.store(UNKNOWN, Relaxed);
+    }
+
+    /// For a worker with several calls under way: shows the oldest, which began `since`, or none.
+    #[cfg(feature = "tokio")]
+    pub(super) fn show(&self, subscriber: u64, since: Option<Stamp>) {
+        self.since.store(since.map_or(UNKNOWN, |at| at.0), Relaxed);
+        self.call(since.map_or(0, |_| subscriber));
+    }
+
+    #[inline(never)]
     fn read_clock(&self) -> Stamp {
         let now = Stamp::now();
         if self.last_reading.load(Relaxed) != now.0 {

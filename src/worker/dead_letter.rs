@@ -32,7 +32,7 @@ struct Letter<U: ?Sized> {
     subscriber_id: u64,
     subscriber: Arc<str>,
     attempts: u32,
-    error: anyhow::Error,
+    error: Arc<anyhow::Error>,
     undelivered: U,
 }
 
@@ -41,7 +41,7 @@ impl DeadLetter {
         subscriber_id: u64,
         subscriber: Arc<str>,
         undelivered: impl Undelivered,
-        error: anyhow::Error,
+        error: Arc<anyhow::Error>,
         attempts: u32,
     ) -> Self {
         Self(Arc::new(Letter {

@@ -124,3 +124,39 @@ where
 {
     type Future = Fut;
 }
+
+/// An async handler with state of its own. It is called for one event at a time.
+///
+/// ```
+/// use std::sync::Arc;
+///
+/// struct Letters(usize);
+///
+/// impl typebus::Listener<String> for Letters {
+///     async fn handle(&mut self, line: Arc<String>) -> anyhow::Result<()> {
+///         self.0 += line.len();
+///         Ok(())
+///     }
+/// }
+/// ```
+///
+/// Pass it to `subscribe_listener`. On a topic of `T`, `E` is [`Record<T>`](crate::Record).
+pub trait Listener<E: ?Sized>: Send + 'static {
+    /// Handles one event. After a panic or a timeout, the state is as that call left it.
+    ///
+    /// # Errors
+    /// An error fails the attempt, as any handler's does.
+    fn handle(&mut self, event: Arc<E>) -> impl Future<Output = anyhow::Result<()>> + Send;
+}
+
+/// A listener as an async handler. Its worker makes one call at a time, so the lock is always free.
+#[cfg(feature = "tokio")]
+pub(crate) fn listen<E: Send + Sync + ?Sized + 'static>(
+    listener: impl Listener<E>,
+) -> impl AsyncHandler<E> {
+    let listener = Arc::new(tokio::sync::Mutex::new(listener));
+    move |event| {
+        let listener = listener.clone();
+        async move { listener.lock().await.handle(event).await }
+    }
+}

@@ -1,33 +1,69 @@
-//! Calling a handler: subscriptions, retries, dead letters and statistics, for the bus and for topics.
+//! Calling handlers, for the bus and for topics: the worker loop, retries, and the end of a delivery.
 
 mod activity;
-mod attempt;
-mod callee;
+mod attempts;
+mod by_key;
+mod call;
 mod closing;
+#[cfg(feature = "tokio")]
+mod concurrency;
+mod context;
 mod dead_letter;
+mod ending;
 mod handler;
 #[cfg(feature = "metrics")]
 mod metrics;
+mod middleware;
 mod retry;
+mod run;
 mod shared;
 mod stats;
+mod status;
 mod subscriber;
 mod subscription;
 mod threads;
+mod tracker;
 
-pub(crate) use activity::{Activity, Run, Stamp, Tally};
-pub(crate) use attempt::{Attempt, Settled};
-pub(crate) use callee::{Callee, Filter, Member, exclusive, share};
+pub(crate) use activity::{Activity, Stamp, Tally};
+pub(crate) use attempts::Delivery;
+pub(crate) use by_key::{ByKey, OrderKey};
+pub(crate) use call::{CallResult, exclusive};
 pub(crate) use closing::{Deputy, Phase};
+#[cfg(feature = "tokio")]
+pub(crate) use concurrency::{Concurrency, Permit};
+pub use context::HandlerSpans;
+pub(crate) use context::{Cause, EventContext};
 pub(crate) use dead_letter::Undelivered;
 pub use dead_letter::{DeadLetter, DeadLetterQueue, RedeliverError};
-pub use handler::{AsyncHandler, Handler, HandlerMut, HandlerOnce, Outcome};
+pub(crate) use ending::Ending;
+#[cfg(feature = "tokio")]
+pub(crate) use handler::listen;
+pub use handler::{AsyncHandler, Handler, HandlerMut, HandlerOnce, Listener, Outcome};
 pub(crate) use handler::{IntoResult, NO_RUNTIME};
+pub use middleware::{Attempt, Middleware};
+pub(crate) use middleware::{ErasedMiddleware, Layers};
+pub use retry::Clock;
 pub(crate) use retry::{Retry, only_async, retry_methods};
+pub(crate) use run::{Batches, Draw, Source, run};
 pub(crate) use shared::{ErrorHook, Shared, ThreadState};
 pub(crate) use stats::Count;
 pub use stats::{BusStats, SubscriptionStats};
+pub(crate) use status::WorkerStatus;
 pub(crate) use subscriber::{Identity, Subscriber};
 pub(crate) use subscription::Control;
 pub use subscription::{Subscription, WaitError};
-pub(crate) use threads::{Depot, Shift, WorkerThreads};
+pub(crate) use threads::{ActiveThread, TurnQueue, WorkerThreads};
+pub use tracker::Report;
+pub(crate) use tracker::Tracker;
+
+/// Without tokio no worker makes two calls at a time, so there is nothing to limit.
+#[cfg(not(feature = "tokio"))]
+#[derive(Default)]
+pub(crate) struct Permit(());
+
+#[cfg(not(feature = "tokio"))]
+impl Permit {
+    async fn released_during(&mut self, pause: impl Future<Output = ()>) {
+        pause.await;
+    }
+}

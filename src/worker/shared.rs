@@ -1,7 +1,7 @@
 //! What all the subscribers of one bus or broker share.
 
 use std::future::poll_fn;
-use std::pin::pin;
+use std::pin::Pin;
 use std::sync::Arc;
 // Each of these has one writer and orders nothing, so a model checker has nothing to find in them.
 use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU64, Ordering::Relaxed};
@@ -9,8 +9,7 @@ use std::time::Duration;
 
 use arc_swap::ArcSwapOption;
 
-use super::{Activity, BusStats, Count, DeadLetter, DeadLetterQueue, Tally};
-use crate::event::Cause;
+use super::{Activity, BusStats, Cause, Count, DeadLetter, DeadLetterQueue, HandlerSpans, Tally};
 use crate::runtime::lease::Threads;
 use crate::runtime::unwind;
 
@@ -20,6 +19,7 @@ pub(crate) struct Shared {
     pub(crate) id: u64,
     /// The `bus` label of metrics and logs.
     pub(crate) name: String,
+    pub(crate) spans: HandlerSpans,
     pub(crate) dead_letters: DeadLetterQueue,
     pub(super) on_error: ArcSwapOption<ErrorHook>,
     pub(crate) threads: Arc<Threads<ThreadState>>,
@@ -31,11 +31,13 @@ impl Shared {
     pub(crate) fn new(
         name: String,
         dead_letter_limit: usize,
+        spans: HandlerSpans,
         on_error: Option<ErrorHook>,
     ) -> Arc<Self> {
         Arc::new(Self {
             id: crate::runtime::sync::next_id(),
             name,
+            spans,
             dead_letters: DeadLetterQueue::new(dead_letter_limit),
             on_error: ArcSwapOption::from_pointee(on_error),
             threads: Threads::new(),
@@ -44,13 +46,13 @@ impl Shared {
         })
     }
 
-    /// This thread's share of the shared. Never keep it across an `await`.
+    /// This thread's counters and context. Never keep it across an `await`.
     #[inline(always)]
     pub(crate) fn thread(&self) -> &ThreadState {
-        self.threads.local()
+        self.threads.current().state()
     }
 
-    /// Runs user code as the shared's own: it may publish during shutdown, and must not wait for it.
+    /// Runs user code as the bus's or broker's own: it may publish during shutdown, and must not wait for it.
     pub(crate) fn inside<R>(&self, user_code: impl FnOnce() -> R) -> R {
         self.thread().because(Cause::NONE, user_code)
     }
@@ -60,20 +62,19 @@ impl Shared {
         self.inside(|| values.into_iter().for_each(unwind::discard));
     }
 
-    /// Runs a worker's `job` as the shared's own, with a context that follows it from thread to thread.
-    pub(crate) async fn run<T>(&self, job: impl Future<Output = T>) -> T {
-        let mut job = pin!(job);
+    /// Awaits `work` as `inside` runs code, with a context that follows it from thread to thread.
+    /// It starts with no cause and no epoch, and what it sets ends with it.
+    pub(crate) fn run<F: Future>(&self, mut work: Pin<&mut F>) -> impl Future<Output = F::Output> {
         let mut saved = Context::INSIDE;
-        poll_fn(|cx| {
+        poll_fn(move |cx| {
             let entered = self.thread().enter(saved);
-            let poll = job.as_mut().poll(cx);
-            saved = entered.local.context();
+            let poll = work.as_mut().poll(cx);
+            saved = entered.thread.context();
             poll
         })
-        .await
     }
 
-    /// Lets go of what may hold a handle to this shared's owner.
+    /// Lets go of what may hold a handle to the bus or broker.
     pub(crate) fn clear(&self) {
         self.discard(self.dead_letters.drain());
         self.discard(self.on_error.swap(None));
@@ -85,7 +86,10 @@ impl Shared {
 
     pub(crate) fn stats(&self) -> BusStats {
         let sum = |count: Count| {
-            let each = self.threads.locals().map(|local| local.tally(count).get());
+            let each = self
+                .threads
+                .states()
+                .map(|thread| thread.tally(count).get());
             each.sum::<u64>()
         };
         let ends = [
@@ -114,8 +118,8 @@ impl Shared {
     /// The inline calls under way, as subscriber and running time.
     pub(crate) fn inline_calls(&self) -> impl Iterator<Item = (u64, Duration)> {
         self.threads
-            .locals()
-            .filter_map(|local| local.activity.current())
+            .states()
+            .filter_map(|thread| thread.activity.current())
     }
 }
 
@@ -128,6 +132,10 @@ pub(crate) struct ThreadState {
     pub(crate) inline: AtomicBool,
     /// Inline publishes nested in the current one.
     pub(crate) cascade: AtomicU64,
+    /// Requests to inline responders that are nested on its stack.
+    pub(crate) request_depth: AtomicU8,
+    /// Set while it finishes inline handlers for a future that was dropped, and so cannot wait.
+    pub(crate) hurried: AtomicBool,
     inside: AtomicBool,
     cause: AtomicU8,
     epoch: AtomicU64,
@@ -150,14 +158,14 @@ impl Context {
 }
 
 /// Restores the context that it replaced.
-pub(crate) struct Entered<'a> {
-    local: &'a ThreadState,
+struct Entered<'a> {
+    thread: &'a ThreadState,
     outer: Context,
 }
 
 impl Drop for Entered<'_> {
     fn drop(&mut self) {
-        self.local.set_context(self.outer);
+        self.thread.set_context(self.outer);
     }
 }
 
@@ -168,13 +176,17 @@ impl ThreadState {
     }
 
     #[inline(always)]
-    pub(crate) fn tally(&self, count: Count) -> &Tally {
+    fn tally(&self, count: Count) -> &Tally {
         &self.counts[count as usize]
     }
 
-    /// Whether the thread is in one of the shared's handlers, hooks or destructors.
+    /// Whether the thread is in a handler, a hook or a destructor that this bus or broker runs.
     pub(crate) fn is_inside(&self) -> bool {
         self.inside.load(Relaxed) || self.inline.load(Relaxed)
+    }
+
+    pub(super) fn is_hurried(&self) -> bool {
+        self.hurried.load(Relaxed)
     }
 
     #[inline(always)]
@@ -192,6 +204,7 @@ impl ThreadState {
         self.epoch.load(Relaxed)
     }
 
+    #[inline]
     pub(crate) fn set_epoch(&self, epoch: u64) {
         self.epoch.store(epoch, Relaxed);
     }
@@ -224,6 +237,9 @@ impl ThreadState {
     fn enter(&self, context: Context) -> Entered<'_> {
         let outer = self.context();
         self.set_context(context);
-        Entered { local: self, outer }
+        Entered {
+            thread: self,
+            outer,
+        }
     }
 }

@@ -75,13 +75,29 @@ impl Subscription {
     /// [`WaitError::Timeout`], or [`WaitError::WouldDeadlock`] from a handler or a thread that the
     /// dispatcher needs. The subscription is cancelled either way.
     pub fn join(&self, timeout: Duration) -> Result<(), WaitError> {
+        wait::block_on(self.released(timeout, true))
+    }
+
+    /// As [`join`](Self::join), without blocking the thread, on any runtime.
+    ///
+    /// # Errors
+    /// [`WaitError::Timeout`], or [`WaitError::WouldDeadlock`] from a handler.
+    ///
+    /// # Cancel safety
+    /// Once polled, the subscription is cancelled. Dropping the future only stops the wait.
+    pub async fn join_async(&self, timeout: Duration) -> Result<(), WaitError> {
+        self.released(timeout, false).await
+    }
+
+    async fn released(&self, timeout: Duration, blocks: bool) -> Result<(), WaitError> {
         self.cancel();
-        if self.subscriber.shared.thread().is_inside() || self.control.needs_current_thread() {
+        let is_inside = self.subscriber.shared.thread().is_inside();
+        if is_inside || (blocks && self.control.needs_current_thread()) {
             return Err(WaitError::WouldDeadlock);
         }
-        let _waiting = graph::wait_for_work(true, || self.control.workers());
+        let _waiting = graph::wait_for_work(blocks, || self.control.workers());
         let released = wait::until(wait::deadline(timeout), self.subscriber.released.opened());
-        wait::block_on(released).ok_or_else(|| WaitError::Timeout {
+        released.await.ok_or_else(|| WaitError::Timeout {
             left: self.control.queued(),
         })
     }

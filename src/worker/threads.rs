@@ -1,77 +1,78 @@
-//! What a shutdown must clear up after its workers.
+//! What a shutdown must clear up after its workers: their threads, and turns that nobody will run.
 
 use std::mem;
 use std::sync::{Arc, Weak};
+use std::time::Instant;
 
 use crate::runtime::sync::{Mutex, thread};
-use crate::runtime::wait::{Listener, Signal};
+use crate::runtime::wait::{self, Hold, Listener, Signal};
 
 /// Somewhere that turns wait which may never be run, such as a pump whose loop has ended.
-pub(crate) trait Depot: Send + Sync {
-    fn drop_turns_of(&self, crew: &Arc<WorkerThreads>);
+pub(crate) trait TurnQueue: Send + Sync {
+    fn drop_turns_of(&self, owner: &Arc<WorkerThreads>);
 }
 
 /// The threads that were started for one bus or broker.
 #[derive(Debug, Default)]
 pub(crate) struct WorkerThreads {
-    state: Mutex<CrewState>,
-    shift_ended: Signal,
+    state: Mutex<State>,
+    all_ended: Signal,
 }
 
 #[derive(Debug, Default)]
-struct CrewState {
-    on_shift: usize,
-    threads: Vec<thread::JoinHandle<()>>,
-    depots: Vec<Weak<dyn Depot>>,
+struct State {
+    active: usize,
+    handles: Vec<thread::JoinHandle<()>>,
+    turn_queues: Vec<Weak<dyn TurnQueue>>,
     dismissed: bool,
 }
 
-/// Work on one of the crew's threads that is not over.
-pub(crate) struct Shift(pub(crate) Arc<WorkerThreads>);
+/// A worker's use of one of these threads. Shutdown waits until it is dropped.
+pub(crate) struct ActiveThread(pub(crate) Arc<WorkerThreads>);
 
-impl Drop for Shift {
+impl Drop for ActiveThread {
     fn drop(&mut self) {
         let mut state = self.0.state.lock();
-        state.on_shift -= 1;
-        if state.on_shift == 0 {
+        state.active -= 1;
+        if state.active == 0 {
             drop(state);
-            self.0.shift_ended.notify();
+            self.0.all_ended.notify();
         }
     }
 }
 
 impl WorkerThreads {
-    pub(crate) fn enlist(self: &Arc<Self>) -> Shift {
-        self.state.lock().on_shift += 1;
-        Shift(self.clone())
+    pub(crate) fn activate(self: &Arc<Self>) -> ActiveThread {
+        self.state.lock().active += 1;
+        ActiveThread(self.clone())
     }
 
-    /// Takes threads that end as soon as their shifts do.
-    pub(crate) fn adopt(&self, threads: impl IntoIterator<Item = thread::JoinHandle<()>>) {
+    /// Takes threads that end as soon as their workers do.
+    pub(crate) fn adopt(&self, handles: impl IntoIterator<Item = thread::JoinHandle<()>>) {
         let mut state = self.state.lock();
         // An ended thread keeps its stack until its handle goes.
-        if state.threads.len() >= 2 * state.on_shift + 16 {
-            state.threads.retain(|handle| !thread::is_finished(handle));
+        if state.handles.len() >= 2 * state.active + 16 {
+            state.handles.retain(|handle| !thread::is_finished(handle));
         }
-        state.threads.extend(threads);
+        state.handles.extend(handles);
     }
 
-    pub(crate) fn uses(&self, depot: Weak<dyn Depot>) {
-        let depots = &mut self.state.lock().depots;
-        depots.retain(|known| known.strong_count() > 0 && !known.ptr_eq(&depot));
-        depots.push(depot);
+    pub(crate) fn uses(&self, queue: Weak<dyn TurnQueue>) {
+        let queues = &mut self.state.lock().turn_queues;
+        queues.retain(|known| known.strong_count() > 0 && !known.ptr_eq(&queue));
+        queues.push(queue);
     }
 
-    /// Ends the workers that are waiting in a depot, and those that come to one later.
+    /// Ends the workers whose turns are waiting in a `TurnQueue`, and those that come to one later.
     pub(crate) fn dismiss(self: &Arc<Self>) {
         let mut state = self.state.lock();
         state.dismissed = true;
-        let depots = mem::take(&mut state.depots);
+        let queues = mem::take(&mut state.turn_queues);
         drop(state);
-        depots
+        queues
             .iter()
             .filter_map(Weak::upgrade)
-            .for_each(|depot| depot.drop_turns_of(self));
+            .for_each(|queue| queue.drop_turns_of(self));
     }
 
     pub(crate) fn is_dismissed(&self) -> bool {
@@ -81,23 +82,32 @@ impl WorkerThreads {
     /// Ready when no thread has work left.
     pub(crate) async fn finished(&self) {
         loop {
-            let shift_ended = Listener::new(&self.shift_ended);
-            if self.state.lock().on_shift == 0 {
+            let all_ended = Listener::new(&self.all_ended);
+            if self.state.lock().active == 0 {
                 return;
             }
-            shift_ended.await;
+            all_ended.await;
         }
     }
 
-    /// Joins the threads. Call it after `finished`, or it may wait for a handler.
-    pub(crate) fn join(&self) {
-        let threads = mem::take(&mut self.state.lock().threads);
-        let me = thread::current().id();
-        for thread in threads
-            .into_iter()
-            .filter(|thread| thread.thread().id() != me)
-        {
-            let _ = thread.join();
+    /// Joins the threads, or leaves them at the deadline. Call it after `finished`.
+    ///
+    /// A thread ends only when its thread-locals have been dropped, which is user code, and `join`
+    /// has no timeout. So another thread does the joining.
+    pub(crate) async fn join(&self, deadline: Option<Instant>) {
+        let mut handles = mem::take(&mut self.state.lock().handles);
+        handles.retain(|handle| handle.thread().id() != thread::current().id());
+        if handles.is_empty() {
+            return;
+        }
+        let (hold, joined) = Hold::new();
+        let joiner = thread::Builder::new().name("typebus shutdown".into());
+        let joiner = joiner.spawn(move || {
+            let _hold = hold;
+            handles.into_iter().for_each(|handle| drop(handle.join()));
+        });
+        if let (Some(()), Ok(joiner)) = (wait::until(deadline, joined.opened()).await, joiner) {
+            let _ = joiner.join();
         }
     }
 }

@@ -14,7 +14,8 @@ mod per_thread;
 use backend::imp;
 pub(crate) use backend::imp::MutexGuard;
 pub(crate) use backend::{
-    BriefGuard, BriefLock, Pause, ThreadLocal, atomic, patience, spin_loop, thread, thread_local,
+    BriefGuard, BriefLock, ThreadLocal, atomic, patience, preemption_point, spin_loop, thread,
+    thread_local,
 };
 
 /// A number that no other call returns, and never 0.

@@ -50,6 +50,11 @@ pub(crate) mod thread {
     }
 }
 
+/// Lets another thread run here, beside a step on raw memory that shuttle cannot see.
+pub(crate) fn preemption_point() {
+    thread::sleep(std::time::Duration::ZERO);
+}
+
 /// Looking again only makes schedules longer, and hides the way to sleep.
 pub(crate) const fn patience(_: u32) -> u32 {
     0
@@ -57,15 +62,6 @@ pub(crate) const fn patience(_: u32) -> u32 {
 
 pub(crate) type BriefLock<T> = super::Mutex<T>;
 pub(crate) type BriefGuard<'a, T> = imp::MutexGuard<'a, T>;
-
-#[derive(Default)]
-pub(crate) struct Pause(());
-
-impl Pause {
-    pub(crate) fn wait(&mut self) {
-        thread::yield_now();
-    }
-}
 
 /// A value for each of a model's threads, which all run on one real thread.
 pub(crate) struct ThreadLocal<T>([OnceLock<Box<T>>; MAX_THREADS]);
@@ -79,6 +75,10 @@ impl<T: Default> ThreadLocal<T> {
 
     pub(crate) fn get_or_default(&self) -> &T {
         self.0[usize::from(thread::current().id())].get_or_init(Box::default)
+    }
+
+    pub(crate) fn iter_live(&self) -> impl Iterator<Item = &T> {
+        self.iter()
     }
 
     pub(crate) fn iter(&self) -> impl Iterator<Item = &T> {

@@ -14,6 +14,10 @@ pub(crate) mod thread {
     }
 }
 
+/// Where a model checker may run another thread.
+#[inline(always)]
+pub(crate) fn preemption_point() {}
+
 /// How many `rounds` to look before sleeping.
 pub(crate) const fn patience(rounds: u32) -> u32 {
     rounds
@@ -51,10 +55,10 @@ impl<T> BriefLock<T> {
 
 /// Waits for a thread that is a few instructions from done, unless it has been preempted.
 #[derive(Default)]
-pub(crate) struct Pause(u32);
+struct Pause(u32);
 
 impl Pause {
-    pub(crate) fn wait(&mut self) {
+    fn wait(&mut self) {
         self.0 = self.0.saturating_add(1);
         match self.0 {
             ..=4 => (0..4 << self.0).for_each(|_| spin_loop()),

@@ -80,10 +80,21 @@ impl<T: Default> ThreadLocal<T> {
     }
 
     pub(crate) fn iter(&self) -> impl Iterator<Item = &T> {
-        let far = self.far.iter().filter_map(OnceLock::get).flatten();
-        self.near
-            .iter()
-            .chain(far)
-            .filter_map(|slot| Some(&**slot.get()?))
+        self.numbered().map(|(_, value)| value)
+    }
+
+    /// Leaves out the values of threads that have ended.
+    pub(crate) fn iter_live(&self) -> impl Iterator<Item = &T> {
+        let ended = NUMBERS.lock().0.clone();
+        let live = self.numbered().filter(move |(n, _)| !ended.contains(n));
+        live.map(|(_, value)| value)
+    }
+
+    fn numbered(&self) -> impl Iterator<Item = (usize, &T)> {
+        let far = self.far.iter().filter_map(OnceLock::get);
+        // A bucket's first number is its length.
+        let far = far.flat_map(|bucket| (bucket.len()..).zip(bucket));
+        let slots = self.near.iter().enumerate().chain(far);
+        slots.filter_map(|(number, slot)| Some((number, &**slot.get()?)))
     }
 }

@@ -6,9 +6,9 @@
 
 use std::cell::{Cell, RefCell};
 use std::collections::HashSet;
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash};
 use std::marker::PhantomData;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use smallvec::SmallVec;
 
@@ -23,10 +23,21 @@ pub(crate) type Actors = SmallVec<[Actor; 4]>;
 thread_local! {
     /// Everything that stands still while this thread blocks, outermost first.
     static PLAYING: RefCell<Actors> = const { RefCell::new(Actors::new_const()) };
-    static PULLING: Cell<Option<Actor>> = const { Cell::new(None) };
+    static THREAD: Cell<Option<Actor>> = const { Cell::new(None) };
+    static IN_TASK: Cell<bool> = const { Cell::new(false) };
 }
 
 impl Actor {
+    /// Any async executor. Nothing says which of its threads a task will need, so all count as one.
+    pub(crate) const EXECUTOR: Self = Self(u64::MAX);
+    /// Any loop that lends its thread to a worker, and that may read a receiver between two turns.
+    pub(crate) const MAIN_LOOP: Self = Self(u64::MAX - 1);
+
+    /// The part of this worker that handles one key, where it handles several at a time.
+    pub(crate) fn for_key(self, key: &impl Hash) -> Self {
+        Self(BuildHasherDefault::<DefaultHasher>::new().hash_one((self, key)) | 1 << 63)
+    }
+
     pub(crate) fn new() -> Self {
         Self(next_id())
     }
@@ -54,25 +65,43 @@ pub(crate) fn playing() -> Actors {
         .unwrap_or_default()
 }
 
-/// This thread as an actor, if it has ever read a receiver.
-pub(crate) fn pulling() -> Option<Actor> {
-    PULLING.with(Cell::get)
+/// This thread as an actor, for a receiver to remember who reads it.
+#[inline]
+pub(crate) fn this_thread() -> Actor {
+    THREAD.with(|thread| {
+        let actor = thread.get().unwrap_or_else(Actor::new);
+        thread.set(Some(actor));
+        actor
+    })
 }
 
-/// The thread that last read one receiver.
-#[derive(Debug, Default)]
-pub(crate) struct Puller(AtomicU64);
+/// What stands still, beside `playing`, if this thread blocks with no deadline.
+pub(crate) fn blocked_with_thread() -> impl Iterator<Item = Actor> {
+    let executor = is_in_task().then_some(Actor::EXECUTOR);
+    THREAD.with(Cell::get).into_iter().chain(executor)
+}
 
-impl Puller {
-    pub(crate) fn claim(&self) {
-        let me = pulling().unwrap_or_else(Actor::new);
-        PULLING.with(|pulling| pulling.set(Some(me)));
-        self.0.store(me.0, Relaxed);
+/// Whether this thread is known to be running an async task.
+pub(crate) fn is_in_task() -> bool {
+    #[cfg(feature = "tokio")]
+    if tokio::runtime::worker_index().is_some() {
+        return true;
     }
+    IN_TASK.with(Cell::get)
+}
 
-    pub(crate) fn get(&self) -> Option<Actor> {
-        Some(Actor(self.0.load(Relaxed))).filter(|actor| actor.0 != 0)
+/// Runs `poll`, which is part of an async call, with `is_in_task` true.
+#[inline(always)]
+pub(crate) fn in_task<R>(poll: impl FnOnce() -> R) -> R {
+    struct Restore(bool);
+    impl Drop for Restore {
+        #[inline(always)]
+        fn drop(&mut self) {
+            IN_TASK.with(|flag| flag.set(self.0));
+        }
     }
+    let _restore = Restore(IN_TASK.with(|flag| flag.replace(true)));
+    poll()
 }
 
 struct Edge {
@@ -111,14 +140,26 @@ pub(crate) fn wait_for_lock(lock: Actor) -> Option<Waiting> {
     insist(playing(), Actors::from_elem(lock, 1))
 }
 
+/// Waiting would close a circle.
+pub(crate) struct Circle;
+
 /// Records that this thread waits for `workers` to finish, if anybody could be waiting for it.
 pub(crate) fn wait_for_work(blocks: bool, workers: impl FnOnce() -> Actors) -> Option<Waiting> {
+    try_wait_for_work(blocks, workers).ok().flatten()
+}
+
+/// As `wait_for_work`, for a caller that gives up if the workers wait for it.
+pub(crate) fn try_wait_for_work(
+    blocks: bool,
+    workers: impl FnOnce() -> Actors,
+) -> Result<Option<Waiting>, Circle> {
     let mut waiter = playing();
-    waiter.extend(pulling().filter(|_| blocks));
-    if waiter.is_empty() {
-        None
-    } else {
-        insist(waiter, workers())
+    if blocks {
+        waiter.extend(blocked_with_thread());
+    }
+    match waiter.is_empty() {
+        true => Ok(None),
+        false => insist(waiter, workers()).map(Some).ok_or(Circle),
     }
 }
 

@@ -10,16 +10,18 @@
 //! Wakers may run a dispatcher's code, so they are called with no lock held.
 
 pub(crate) mod graph;
+mod list;
 mod signal;
 mod timer;
 
-use std::cell::Cell;
+use std::cell::{Cell, OnceCell};
 use std::future::poll_fn;
 use std::pin::pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, Wake, Waker};
 use std::time::{Duration, Instant};
 
+pub(crate) use list::WaitList;
 pub(crate) use signal::{Hold, Latch, Listener, Signal};
 pub(crate) use timer::{Sleep, keeping_time, sleep_until, wake_at};
 
@@ -63,6 +65,29 @@ pub(crate) async fn yield_now() {
     .await;
 }
 
+/// How many async calls in a row may be ready at once before one yields.
+const STEPS_PER_YIELD: u32 = 256;
+
+thread_local!(static STEPS: Cell<u32> = const { Cell::new(0) });
+
+/// Counts a step of an async call, and is pending every few hundred steps, so that a loop which
+/// never has to wait still lets other tasks run. Call it before the step has any effect.
+#[inline]
+pub(crate) fn poll_cooperate(cx: &Context<'_>) -> Poll<()> {
+    let steps = STEPS.with(|steps| steps.replace((steps.get() + 1) % STEPS_PER_YIELD));
+    if steps + 1 < STEPS_PER_YIELD {
+        return Poll::Ready(());
+    }
+    cx.waker().wake_by_ref();
+    Poll::Pending
+}
+
+/// `poll_cooperate` as a future.
+#[inline]
+pub(crate) fn cooperate() -> impl Future<Output = ()> {
+    poll_fn(|cx| poll_cooperate(cx))
+}
+
 /// Lets other threads run for a few microseconds, which is less than a sleep would take.
 pub(crate) fn linger(time: Duration) {
     // Under a model checker there is no time to pass.
@@ -98,30 +123,40 @@ impl Wake for Parker {
     }
 }
 
+/// Called when a thread is about to sleep in `block_on`. What it returns is dropped afterwards.
+pub(crate) type BlockHook = Box<dyn Fn() -> Box<dyn Send>>;
+
 thread_local! {
     /// Taken while in use, so that a nested wait cannot swallow the outer one's wake-up.
-    static PARKER: Cell<Option<Arc<Parker>>> = const { Cell::new(None) };
+    static PARKER: Cell<Option<(Arc<Parker>, Waker)>> = const { Cell::new(None) };
+    static ON_BLOCK: OnceCell<BlockHook> = const { OnceCell::new() };
+}
+
+/// Sets the hook for the rest of this thread's life.
+pub(crate) fn on_block(hook: BlockHook) {
+    ON_BLOCK.with(|cell| _ = cell.set(hook));
 }
 
 /// Runs `future` on this thread, which keeps the future's timers itself.
 pub(crate) fn block_on<T>(future: impl Future<Output = T>) -> T {
-    let parker = PARKER.try_with(Cell::take).ok().flatten();
-    let parker = parker.unwrap_or_else(|| {
+    let (mut future, mut output) = (pin!(future), None);
+    block_until(&mut |cx| future.as_mut().poll(cx).map(|ready| output = Some(ready)));
+    output.expect("it was ready")
+}
+
+/// The part of `block_on` that is compiled once.
+fn block_until(poll: &mut dyn FnMut(&mut Context<'_>) -> Poll<()>) {
+    let cached = PARKER.try_with(Cell::take).ok().flatten();
+    let (parker, waker) = cached.unwrap_or_else(|| {
         let (thread, woken) = (thread::current(), AtomicBool::new(false));
-        Arc::new(Parker { thread, woken })
+        let parker = Arc::new(Parker { thread, woken });
+        (parker.clone(), parker.into())
     });
-    let waker = Waker::from(parker.clone());
-    let mut future = pin!(future);
-    loop {
-        let poll = || future.as_mut().poll(&mut Context::from_waker(&waker));
-        let due = match keeping_time(&waker, poll) {
-            (Poll::Pending, due) => due,
-            (Poll::Ready(output), _) => {
-                let _ = PARKER.try_with(|cached| cached.set(Some(parker)));
-                return output;
-            }
-        };
+    while let (Poll::Pending, due) = keeping_time(&waker, || poll(&mut Context::from_waker(&waker)))
+    {
+        let mut blocked = None;
         while !parker.woken.swap(false, Ordering::Acquire) {
+            blocked.get_or_insert_with(|| ON_BLOCK.try_with(|hook| hook.get().map(|hook| hook())));
             match due.map(|due| due.saturating_duration_since(Instant::now())) {
                 None => thread::park(),
                 Some(Duration::ZERO) => break,
@@ -129,4 +164,5 @@ pub(crate) fn block_on<T>(future: impl Future<Output = T>) -> T {
             }
         }
     }
+    let _ = PARKER.try_with(|cached| cached.set(Some((parker, waker))));
 }

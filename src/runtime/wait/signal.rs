@@ -12,13 +12,8 @@ use crate::runtime::sync::atomic::{AtomicU64, Ordering};
 #[derive(Debug, Default)]
 pub(crate) struct Signal {
     generation: AtomicU64,
-    waiters: Mutex<Waiters>,
-}
-
-#[derive(Debug, Default)]
-struct Waiters {
-    tickets: u64,
-    list: Vec<(u64, Waker)>,
+    /// Each waker with its listener's ticket. Tickets rise along the list.
+    waiters: Mutex<Vec<(u64, Waker)>>,
 }
 
 impl Signal {
@@ -31,7 +26,7 @@ impl Signal {
     pub(crate) fn notify(&self) {
         let mut waiters = self.waiters.lock();
         self.generation.fetch_add(1, Ordering::Release);
-        let woken: SmallVec<[_; 8]> = waiters.list.drain(..).collect();
+        let woken: SmallVec<[_; 8]> = waiters.drain(..).collect();
         drop(waiters);
         for (_, waker) in woken {
             super::wake(waker);
@@ -73,8 +68,10 @@ impl<S: Deref<Target = Signal>> Listener<S> {
             && !self.is_ready()
         {
             let mut waiters = self.signal.waiters.lock();
-            let at = waiters.list.iter().rposition(|(held, _)| *held == ticket);
-            let _dropped_unlocked = at.map(|at| waiters.list.remove(at));
+            let at = waiters.binary_search_by_key(&ticket, |(held, _)| *held);
+            // After a notification, the same ticket may be another listener's.
+            let at = at.ok().filter(|_| !self.is_ready());
+            let _dropped_unlocked = at.map(|at| waiters.remove(at));
             drop(waiters);
         }
     }
@@ -105,9 +102,8 @@ impl<S: Deref<Target = Signal> + Unpin> Future for Listener<S> {
         if this.is_ready() {
             return Poll::Ready(());
         }
-        waiters.tickets += 1;
-        let ticket = waiters.tickets;
-        waiters.list.push((ticket, waker));
+        let ticket = waiters.last().map_or(0, |(last, _)| last + 1);
+        waiters.push((ticket, waker));
         this.ticket = Some(ticket);
         Poll::Pending
     }

@@ -111,7 +111,7 @@ impl Catalog {
                 control.subscriber.released.opened().await;
             }
             state.threads.finished().await;
-            state.threads.join();
+            state.threads.join(None).await;
         });
         let ended = ended.await.and(quiet).ok_or(WaitError::Timeout { left: 0 });
         state.set_on_error(None);

@@ -41,7 +41,12 @@ pub(crate) struct BrokerState {
 impl BrokerState {
     pub(crate) fn new(config: &BrokerConfig) -> Self {
         Self {
-            shared: Shared::new(config.name.clone(), config.dead_letter_limit, None),
+            shared: Shared::new(
+                config.name.clone(),
+                config.dead_letter_limit,
+                Default::default(),
+                None,
+            ),
             threads: Arc::default(),
             deputy: Deputy::default(),
             phase: AtomicU8::new(Phase::Open as u8),

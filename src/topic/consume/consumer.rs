@@ -13,13 +13,14 @@ use super::policy::{Commit, Gap, OnFailure, Policy};
 use super::runner::{Call, Commits, Relay, Runner, Settle};
 use super::source::Source;
 use crate::config;
-use crate::dispatch::{Dispatcher, PerHandler, Worker, WorkerStatus};
+use crate::dispatch::{Dispatcher, PerHandler, Worker};
 use crate::event::Event;
 use crate::store::{Record, Result, TopicError};
 use crate::topic::broker::state::BrokerState;
 use crate::topic::{Broker, Pattern, Reader, Start, Topic, names};
+use crate::worker::WorkerStatus;
 use crate::worker::{
-    self, Attempt, DeadLetter, Handler, HandlerMut, Identity, Retry, Subscriber, Subscription,
+    self, CallResult, DeadLetter, Handler, HandlerMut, Identity, Retry, Subscriber, Subscription,
     only_async, retry_methods,
 };
 
@@ -150,7 +151,7 @@ impl<E: Event, S> Consumer<E, S> {
         self.for_handler("name")
     }
 
-    retry_methods!(Self::for_handler);
+    retry_methods!(retry, Self::for_handler);
 
     /// What to do after a record's last attempt.
     pub fn on_failure(mut self, on_failure: OnFailure) -> Self {
@@ -192,7 +193,7 @@ impl<E: Event, S> Consumer<E, S> {
     #[track_caller]
     pub fn subscribe(self, handler: impl Handler<Record<E>>) -> Result<Subscription> {
         only_async("timeout", self.retry.timeout)?;
-        self.launch(move |record: &Record<E>| Attempt::call(|| handler(record)))
+        self.launch(move |record: &Record<E>| CallResult::call(|| handler(record)))
     }
 
     /// As [`subscribe`](Self::subscribe), for a closure that changes its own state.
@@ -202,7 +203,7 @@ impl<E: Event, S> Consumer<E, S> {
     #[track_caller]
     pub fn subscribe_mut(self, mut handler: impl HandlerMut<Record<E>>) -> Result<Subscription> {
         only_async("timeout", self.retry.timeout)?;
-        let call = move |record: &Record<E>| Attempt::call(|| handler(record));
+        let call = move |record: &Record<E>| CallResult::call(|| handler(record));
         self.launch(worker::exclusive(call))
     }
 
@@ -223,7 +224,9 @@ impl<E: Event, S> Consumer<E, S> {
             let runtime = tokio::runtime::Handle::try_current().or(Err(TopicError::NoRuntime))?;
             self = self.dispatcher(crate::dispatch::Tokio::new(runtime));
         }
-        self.launch(move |record: &Record<E>| Attempt::start(|| handler(Arc::new(record.clone()))))
+        self.launch(move |record: &Record<E>| {
+            CallResult::start(|| handler(Arc::new(record.clone())))
+        })
     }
 
     /// For a handler that only passes records on to `bus`: nothing is committed until `settle` says so.
@@ -278,7 +281,7 @@ impl<E: Event, S> Consumer<E, S> {
         };
         let subscriber = Subscriber::new(&state.shared, identity, self.retry);
         let dispatcher = self.dispatcher.unwrap_or_else(|| Arc::new(PerHandler));
-        let status = WorkerStatus::new(None);
+        let status = WorkerStatus::new();
         let control = ConsumerControl::new(
             subscriber.clone(),
             self.group,
@@ -324,7 +327,7 @@ struct Job<E: Event, C: Call<E>>(Option<Runner<E, C>>, Arc<BrokerState>);
 impl<E: Event, C: Call<E>> Job<E, C> {
     async fn run(mut self) {
         if let Some(runner) = &mut self.0 {
-            self.1.shared.run(runner.run(&self.1)).await;
+            self.1.shared.run(std::pin::pin!(runner.run(&self.1))).await;
         }
     }
 }

@@ -11,16 +11,15 @@ use super::control::ConsumerControl;
 use super::dead_letters::DeadLetterTopic;
 use super::policy::{Commit, Gap, OnFailure, Policy};
 use crate::bus::PublishErrorKind;
-use crate::event::{Cause, Event};
+use crate::event::Event;
 use crate::runtime::sync::Mutex;
 use crate::runtime::{unwind, wait};
 use crate::store::{Record, Result, TopicError, Undecodable};
 use crate::topic::broker::state::BrokerState;
 use crate::topic::broker::unfinished::Fails;
 use crate::topic::offload::Offloaded;
-use crate::worker::{
-    Count, DeadLetter, ErrorHook, Identity, RedeliverError, Shared, Subscriber, Undelivered,
-};
+use crate::worker::Cause;
+use crate::worker::{Count, DeadLetter, ErrorHook, RedeliverError, Subscriber, Undelivered};
 
 /// The most dead letters that may wait to be redelivered to one subscription.
 const MAX_REDELIVERIES: usize = 65_536;
@@ -83,7 +82,7 @@ impl<E: Event> Failures<E> {
         &self,
         record: &Record<E>,
         letters: Option<&Arc<DeadLetterTopic<E>>>,
-        error: anyhow::Error,
+        error: Arc<anyhow::Error>,
         attempts: u32,
     ) -> Flow {
         if error.is::<Halt>() {
@@ -129,7 +128,7 @@ impl<E: Event> Failures<E> {
         let group = self.control.group_id().filter(|_| is_whole_subscription);
         let unfinished = &self.broker.unfinished;
         unfinished.add(group, Fails::FlushAndShutdown, error.clone());
-        self.report(NotRedeliverable(error.clone()), error.into(), 0);
+        self.report(NotRedeliverable(error.clone()), anyhow!(error), 0);
     }
 
     /// The subscription's last commit failed, so the group will get those records again.
@@ -139,7 +138,7 @@ impl<E: Event> Failures<E> {
             let unfinished = &self.broker.unfinished;
             unfinished.add(None, Fails::FlushAndShutdown, error.clone());
         }
-        self.report(NotRedeliverable(error.clone()), error.into(), 0);
+        self.report(NotRedeliverable(error.clone()), anyhow!(error), 0);
     }
 
     /// The subscription ends with a backlog, through no fault of a record or of the store.
@@ -156,26 +155,12 @@ impl<E: Event> Failures<E> {
         let own = &self.control.subscriber;
         let (subscriber, text) = (&own.name, error.to_string());
         tracing::warn!(target: "typebus", ?subscriber, error = ?text, "{what}");
-        let of_broker = self.broker.on_error();
-        if self.policy.on_error.is_none() && of_broker.is_none() {
-            return;
-        }
-        // A subscriber counts and keeps all that it reports, so a stand-in that keeps nothing does it.
-        let of_broker = of_broker.map(|hook| -> ErrorHook { Box::new(move |l| hook(l)) });
-        let identity = Identity {
-            name: Some(own.name.to_string()),
-            hears: own.hears.clone(),
-            site: own.site,
-        };
-        let shared = Shared::new(own.shared.name.clone(), 0, of_broker);
-        let stand_in = Subscriber::new(&shared, identity, own.retry);
-        let (event, error) = (
-            NotRedeliverable(error.clone()),
+        let event = NotRedeliverable(error.clone());
+        own.notify(
+            self.policy.on_error.as_ref(),
+            event,
             anyhow!(error).context(what),
         );
-        own.shared.thread().because(Cause::ERROR_HOOK, || {
-            stand_in.fail_with(self.policy.on_error.as_ref(), event, error, 0);
-        });
     }
 
     pub(crate) fn gap(&self, gap: &Gap<'_>) {
@@ -241,7 +226,7 @@ impl<E: Event> Failures<E> {
         Flow::Continue
     }
 
-    fn report(&self, event: impl Undelivered, error: anyhow::Error, attempts: u32) {
+    fn report(&self, event: impl Undelivered, error: impl Into<Arc<anyhow::Error>>, attempts: u32) {
         let hook = self.policy.on_error.as_ref();
         self.control
             .subscriber

@@ -3,9 +3,9 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::dispatch::WorkerStatus;
 use crate::runtime::wait;
 use crate::worker::Stamp;
+use crate::worker::WorkerStatus;
 
 /// A batch below this size says that the subscriber is right behind the publisher.
 const SMALL_BATCH: usize = 256;

@@ -1,48 +1,35 @@
 //! Trying a record again, unless its subscription is leaving.
 
-use std::future::poll_fn;
-use std::sync::Arc;
-use std::task::Poll;
+use std::pin::pin;
 
 use super::control::ConsumerControl;
 use super::policy::Commit;
-use crate::runtime::wait;
-use crate::worker::{Attempt, Settled};
+use crate::worker::{CallResult, Count, Delivery, Ending, Permit};
 
-/// Sees a record through its attempts. `None` if the subscription is to end during a backoff, which
-/// leaves the record for the group.
+/// Sees a record through its attempts, and counts all but a failure. `None` if the subscription is to
+/// end during a backoff, which leaves the record for the group.
 pub(super) async fn settle(
     control: &ConsumerControl,
     commit: Commit,
-    first: Attempt,
-    mut again: impl FnMut() -> Attempt,
-) -> Option<Settled> {
-    let subscriber = &control.subscriber;
-    // A record that is committed already would be lost.
-    if subscriber.retry.backoff.is_zero() || commit == Commit::BeforeHandling {
-        return Some(subscriber.settle(first, again).await);
+    first: CallResult,
+    again: impl FnMut() -> CallResult,
+) -> Option<Ending> {
+    let (subscriber, mut permit) = (&control.subscriber, Permit::default());
+    let leaving = pin!(control.leaving());
+    let delivery = Delivery {
+        layers: None,
+        events: 1,
+        permit: &mut permit,
+        // A record that is committed already would be lost.
+        interrupt: (commit == Commit::AfterHandling).then_some(leaving as _),
+    };
+    let ending = subscriber.attempt(delivery, Some(first), again).await;
+    match ending {
+        Ending::Aborted if !subscriber.aborted.is_open() => return None,
+        Ending::Aborted | Ending::Evicted => subscriber.count(Count::Dropped, 1),
+        Ending::Skipped => subscriber.count(Count::Skipped, 1),
+        Ending::Delivered | Ending::Consumed => subscriber.count(Count::Delivered, 1),
+        Ending::Failed { .. } => {}
     }
-    // An async call holds a clone until it is over, and is not cut short.
-    let calls = Arc::new(());
-    let counted = |attempt| match attempt {
-        Attempt::Running(future) => {
-            let call = calls.clone();
-            Attempt::Running(Box::pin(async move {
-                let _call = call;
-                future.await
-            }))
-        }
-        attempt => attempt,
-    };
-    let leaving_between_calls = async {
-        control.leaving().await;
-        // `unless` polls this whenever the attempts have moved on.
-        poll_fn(|_| match Arc::strong_count(&calls) {
-            1 => Poll::Ready(()),
-            _ => Poll::Pending,
-        })
-        .await;
-    };
-    let settled = subscriber.settle(counted(first), || counted(again()));
-    wait::unless(leaving_between_calls, settled).await
+    Some(ending)
 }

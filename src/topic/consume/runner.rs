@@ -22,11 +22,11 @@ use crate::store::{Fetched, Position, Record, Result, TopicError, WhenFull};
 use crate::topic::broker::state::BrokerState;
 use crate::topic::broker::unfinished::Fails;
 use crate::topic::offload::Offloaded;
-use crate::worker::{Attempt, Control, Count, Settled};
+use crate::worker::{CallResult, Control, Count, Ending};
 
 /// One try at a record.
-pub(crate) trait Call<E>: Fn(&Record<E>) -> Attempt + Send + Sync + 'static {}
-impl<E, F: Fn(&Record<E>) -> Attempt + Send + Sync + 'static> Call<E> for F {}
+pub(crate) trait Call<E>: Fn(&Record<E>) -> CallResult + Send + Sync + 'static {}
+impl<E, F: Fn(&Record<E>) -> CallResult + Send + Sync + 'static> Call<E> for F {}
 
 /// Waits until the work that a handler has only passed on is finished. `false` if it never will be.
 pub(crate) type Settle = Box<dyn Fn() -> Pin<Box<dyn Future<Output = bool> + Send>> + Send + Sync>;
@@ -347,10 +347,10 @@ impl<E: Event, C: Call<E>> Runner<E, C> {
                     &cursor.progress.next_offsets[at.partition as usize],
                 );
                 match (self.call)(record) {
-                    Attempt::Done => delivered += 1,
+                    CallResult::Done => delivered += 1,
                     first => {
                         let letters = cursor.letters.as_ref();
-                        must_settle |= !matches!(first, Attempt::Skipped);
+                        must_settle |= !matches!(first, CallResult::Skipped);
                         if bus.is_none() && next > at.offset {
                             // The worker may be dropped while it waits, and then commits this much.
                             cursor.unmarked.set(Position { offset: next, ..at });
@@ -364,11 +364,13 @@ impl<E: Event, C: Call<E>> Runner<E, C> {
                             break Flow::End;
                         };
                         let flow = match settled {
-                            Settled::Done | Settled::Skipped => Flow::Continue,
-                            Settled::Failed { error, attempts } => {
+                            Ending::Delivered | Ending::Consumed | Ending::Skipped => {
+                                Flow::Continue
+                            }
+                            Ending::Failed { error, attempts } => {
                                 self.failures.failed(record, letters, error, attempts).await
                             }
-                            Settled::Aborted => Flow::End,
+                            Ending::Aborted | Ending::Evicted => Flow::End,
                         };
                         if flow == Flow::End {
                             // It has been counted, though it stays uncommitted.
@@ -416,11 +418,14 @@ impl<E: Event, C: Call<E>> Runner<E, C> {
             let outer = subscriber.shared.thread().cause();
             subscriber.shared.thread().set_cause(cause);
             let again = || (self.call)(&record);
-            let flow = match subscriber.settle(again(), again).await {
-                Settled::Done | Settled::Skipped => Flow::Continue,
-                Settled::Aborted => Flow::End,
+            let flow = match settle(&self.control, Commit::BeforeHandling, again(), again)
+                .await
+                .unwrap_or(Ending::Aborted)
+            {
+                Ending::Delivered | Ending::Consumed | Ending::Skipped => Flow::Continue,
+                Ending::Aborted | Ending::Evicted => Flow::End,
                 // Its record is in the dead-letter topic already.
-                Settled::Failed { error, attempts } => {
+                Ending::Failed { error, attempts } => {
                     self.failures.failed(&record, None, error, attempts).await
                 }
             };

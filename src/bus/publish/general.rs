@@ -1,0 +1,408 @@
+//! The general way to publish: `offer` tries once and never waits, and `see_through` waits between offers.
+
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Weak};
+
+use smallvec::SmallVec;
+
+use super::inline::Unfinished;
+use super::{FLOODED, Refused, in_task};
+use crate::bus::PublishErrorKind;
+use crate::bus::core::Core;
+use crate::bus::routing::{Matches, RetainedEvent, Route, RouteSnapshot, Selection, order_key};
+use crate::event::{DeadEvent, Unsent, View};
+use crate::queue::{
+    self, ErasedHandler, EventRef, Item, NoRoom, Queue, Recipients, Reservation, RoomRequest,
+    WaitMode,
+};
+use crate::runtime::unwind;
+use crate::runtime::wait::{self, graph};
+use crate::worker::{
+    Cause, Count, EventContext, HandlerSpans, Layers, OrderKey, ThreadState, Tracker,
+};
+
+/// How deeply requests to inline responders may nest on one thread's stack.
+const MAX_REQUEST_DEPTH: u8 = 64;
+
+/// Why an event was not published.
+pub(in crate::bus) enum Refusal {
+    Because(PublishErrorKind),
+    Vetoed(anyhow::Error),
+    /// These two are only for a request.
+    NoResponder,
+    WouldDeadlock,
+}
+
+pub(in crate::bus) enum Purpose {
+    Plain,
+    Receipt(Arc<Tracker>),
+    Request(Arc<Tracker>),
+}
+
+/// One publish on the general way.
+pub(in crate::bus) struct Publish {
+    room: RoomRequest,
+    purpose: Purpose,
+    /// See `EventContext::origin_tag`.
+    pub(in crate::bus) origin_tag: Option<u64>,
+    /// Made at the first offer, so that middleware runs once.
+    context: Option<Option<Arc<EventContext>>>,
+    /// For a receipt, where the event went.
+    pub(in crate::bus) sent_to: Option<Box<SentTo>>,
+}
+
+pub(in crate::bus) struct SentTo {
+    pub(in crate::bus) queues: Vec<Weak<Queue>>,
+    pub(in crate::bus) key: Option<OrderKey>,
+    pub(in crate::bus) deliveries: u64,
+    /// Whether it has inline handlers that wait for the end of another inline handler's call.
+    pub(in crate::bus) is_deferred: bool,
+}
+
+pub(super) enum Declined {
+    Finally(Refusal),
+    /// The subscribers have changed since they were looked up.
+    Stale,
+    Full(Arc<Queue>),
+}
+
+type Offered<'e> = Result<Option<Box<Unfinished>>, (Unsent<'e>, Declined)>;
+
+impl From<PublishErrorKind> for Declined {
+    fn from(kind: PublishErrorKind) -> Self {
+        Self::Finally(Refusal::Because(kind))
+    }
+}
+
+impl Publish {
+    #[inline]
+    pub(in crate::bus) fn new(mode: WaitMode, purpose: Purpose) -> Self {
+        Self {
+            room: RoomRequest::new(mode),
+            purpose,
+            origin_tag: None,
+            context: None,
+            sent_to: None,
+        }
+    }
+
+    pub(super) fn blocks(&self) -> bool {
+        self.room.blocks()
+    }
+
+    /// Runs one step of it, in a task if it is async.
+    pub(super) fn enter<R>(&mut self, route: &Route, step: impl FnOnce(&mut Self) -> R) -> R {
+        match self.blocks() {
+            true => step(self),
+            false => in_task(route, || step(self)),
+        }
+    }
+
+    /// Makes its context, unless it has one or needs none. That calls the middleware.
+    #[inline]
+    fn prepare(
+        &mut self,
+        core: &Core,
+        snapshot: &RouteSnapshot,
+        event: View<'_>,
+        cause: Cause,
+    ) -> Result<(), Declined> {
+        if self.context.is_some() {
+            return Ok(());
+        }
+        let span = HandlerSpans::may_apply()
+            .then(|| core.shared.spans.capture())
+            .flatten();
+        let tracker = match &self.purpose {
+            Purpose::Plain => None,
+            Purpose::Receipt(tracker) | Purpose::Request(tracker) => Some(tracker),
+        };
+        let is_needed = span.is_some()
+            || tracker.is_some()
+            || cause != Cause::NONE
+            || self.origin_tag.is_some()
+            || snapshot.middleware.is_some();
+        if !is_needed {
+            self.context = Some(None);
+            return Ok(());
+        }
+        let layers = snapshot
+            .middleware
+            .as_ref()
+            .map(|all| Layers::begin(all, event.event()));
+        let layers = layers
+            .transpose()
+            .map_err(|cause| Declined::Finally(Refusal::Vetoed(cause)))?;
+        self.context = Some(Some(Arc::new(EventContext {
+            span,
+            cause,
+            origin_tag: self.origin_tag,
+            layers: layers.map(Arc::new),
+            tracker: tracker.cloned(),
+        })));
+        Ok(())
+    }
+}
+
+impl Core {
+    #[inline(never)]
+    pub(super) fn publish_blocking<'e>(
+        &self,
+        route: &Route,
+        event: Unsent<'e>,
+        mode: &WaitMode,
+    ) -> Result<(), Refused<'e>> {
+        let mut publish = Publish::new(*mode, Purpose::Plain);
+        match self.offer(route, event, &mut publish) {
+            Ok(None) => Ok(()),
+            offered => wait::block_on(self.see_through(route, offered, &mut publish)),
+        }
+    }
+
+    /// Offers again and again, waiting where it may, until the event is in or refused for good.
+    pub(super) async fn see_through<'e>(
+        &self,
+        route: &Route,
+        mut offered: Offered<'e>,
+        publish: &mut Publish,
+    ) -> Result<(), Refused<'e>> {
+        loop {
+            let event = match offered {
+                Ok(None) => return Ok(()),
+                Ok(Some(unfinished)) => {
+                    unfinished.run(self, route, publish.blocks()).await;
+                    return Ok(());
+                }
+                Err((event, Declined::Finally(refusal))) => return Err((event, refusal)),
+                Err((event, Declined::Stale)) => event,
+                Err((event, Declined::Full(queue))) => {
+                    let kind = match publish.room.wait(&queue, &self.registry.draining).await {
+                        Ok(()) => None,
+                        Err(NoRoom::Full) => Some(PublishErrorKind::Full),
+                        Err(NoRoom::Timeout) => Some(PublishErrorKind::Timeout),
+                    };
+                    if let Some(kind) = kind {
+                        return Err((event, Refusal::Because(kind)));
+                    }
+                    if publish.room.has_overdrawn(&queue) && queue.is_flooded() {
+                        let _ =
+                            FLOODED.try_with(|flooded| flooded.set(Some(Arc::downgrade(&queue))));
+                    }
+                    event
+                }
+            };
+            offered = publish.enter(route, |publish| self.offer(route, event, publish));
+        }
+    }
+
+    /// Tries once. It holds no lock and no snapshot when it returns.
+    pub(super) fn offer<'e>(
+        &self,
+        route: &Route,
+        event: Unsent<'e>,
+        publish: &mut Publish,
+    ) -> Offered<'e> {
+        let thread = self.shared.threads.current();
+        let (lease, guard);
+        lease = thread
+            .lease(&route.snapshot)
+            .or_else(|| thread.lease_another(&route.snapshot));
+        let snapshot = match &lease {
+            Some(lease) => &**lease,
+            None => {
+                guard = self.registry.snapshot(route);
+                let Some(snapshot) = guard.as_deref() else {
+                    return Err((event, Declined::Stale));
+                };
+                snapshot
+            }
+        };
+        if !snapshot.phase.admits(|| thread.state()) {
+            return Err((event, PublishErrorKind::Closed.into()));
+        }
+        let mut matches = Matches::default();
+        snapshot.look_up(event.view(), &mut matches);
+        let is_request = matches!(publish.purpose, Purpose::Request(_));
+        let selection = snapshot.select(event.view(), &matches, is_request);
+        let needs_key = !snapshot.stores.is_empty()
+            || selection
+                .destinations
+                .iter()
+                .any(|to| to.queue.settings.needs_key());
+        let key = needs_key.then(|| order_key(event.view()));
+        let checked = self.check(&selection, key.as_ref(), &thread, publish);
+        if let Err(declined) =
+            checked.and_then(|()| publish.prepare(self, snapshot, event.view(), thread.cause()))
+        {
+            return Err((event, declined));
+        }
+
+        // All user code has run by now, and the locks are taken.
+        let is_kept = selection.is_dead && keeps_when_dead(event.view());
+        let shard_hash = snapshot.stores.first().map(|_| event.view().shard_hash());
+        let mut reservation = Reservation::default();
+        match reservation.lock(
+            &selection.destinations,
+            event.kind(),
+            key.as_ref(),
+            &publish.room,
+        ) {
+            Ok(()) => {}
+            Err(queue::Refusal::Full(queue)) => return Err((event, Declined::Full(queue.clone()))),
+            Err(_) => return Err((event, Declined::Stale)),
+        }
+        let mut inline = SmallVec::<[&Recipients; 2]>::from_iter(reservation.caller_runs());
+        if !selection.inline.is_empty() {
+            inline.insert(0, &selection.inline);
+        }
+        if (!inline.is_empty() || selection.is_dead) && self.cascade_is_full(&thread) {
+            return Err((event, PublishErrorKind::CascadeLimit.into()));
+        }
+        let mut stores: SmallVec<[_; 1]> =
+            snapshot.stores.iter().map(|store| store.lock()).collect();
+        if !stores.is_empty() && !route.snapshot.holds(snapshot) {
+            return Err((event, Declined::Stale));
+        }
+
+        // Nothing can refuse the event any more.
+        let event = match selection.needs_arc {
+            true => EventRef::in_arc(event),
+            false => self.cascades.store(event),
+        };
+        let mut context = publish.context.take().flatten();
+        // What makes way for this event. Destructors may publish, so it is dropped with the inline work.
+        let mut evicted = Vec::new();
+        if let (Some(key), Some(shard_hash)) = (&key, shard_hash) {
+            let layers = context.as_ref().and_then(|context| context.layers.clone());
+            let (key, event) = (key.clone(), event.clone());
+            let kept = RetainedEvent {
+                key,
+                shard_hash,
+                event,
+                layers,
+            };
+            let replaced = stores
+                .drain(..)
+                .filter_map(|mut store| store.insert(kept.clone()));
+            evicted.extend(replaced.map(|old| Box::new(old) as Box<dyn Send + Sync>));
+            let count = snapshot.stores.len() as u64;
+            thread.add(Count::Delivered, count);
+            let tracker = context
+                .as_ref()
+                .and_then(|context| context.tracker.as_ref());
+            tracker.inspect(|tracker| tracker.state.lock().report.delivered += count);
+        }
+        let dead = event.arc().filter(|_| selection.is_dead).cloned();
+        if let Some(dead) = &dead {
+            // A subscriber of dead events must mark what it publishes, which a context makes it do.
+            context.get_or_insert_default();
+            thread.add(Count::DeadEvents, 1);
+            // Before any worker can hear of it, so that such a subscriber finds it in the queue.
+            let oldest = is_kept
+                .then(|| self.dead_events.push(dead.clone()))
+                .flatten();
+            evicted.extend(oldest.map(|old| Box::new(old) as Box<dyn Send + Sync>));
+        }
+
+        let item = Item::new(event, context, Recipients::None);
+        let responder = selection.responder.filter(|(_, queue)| queue.is_none());
+        let responder = responder.map(|(handler, _)| Recipients::from(handler.clone()));
+        let has_inline = !inline.is_empty() || responder.is_some() || !evicted.is_empty();
+        let (queued, kept) = match (selection.destinations.is_empty(), has_inline) {
+            (true, _) => (0, Some(item)),
+            (false, true) => (
+                reservation.commit(item.clone(), key.as_ref(), thread.epoch()),
+                Some(item),
+            ),
+            (false, false) => (reservation.commit(item, key.as_ref(), thread.epoch()), None),
+        };
+        publish.room.leave();
+        let called = inline
+            .iter()
+            .copied()
+            .chain(&responder)
+            .map(Recipients::len);
+        let deliveries = (queued + called.sum::<usize>() + snapshot.stores.len()) as u64;
+        super::count(&thread, deliveries);
+        if let Some(dead) = dead {
+            self.log_dead_event(route, dead);
+        }
+        if let Purpose::Receipt(_) = publish.purpose {
+            let queues = selection
+                .destinations
+                .iter()
+                .map(|to| Arc::downgrade(to.queue));
+            publish.sent_to = Some(Box::new(SentTo {
+                queues: queues.collect(),
+                key,
+                deliveries,
+                is_deferred: !inline.is_empty() && thread.inline.load(Relaxed),
+            }));
+        }
+        // A request's timeout must be able to end a backoff, so it awaits its inline handlers too.
+        let blocks = publish.blocks() && !is_request;
+        let work = super::inline::InlineWork {
+            responder,
+            lists: &inline,
+            evicted,
+        };
+        Ok(kept.and_then(|item| {
+            self.run_or_defer(&thread, item, work, blocks, snapshot.open.as_ref())
+        }))
+    }
+
+    /// Refuses a request that nobody would answer, and otherwise tells its tracker who will.
+    #[inline]
+    fn check(
+        &self,
+        selection: &Selection<'_>,
+        key: Option<&OrderKey>,
+        thread: &ThreadState,
+        publish: &Publish,
+    ) -> Result<(), Declined> {
+        let Purpose::Request(tracker) = &publish.purpose else {
+            return Ok(());
+        };
+        let (responder, queue): (&Arc<ErasedHandler>, _) = selection
+            .responder
+            .ok_or(Declined::Finally(Refusal::NoResponder))?;
+        let earlier = tracker.state.lock().waiting.take();
+        drop(earlier);
+        let waiting = match queue {
+            None if thread.request_depth.load(Relaxed) >= MAX_REQUEST_DEPTH => Err(graph::Circle),
+            None => Ok(None),
+            Some(queue) if publish.blocks() && queue.needs_current_thread() => Err(graph::Circle),
+            Some(queue) => graph::try_wait_for_work(publish.blocks(), || queue.actors(key)),
+        };
+        let waiting = waiting.map_err(|_| Declined::Finally(Refusal::WouldDeadlock))?;
+        let mut state = tracker.state.lock();
+        (state.responder, state.waiting) = (Some(responder.id), waiting);
+        Ok(())
+    }
+
+    #[cold]
+    fn log_dead_event(&self, route: &Route, dead: DeadEvent) {
+        if !route.is_logged_as_dead.load(Relaxed) && !route.is_logged_as_dead.swap(true, Relaxed) {
+            unwind::contain("logging a dead event", || {
+                let event = dead.event().event_name();
+                tracing::warn!(target: "typebus", ?event, "nobody has subscribed to this type; further ones are only counted");
+                self.shared.tell_developer(format_args!(
+                    "nobody heard the event {event:?}\n  \
+                    Was its `Subscription` dropped, as by `let _ = bus.subscribe(..)`? Keep it in a named \
+                    variable, or call `.detach()`. Or does its subscriber take a `dyn Trait` that the event's \
+                    `supertypes` does not add, or another key? Later events of this type are not printed."
+                ));
+            });
+        }
+        self.shared.discard([dead]);
+    }
+}
+
+/// An event whose `keep_when_dead` panics is kept.
+fn keeps_when_dead(event: View<'_>) -> bool {
+    let mut is_kept = true;
+    unwind::contain("`keep_when_dead`", || {
+        is_kept = event.event().keep_when_dead()
+    });
+    is_kept
+}

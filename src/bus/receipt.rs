@@ -1,0 +1,134 @@
+//! Waiting for the deliveries of one event.
+
+use std::fmt;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use super::PublishError;
+use super::core::Core;
+use super::publish::{Publish, Purpose, SentTo};
+use crate::event::Event;
+use crate::queue::WaitMode;
+use crate::runtime::wait::{self, graph};
+use crate::worker::{Report, Shared, Tracker, WaitError};
+
+/// Tells when one event's deliveries have ended, and how. Dropping it changes nothing.
+///
+/// ```
+/// use std::time::Duration;
+/// use typebus::{EventBus, dispatch::PerHandler};
+///
+/// let bus = EventBus::builder().dispatcher(PerHandler).build()?;
+/// let _save = bus.subscribe::<String>(|text| println!("saving {text}"));
+/// let report = bus.publish_tracked(String::from("a draft"))?.wait(Duration::from_secs(5))?;
+/// assert_eq!((report.delivered, report.failures.len()), (1, 0));
+/// # anyhow::Ok(())
+/// ```
+///
+/// It covers that event alone, and not what its handlers publish. A delivery to a receiver ends when
+/// it is read, and one to an inbox when it is pumped.
+pub struct Receipt {
+    pub(crate) tracker: Arc<Tracker>,
+    sent_to: Box<SentTo>,
+    shared: Arc<Shared>,
+}
+
+impl Core {
+    /// Subscribers that have `origin_tag` skip the event.
+    pub(crate) async fn publish_tracked<E: Event>(
+        &self,
+        event: E,
+        blocks: bool,
+        origin_tag: Option<u64>,
+    ) -> Result<Receipt, PublishError<E>> {
+        let tracker = Arc::<Tracker>::default();
+        let mode = if blocks {
+            WaitMode::Blocking
+        } else {
+            WaitMode::Async
+        };
+        let mut publish = Publish::new(mode, Purpose::Receipt(tracker.clone()));
+        publish.origin_tag = origin_tag;
+        let published = self.publish_for(event, &mut publish).await;
+        published.map_err(|(event, refusal)| PublishError::new(refusal, event))?;
+        Ok(Receipt {
+            tracker,
+            sent_to: publish
+                .sent_to
+                .take()
+                .expect("a publish for a receipt notes it"),
+            shared: self.shared.clone(),
+        })
+    }
+}
+
+impl Receipt {
+    /// Waits until each delivery has ended. It may be called again.
+    ///
+    /// # Errors
+    /// [`WaitError::Timeout`], or [`WaitError::WouldDeadlock`] if a delivery needs this thread or
+    /// waits for the handler that calls this.
+    pub fn wait(&self, timeout: Duration) -> Result<Report, WaitError> {
+        wait::block_on(self.ended(timeout, true))
+    }
+
+    /// As [`wait`](Self::wait), without blocking the thread, on any runtime.
+    ///
+    /// # Errors
+    /// [`WaitError::Timeout`], or [`WaitError::WouldDeadlock`] if a delivery waits for the handler
+    /// that calls this.
+    ///
+    /// # Cancel safety
+    /// Dropping the future only stops the wait.
+    pub async fn wait_async(&self, timeout: Duration) -> Result<Report, WaitError> {
+        self.ended(timeout, false).await
+    }
+
+    async fn ended(&self, timeout: Duration, blocks: bool) -> Result<Report, WaitError> {
+        let done = &self.tracker.done;
+        if !done.is_open() {
+            match self.begin_wait(blocks) {
+                Ok(_waiting) => drop(wait::until(wait::deadline(timeout), done.opened()).await),
+                Err(graph::Circle) if done.is_open() => {}
+                Err(graph::Circle) => return Err(WaitError::WouldDeadlock),
+            }
+        }
+        let is_done = done.is_open();
+        let report = self.tracker.state.lock().report.clone();
+        let ended =
+            report.delivered + report.dropped + report.skipped + report.failures.len() as u64;
+        let left = self.sent_to.deliveries.saturating_sub(ended);
+        is_done.then_some(report).ok_or(WaitError::Timeout { left })
+    }
+
+    fn begin_wait(&self, blocks: bool) -> Result<Option<graph::Waiting>, graph::Circle> {
+        let SentTo {
+            queues,
+            key,
+            is_deferred,
+            ..
+        } = &*self.sent_to;
+        let queues: Vec<_> = queues.iter().filter_map(std::sync::Weak::upgrade).collect();
+        if (*is_deferred && self.shared.thread().inline.load(Relaxed))
+            || (blocks && queues.iter().any(|queue| queue.needs_current_thread()))
+        {
+            return Err(graph::Circle);
+        }
+        graph::try_wait_for_work(blocks, || {
+            queues
+                .iter()
+                .flat_map(|queue| queue.actors(key.as_ref()))
+                .collect()
+        })
+    }
+}
+
+impl fmt::Debug for Receipt {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Receipt")
+            .field("deliveries", &self.sent_to.deliveries)
+            .field("is_ready", &self.tracker.done.is_open())
+            .finish()
+    }
+}

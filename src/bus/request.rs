@@ -1,0 +1,205 @@
+//! Events that get an answer.
+
+use std::any::Any;
+use std::fmt;
+use std::pin::pin;
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::core::Core;
+use super::publish::{Publish, Purpose, Refusal};
+use super::routing::Role;
+use super::subscribe::Form;
+use super::{PublishErrorKind, SubscribeError, SubscriptionBuilder};
+use crate::event::Event;
+use crate::queue::{self, Item, WaitMode};
+use crate::runtime::{unwind, wait};
+use crate::worker::{CallResult, Subscription, Tracker};
+
+/// An event that one subscriber, its responder, answers.
+///
+/// ```
+/// use std::time::Duration;
+/// use typebus::{Event, EventBus, Request};
+///
+/// struct GetPrice(&'static str);
+/// impl Event for GetPrice {}
+/// impl Request for GetPrice {
+///     type Reply = u64;
+/// }
+///
+/// let bus = EventBus::new();
+/// let _prices = bus.on::<GetPrice>().respond(|question| Ok(question.0.len() as u64))?;
+/// assert_eq!(bus.request(GetPrice("apple"), Duration::from_secs(1))?, 5);
+/// # anyhow::Ok(())
+/// ```
+///
+/// Taps and ordinary subscribers hear a request as they hear any event. If one is published with
+/// `publish`, its responder is called too, and the reply is dropped.
+pub trait Request: Event {
+    /// What the responder returns.
+    type Reply: Send + 'static;
+}
+
+/// Why a request got no reply.
+#[derive(Debug)]
+#[non_exhaustive]
+pub enum RequestError {
+    /// Nobody responds to its type or its key. It was not published.
+    NoResponder,
+    /// The responder returned this error, or panicked, in its last attempt.
+    Failed(anyhow::Error),
+    /// It never reached the responder: a drop policy, a filter, an abort or a shutdown was in the way.
+    Dropped,
+    /// The time ran out. The responder may still get the request.
+    Timeout,
+    /// The responder needs the calling thread, or waits for the handler that asks. It was not published.
+    WouldDeadlock,
+    /// It could not be published.
+    Refused(PublishErrorKind),
+}
+
+impl fmt::Display for RequestError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::NoResponder => f.write_str("nobody responds to this request; subscribe with `respond`"),
+            Self::Failed(_) => f.write_str("the responder failed"),
+            Self::Dropped => f.write_str("the request was dropped before it was answered"),
+            Self::Timeout => f.write_str("the request timed out"),
+            Self::WouldDeadlock => f.write_str(
+                "waiting for the reply would deadlock, as the responder needs this thread or waits for this handler",
+            ),
+            Self::Refused(kind) => write!(f, "the request was not published: {kind}"),
+        }
+    }
+}
+
+impl std::error::Error for RequestError {
+    fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
+        match self {
+            Self::Failed(error) => Some(&**error),
+            Self::Refused(kind @ PublishErrorKind::Closed) => Some(kind),
+            _ => None,
+        }
+    }
+}
+
+impl<R: Request> SubscriptionBuilder<R> {
+    /// Subscribes the function that answers requests of this type or, with [`key`](Self::key), of
+    /// those keys. A key's own responder goes before the type's.
+    ///
+    /// Its final error or panic goes to the caller. That counts as `failed`, and is a dead letter only
+    /// if the caller has gone.
+    ///
+    /// # Errors
+    /// [`SubscribeError::DuplicateResponder`], and see [`SubscriptionBuilder`].
+    pub fn respond(
+        self,
+        responder: impl Fn(&R) -> anyhow::Result<R::Reply> + Send + Sync + 'static,
+    ) -> Result<Subscription, SubscribeError> {
+        self.start_responder(Form::Fn, move |request, item, id| {
+            CallResult::call(|| responder(request).map(|value| reply(tracker_of(item), id, value)))
+        })
+    }
+
+    /// As [`respond`](Self::respond), for an async function, which runs where
+    /// [`subscribe_async`](Self::subscribe_async) says.
+    ///
+    /// # Errors
+    /// As `respond` and `subscribe_async`.
+    #[cfg(feature = "tokio")]
+    pub fn respond_async<F: Future<Output = anyhow::Result<R::Reply>> + Send + 'static>(
+        self,
+        responder: impl Fn(Arc<R>) -> F + Send + Sync + 'static,
+    ) -> Result<Subscription, SubscribeError> {
+        self.start_responder(Form::Async, move |_, item, id| match queue::share(item) {
+            Ok(request) => CallResult::start(|| {
+                let (answer, tracker) = (responder(request), tracker_of(item).cloned());
+                async move { answer.await.map(|value| reply(tracker.as_ref(), id, value)) }
+            }),
+            Err(error) => CallResult::Refused(error),
+        })
+    }
+
+    /// `call` is also given the subscriber's id.
+    fn start_responder(
+        mut self,
+        form: Form,
+        call: impl Fn(&R, Option<&Item>, u64) -> CallResult + Send + Sync + 'static,
+    ) -> Result<Subscription, SubscribeError> {
+        self.options.role = Role::Responder;
+        self.start(form, |control| {
+            let id = control.id();
+            move |request: &R, item: Option<&Item>| call(request, item, id)
+        })
+    }
+}
+
+fn tracker_of(item: Option<&Item>) -> Option<&Arc<Tracker>> {
+    item?.context.as_ref()?.tracker.as_ref()
+}
+
+fn reply(tracker: Option<&Arc<Tracker>>, responder: u64, value: impl Any + Send) {
+    let unwanted = tracker.and_then(|tracker| tracker.answer(responder, Ok(Box::new(value))));
+    unwind::discard(unwanted);
+}
+
+/// The caller's side of a tracker. Once it is dropped, a responder's failure is a dead letter.
+struct Caller<'a>(&'a Tracker);
+
+impl Caller<'_> {
+    fn leave(&self) -> Option<anyhow::Result<Box<dyn Any + Send>>> {
+        let mut state = self.0.state.lock();
+        state.responder = None;
+        let (answer, _dropped_unlocked) = (state.answer.take(), state.waiting.take());
+        drop(state);
+        answer
+    }
+}
+
+impl Drop for Caller<'_> {
+    fn drop(&mut self) {
+        self.leave();
+    }
+}
+
+impl Core {
+    pub(super) async fn request<R: Request>(
+        &self,
+        request: R,
+        timeout: Duration,
+        blocks: bool,
+    ) -> Result<R::Reply, RequestError> {
+        let tracker = Arc::<Tracker>::default();
+        let mode = if blocks {
+            WaitMode::Blocking
+        } else {
+            WaitMode::Async
+        };
+        let asked = pin!(async {
+            let mut publish = Publish::new(mode, Purpose::Request(tracker.clone()));
+            let published = self.publish_for(request, &mut publish).await;
+            drop(publish);
+            published.map_err(|(_, refusal)| refusal)?;
+            tracker.done.opened().await;
+            Ok(())
+        });
+        // Declared after the future, so that the caller has gone by the time that is dropped.
+        let caller = Caller(&tracker);
+        let ended = wait::until(wait::deadline(timeout), asked).await;
+        match (caller.leave(), ended) {
+            (Some(Ok(reply)), _) => Ok(*reply
+                .downcast()
+                .expect("a responder takes only its own type")),
+            (Some(Err(error)), _) => Err(RequestError::Failed(error)),
+            (None, None) => Err(RequestError::Timeout),
+            (None, Some(Ok(()))) => Err(RequestError::Dropped),
+            (None, Some(Err(Refusal::NoResponder))) => Err(RequestError::NoResponder),
+            (None, Some(Err(Refusal::WouldDeadlock))) => Err(RequestError::WouldDeadlock),
+            (None, Some(Err(Refusal::Vetoed(_)))) => {
+                Err(RequestError::Refused(PublishErrorKind::Vetoed))
+            }
+            (None, Some(Err(Refusal::Because(kind)))) => Err(RequestError::Refused(kind)),
+        }
+    }
+}

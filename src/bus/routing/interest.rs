@@ -1,0 +1,172 @@
+//! The subscriptions to one type.
+
+use std::any::TypeId;
+use std::borrow::Borrow;
+use std::collections::{BTreeMap, HashSet};
+use std::sync::Arc;
+
+use dashmap::DashMap;
+use dashmap::mapref::entry::Entry as MapEntry;
+
+use super::{Entry, RetainedStore};
+use crate::event::Key;
+use crate::queue::{ErasedHandler, Recipients};
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(in crate::bus) enum Role {
+    Subscriber,
+    /// Of these, only one gets an event: its key's, or else the type's.
+    Responder,
+    /// It fills a `RetainedStore`.
+    Retainer,
+}
+
+/// The subscribers of each key. Publishers read it with no lock of the registry's, so a change of
+/// one key's subscribers makes no snapshot stale, and costs the same however many keys there are.
+pub(in crate::bus) struct KeyMap(DashMap<OwnedKey, Recipients, foldhash::fast::RandomState>);
+
+#[derive(PartialEq, Eq, Hash)]
+struct OwnedKey(Key<'static>);
+
+impl Borrow<[u8]> for OwnedKey {
+    fn borrow(&self) -> &[u8] {
+        self.0.as_bytes()
+    }
+}
+
+impl KeyMap {
+    #[inline]
+    pub(in crate::bus) fn get(&self, key: &Key<'_>) -> Option<Recipients> {
+        self.0.get(key.as_bytes()).map(|found| found.clone())
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Interest {
+    /// Those that take every key, by the id of their first queue. Inline ones are under 0.
+    pub(super) groups: BTreeMap<u64, Recipients>,
+    /// How many of those take their events as `Arc`s.
+    pub(super) needing_arc: usize,
+    pub(super) by_key: Option<Arc<KeyMap>>,
+    /// How many have keys, and how many of those have queues.
+    keyed: usize,
+    pub(super) keyed_with_queues: usize,
+    /// By the id of their subscriptions, which is also the order to lock them in.
+    pub(super) stores: BTreeMap<u64, Arc<RetainedStore>>,
+    /// The routes whose snapshots were made from this.
+    pub(super) routes: HashSet<TypeId>,
+}
+
+/// What a cancel has taken out of an interest. It is dropped after the registry's lock.
+#[derive(Default)]
+pub(super) struct Removed {
+    handler: Option<Arc<ErasedHandler>>,
+    _store: Option<Arc<RetainedStore>>,
+}
+
+fn group_of(queues: &[Arc<crate::queue::Queue>]) -> u64 {
+    queues.first().map_or(0, |queue| queue.id)
+}
+
+impl Interest {
+    pub(super) fn take_routes(&mut self) -> HashSet<TypeId> {
+        std::mem::take(&mut self.routes)
+    }
+
+    /// Whether somebody has one of these keys or, if there are none, takes every key.
+    pub(super) fn has_any_of(&self, keys: &[Key<'_>]) -> bool {
+        let has = |key: &Key<'_>| {
+            self.by_key
+                .as_ref()
+                .is_some_and(|map| map.0.contains_key(key.as_bytes()))
+        };
+        keys.iter().any(has) || (keys.is_empty() && !self.groups.is_empty())
+    }
+
+    /// Returns whether snapshots must be made again.
+    pub(super) fn add(&mut self, handler: &Arc<ErasedHandler>, keys: &[Key<'static>]) -> bool {
+        if keys.is_empty() {
+            let group = group_of(handler.queues.as_deref().unwrap_or_default());
+            self.groups
+                .entry(group)
+                .or_default()
+                .insert(handler.clone());
+            self.needing_arc += usize::from(handler.needs_arc);
+            return true;
+        }
+        let new = || {
+            KeyMap(DashMap::with_hasher_and_shard_amount(
+                Default::default(),
+                16,
+            ))
+        };
+        let map = self.by_key.get_or_insert_with(|| Arc::new(new()));
+        for key in keys {
+            map.0
+                .entry(OwnedKey(key.clone()))
+                .or_default()
+                .insert(handler.clone());
+        }
+        let has_queues = handler.queues.is_some();
+        self.keyed += 1;
+        self.keyed_with_queues += usize::from(has_queues);
+        self.keyed == 1 || (has_queues && self.keyed_with_queues == 1)
+    }
+
+    pub(super) fn add_store(&mut self, id: u64, store: Arc<RetainedStore>) -> bool {
+        self.stores.insert(id, store);
+        true
+    }
+
+    /// Also returns whether snapshots must be made again.
+    pub(super) fn remove(&mut self, entry: &Entry) -> (Removed, bool) {
+        let mut removed = Removed {
+            handler: None,
+            _store: self.stores.remove(&entry.subscriber.id),
+        };
+        let Some(map) = self.by_key.as_ref().filter(|_| !entry.keys.is_empty()) else {
+            let group = group_of(entry.queues());
+            if let Some(members) = self.groups.get_mut(&group) {
+                removed.handler = members.remove(entry.rank());
+                if members.is_empty() {
+                    self.groups.remove(&group);
+                }
+            }
+            self.needing_arc -= removed.handler.iter().filter(|h| h.needs_arc).count();
+            return (removed, true);
+        };
+        for key in &entry.keys {
+            if let MapEntry::Occupied(mut members) = map.0.entry(OwnedKey(key.clone())) {
+                removed.handler = members.get_mut().remove(entry.rank());
+                if members.get().is_empty() {
+                    members.remove();
+                }
+            }
+        }
+        let has_queues = entry.queues.is_some();
+        self.keyed -= 1;
+        self.keyed_with_queues -= usize::from(has_queues);
+        self.by_key.take_if(|_| self.keyed == 0);
+        (
+            removed,
+            self.keyed == 0 || (has_queues && self.keyed_with_queues == 0),
+        )
+    }
+
+    pub(super) fn handler(&self, entry: &Entry) -> Option<Arc<ErasedHandler>> {
+        match entry.keys.first() {
+            Some(key) => self
+                .by_key
+                .as_ref()?
+                .0
+                .get(key.as_bytes())?
+                .get(entry.rank())
+                .cloned(),
+            None => self
+                .groups
+                .get(&group_of(entry.queues()))?
+                .get(entry.rank())
+                .cloned(),
+        }
+    }
+}

@@ -1,0 +1,170 @@
+//! A route's subscribers, in the form that a publish needs. It is never changed, only replaced.
+
+use std::any::TypeId;
+use std::collections::BTreeMap;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, Weak};
+
+use super::interest::{Interest, KeyMap};
+use super::{RetainedStore, Role, State};
+use crate::event::{DeadEvent, Event, Kind};
+use crate::queue::{Direct, Queue, Queues, Recipients};
+use crate::runtime::lease::Leased;
+use crate::runtime::sync::Mutex;
+use crate::runtime::wait::Hold;
+use crate::worker::{ErasedMiddleware, Phase, Shared, ThreadState};
+
+/// One concrete event type on one bus.
+pub(in crate::bus) struct Route {
+    pub(in crate::bus) kind: &'static Kind,
+    /// `None` when stale. The next publish makes it again, so many changes in a row cost one.
+    pub(in crate::bus) snapshot: Leased<RouteSnapshot, ThreadState>,
+    /// Whether the last snapshot makes a publish call `Event::key`.
+    pub(in crate::bus) reads_key: AtomicBool,
+    pub(in crate::bus) is_logged_as_dead: AtomicBool,
+    /// A receiver whose headroom this type's inline handlers are using up, and whether there is one.
+    pub(in crate::bus) flooded: Mutex<Weak<Queue>>,
+    pub(in crate::bus) is_flooding: AtomicBool,
+}
+
+impl Route {
+    pub(super) fn new(kind: &'static Kind, shared: &Shared) -> Self {
+        Self {
+            kind,
+            snapshot: Leased::empty(&shared.threads),
+            reads_key: false.into(),
+            is_logged_as_dead: false.into(),
+            flooded: Mutex::default(),
+            is_flooding: false.into(),
+        }
+    }
+
+    pub(super) fn set(&self, snapshot: RouteSnapshot) {
+        let has_shards = snapshot.queued.iter().any(|(queues, _)| queues.len() > 1);
+        let reads_key = has_shards || !snapshot.by_key.is_empty();
+        self.reads_key.store(reads_key, Relaxed);
+        self.snapshot.replace(Some(Arc::new(snapshot)));
+    }
+}
+
+pub(in crate::bus) struct RouteSnapshot {
+    pub(in crate::bus) path: Path,
+    /// The subscribers that take every key: those that run inline, and the others in lock order.
+    pub(in crate::bus) inline: Recipients,
+    pub(super) queued: Box<[(Queues, Recipients)]>,
+    /// The subscribers of single keys, and whether they count as hearing the event. Taps do not.
+    pub(super) by_key: Box<[(Arc<KeyMap>, bool)]>,
+    /// The responder of the type, and those of single keys.
+    pub(super) responders: (Recipients, Option<Arc<KeyMap>>),
+    pub(in crate::bus) stores: Box<[Arc<RetainedStore>]>,
+    /// Whether it is heard whatever its key. If not, it may be a dead event.
+    pub(super) is_heard: bool,
+    pub(super) dead_event_subscribers: Recipients,
+    pub(super) needs_arc: bool,
+    pub(in crate::bus) middleware: Option<Arc<[Arc<dyn ErasedMiddleware>]>>,
+    pub(in crate::bus) phase: Phase,
+    /// Shutdown waits for this, and so for every publish that began before it.
+    pub(in crate::bus) open: Option<Hold>,
+}
+
+/// The shortest way that serves a snapshot.
+pub(in crate::bus) enum Path {
+    /// This many inline handlers, and nothing else.
+    Inline(u64),
+    /// Inline handlers of single keys, and nothing else.
+    InlineByKey(Arc<KeyMap>),
+    OneQueue(Direct),
+    TwoQueues(Direct, Direct),
+    General,
+}
+
+impl RouteSnapshot {
+    /// Whether an event of some key would be heard.
+    pub(in crate::bus) fn has_subscribers(&self) -> bool {
+        self.is_heard || self.responders.1.is_some() || self.by_key.iter().any(|(_, hears)| *hears)
+    }
+}
+
+impl State {
+    /// The interest, which from now on makes this route stale when it changes.
+    fn watch(&mut self, kind: &Kind, hears: TypeId, role: Role) -> &Interest {
+        let interest = self.interests.entry((hears, role)).or_default();
+        interest.routes.insert(kind.id());
+        interest
+    }
+
+    pub(super) fn snapshot(&mut self, kind: &'static Kind) -> RouteSnapshot {
+        let (mut groups, mut by_key) = (BTreeMap::<u64, Recipients>::new(), Vec::new());
+        let (mut is_heard, mut needs_arc, mut keys_have_queues) = (false, false, false);
+        for id in kind.heard_as() {
+            let interest = self.watch(kind, id, Role::Subscriber);
+            let hears = id != TypeId::of::<dyn Event>();
+            for (&group, members) in &interest.groups {
+                groups.entry(group).or_default().merge(members);
+            }
+            by_key.extend(interest.by_key.clone().map(|map| (map, hears)));
+            is_heard |= hears && !interest.groups.is_empty();
+            needs_arc |= interest.needing_arc > 0;
+            keys_have_queues |= interest.keyed_with_queues > 0;
+        }
+        let interest = self.watch(kind, kind.id(), Role::Responder);
+        let responder = interest.groups.values().next().cloned().unwrap_or_default();
+        let responders = (responder, interest.by_key.clone());
+        let stores = self.watch(kind, kind.id(), Role::Retainer).stores.values();
+        let stores: Box<[_]> = stores.cloned().collect();
+        is_heard |= !responders.0.is_empty() || !stores.is_empty();
+
+        let mut dead_event_subscribers = Recipients::None;
+        if !is_heard && kind.id() != TypeId::of::<DeadEvent>() {
+            let interest = self.watch(kind, TypeId::of::<DeadEvent>(), Role::Subscriber);
+            let all = interest.groups.values();
+            all.for_each(|members| dead_event_subscribers.merge(members));
+        }
+        let inline = groups.remove(&0).unwrap_or_default();
+        let with_queues = |members: Recipients| {
+            let queues = members.iter().next()?.queues.clone()?;
+            Some((queues, members))
+        };
+        let mut snapshot = RouteSnapshot {
+            path: Path::General,
+            inline,
+            queued: groups.into_values().filter_map(with_queues).collect(),
+            by_key: by_key.into(),
+            responders,
+            needs_arc: needs_arc || !stores.is_empty(),
+            stores,
+            is_heard,
+            dead_event_subscribers,
+            middleware: self.middleware.clone(),
+            phase: self.phase,
+            open: self.open.clone(),
+        };
+        snapshot.path = snapshot.shortest_path(kind, keys_have_queues);
+        snapshot
+    }
+}
+
+impl RouteSnapshot {
+    fn shortest_path(&self, kind: &'static Kind, keys_have_queues: bool) -> Path {
+        let is_plain = self.phase == Phase::Open
+            && self.middleware.is_none()
+            && !self.needs_arc
+            && matches!(self.responders, (Recipients::None, None))
+            && self
+                .queued
+                .iter()
+                .all(|(queues, _)| Direct::is_possible(queues, kind));
+        let direct = |(queues, members): &(Queues, Recipients), is_second| {
+            Direct::new(queues, members, kind, is_second)
+        };
+        match (self.inline.len(), &*self.queued, &*self.by_key) {
+            _ if !is_plain => Path::General,
+            (0, [], [(map, true)]) if !keys_have_queues => Path::InlineByKey(map.clone()),
+            _ if !self.is_heard => Path::General,
+            (handlers, [], []) => Path::Inline(handlers as u64),
+            (0, [only], []) => Path::OneQueue(direct(only, false)),
+            (0, [first, second], []) => Path::TwoQueues(direct(first, false), direct(second, true)),
+            _ => Path::General,
+        }
+    }
+}

@@ -1,0 +1,376 @@
+//! Turning a builder's options into a running subscription. None of it depends on the event's type.
+
+use std::any::TypeId;
+use std::panic::Location;
+use std::sync::Arc;
+
+use super::control::SubscriptionControl;
+use super::replay::Replay;
+use crate::bus::SubscribeError;
+use crate::bus::config::check_queue;
+use crate::bus::core::Core;
+use crate::bus::routing::{Added, NewSubscription, Placement, RetainedStore, Role, Sharing};
+use crate::config::{self, ConfigError, MAX_EVENTS};
+use crate::dispatch::{Dispatcher, Layout, PerHandler, Shape, Worker};
+use crate::event::{DeadEvent, Key};
+use crate::queue::{
+    ErasedHandler, Filter, Filtered, Function, Overflow, QueueSource, Reading, Settings, Workers,
+};
+use crate::worker::{
+    self, Batches, Draw, Identity, Retry, Subscriber, Subscription, WorkerThreads, only_async,
+};
+
+const MAX_KEYS: usize = 1 << 20;
+const MAX_KEY_BYTES: usize = 1 << 16;
+
+pub(in crate::bus) struct Options {
+    pub(in crate::bus) core: Arc<Core>,
+    pub(super) hears: TypeId,
+    pub(super) identity: Identity,
+    pub(in crate::bus) retry: Retry,
+    pub(super) dispatcher: Option<Arc<dyn Dispatcher>>,
+    pub(super) queue: Settings,
+    /// Whether it has asked for something that no other subscription may share.
+    pub(super) own_queue: bool,
+    pub(super) priority: i32,
+    pub(super) concurrency: Option<usize>,
+    pub(super) filter: Option<Filter>,
+    pub(super) tag: Option<u64>,
+    pub(super) keys: Vec<Key<'static>>,
+    pub(in crate::bus) role: Role,
+    /// For a `Retainer`, the store that it fills. For any other, the one whose events it begins with.
+    pub(in crate::bus) retained: Option<Arc<RetainedStore>>,
+    /// Whether a closed bus gives a subscription that has ended, in place of an error.
+    pub(in crate::bus) tolerates_closed: bool,
+}
+
+/// How a subscriber takes its events.
+pub(in crate::bus) enum Form {
+    Fn,
+    FnMut,
+    Batch(Batches),
+    #[cfg(feature = "tokio")]
+    Async,
+    #[cfg(feature = "tokio")]
+    AsyncBatch(Batches),
+    #[cfg(feature = "tokio")]
+    Listener,
+    Receiver,
+    /// On an inbox, which has its own dispatcher and ends its own workers.
+    Local(Arc<dyn Dispatcher>, Arc<WorkerThreads>),
+    Retainer,
+}
+
+impl Form {
+    fn is_async(&self) -> bool {
+        #[cfg(feature = "tokio")]
+        return matches!(self, Self::Async | Self::AsyncBatch(_) | Self::Listener);
+        #[cfg(not(feature = "tokio"))]
+        false
+    }
+
+    fn batches(&self) -> Option<Batches> {
+        match self {
+            Self::Batch(batches) => Some(*batches),
+            #[cfg(feature = "tokio")]
+            Self::AsyncBatch(batches) => Some(*batches),
+            _ => None,
+        }
+    }
+
+    /// Whether it needs a single worker to itself, whatever the dispatcher.
+    fn needs_own_worker(&self) -> bool {
+        #[cfg(feature = "tokio")]
+        if matches!(self, Self::Listener) {
+            return true;
+        }
+        self.batches().is_some()
+    }
+}
+
+/// A subscription, and its handler unless the bus was closed.
+pub(in crate::bus) type Started = (Subscription, Option<Arc<ErasedHandler>>);
+
+/// For the calls that cannot return an error.
+#[track_caller]
+#[inline(never)]
+pub(in crate::bus) fn or_panic<T>(subscribed: Result<T, SubscribeError>) -> T {
+    match subscribed {
+        Ok(subscribed) => subscribed,
+        Err(error) => panic!("{error}"),
+    }
+}
+
+impl Options {
+    #[track_caller]
+    #[inline(never)]
+    pub(super) fn new(core: &Arc<Core>, hears: TypeId, type_name: &'static str) -> Box<Self> {
+        Box::new(Self {
+            core: core.clone(),
+            hears,
+            identity: Identity {
+                name: None,
+                hears: type_name.into(),
+                site: Location::caller(),
+            },
+            retry: core.config.retry(),
+            dispatcher: None,
+            queue: core.config.queue(),
+            own_queue: false,
+            priority: 0,
+            concurrency: None,
+            filter: None,
+            tag: None,
+            keys: Vec::new(),
+            role: Role::Subscriber,
+            retained: None,
+            tolerates_closed: false,
+        })
+    }
+
+    #[inline(never)]
+    pub(in crate::bus) fn subscribe(
+        self: Box<Self>,
+        form: Form,
+        function: Box<dyn Function>,
+    ) -> Result<Subscription, SubscribeError> {
+        Ok(self.start(form, Box::new(|_| function))?.0)
+    }
+
+    /// `function` is given the subscription's control, for a handler that cancels itself.
+    pub(in crate::bus) fn start(
+        mut self: Box<Self>,
+        form: Form,
+        function: Box<dyn FnOnce(SubscriptionControl) -> Box<dyn Function> + '_>,
+    ) -> Result<Started, SubscribeError> {
+        self.check(&form)?;
+        let placement = self.place(&form)?;
+        let Self {
+            core, hears, role, ..
+        } = *self;
+        let mut retry = self.retry;
+        retry.clock = if form.is_async() {
+            core.config.clock
+        } else {
+            worker::Clock::Real
+        };
+        let clock = retry.clock;
+        let subscriber = Subscriber::new(&core.shared, self.identity, retry);
+        let control = SubscriptionControl::new(&core, subscriber.id);
+        let mut function = function(control.clone());
+        if let Some(filter) = self.filter {
+            function = Box::new(Filtered {
+                filter,
+                inner: function,
+            });
+        }
+        let replays = self.retained.is_some() && role != Role::Retainer;
+        let mut replay = Replay::new(replays && placement.queues == 0, &mut function);
+        let takes_arcs = form.is_async() || matches!(form, Form::Batch(_) | Form::Receiver);
+        let handler = ErasedHandler {
+            id: subscriber.id,
+            subscriber: subscriber.clone(),
+            function,
+            priority: self.priority,
+            // An event that waits long for a newer one must not keep a whole chunk of others.
+            needs_arc: takes_arcs || placement.settings.keeps_latest,
+            hears_dead_events: hears == TypeId::of::<DeadEvent>(),
+            tag: self.tag,
+            queues: None,
+            owner: Arc::downgrade(&core) as _,
+        };
+        let new = NewSubscription {
+            handler,
+            hears,
+            role,
+            keys: self.keys,
+            placement: &placement,
+            retained: self.retained.as_ref(),
+        };
+        let added = core
+            .registry
+            .add(new, |added, events| replay.queue(added, events));
+        let subscription = Subscription::new(subscriber, Arc::new(control.clone()));
+        let added = match added {
+            Err(SubscribeError::Closed) if self.tolerates_closed => {
+                return Ok((subscription, None));
+            }
+            added => added?,
+        };
+        let draw = match (form.batches(), self.concurrency) {
+            (Some(batches), _) => Draw::Batches(Batches { clock, ..batches }),
+            #[cfg(feature = "tokio")]
+            (_, Some(calls)) => Draw::ByKey(worker::Concurrency {
+                calls,
+                jobs: placement.settings.capacity,
+                subscriber: added.handler.id,
+            }),
+            _ => Draw::OneByOne,
+        };
+        if let Some(workers) = &placement.workers {
+            let threads = match &form {
+                Form::Local(_, threads) => threads,
+                _ => &core.threads,
+            };
+            let mut all = make_workers(&added, &draw, &control, threads).into_iter();
+            let started = all.try_for_each(|worker| workers.dispatcher.start(worker));
+            started.map_err(SubscribeError::Spawn)?;
+        }
+        replay.finish(&core);
+        Ok((subscription, Some(added.handler)))
+    }
+
+    fn check(&mut self, form: &Form) -> Result<(), ConfigError> {
+        self.retry.validate()?;
+        self.identity
+            .name
+            .as_deref()
+            .map_or(Ok(()), config::check_name)?;
+        form.batches().map_or(Ok(()), |batches| batches.check())?;
+        if !form.is_async() {
+            only_async("timeout", self.retry.timeout)?;
+            only_async("concurrency", self.concurrency)?;
+        }
+        #[cfg(feature = "tokio")]
+        if let Some(calls) = self.concurrency {
+            worker::Concurrency::check(calls, form.needs_own_worker())?;
+        }
+        if matches!(form, Form::Local(..)) && self.dispatcher.is_some() {
+            let problem = "`subscribe_local` runs its handler on the inbox's thread";
+            return Err(ConfigError::new("dispatcher", problem));
+        }
+        let longest = self.keys.iter().map(|key| key.as_bytes().len()).max();
+        if self.keys.len() > MAX_KEYS || longest > Some(MAX_KEY_BYTES) {
+            let problem =
+                format!("expected at most {MAX_KEYS} keys, of at most {MAX_KEY_BYTES} bytes each");
+            return Err(ConfigError::new("key", problem));
+        }
+        self.keys
+            .sort_unstable_by(|a, b| a.as_bytes().cmp(b.as_bytes()));
+        self.keys.dedup();
+        Ok(())
+    }
+
+    /// The dispatcher that runs the handler, and its layout. `None` if there is no handler.
+    fn dispatcher(
+        &self,
+        form: &Form,
+    ) -> Result<Option<(Arc<dyn Dispatcher>, Layout)>, SubscribeError> {
+        let own =
+            |dispatcher: Arc<dyn Dispatcher>| Some((dispatcher.clone(), (*dispatcher).layout()));
+        // Call `layout` on the `Arc`: its address identifies the dispatcher, so these subscriptions share queues.
+        let of_bus = || Some((self.core.dispatcher.clone(), self.core.dispatcher.layout()));
+        let chosen = match form {
+            Form::Receiver | Form::Retainer => return Ok(None),
+            Form::Local(inbox, _) => own(inbox.clone()),
+            _ => self.dispatcher.clone().and_then(own),
+        };
+        #[cfg(feature = "tokio")]
+        if form.is_async() {
+            let runtime_of = |found: &Option<(_, Layout)>| found.as_ref()?.1.runtime();
+            let of_bus = of_bus();
+            return match tokio::runtime::Handle::try_current() {
+                _ if runtime_of(&chosen).is_some() => Ok(chosen),
+                Ok(current) if runtime_of(&of_bus) != Some(current.id()) => {
+                    Ok(own(Arc::new(crate::dispatch::Tokio::new(current))))
+                }
+                _ => runtime_of(&of_bus)
+                    .map(|_| of_bus)
+                    .ok_or(SubscribeError::NoRuntime),
+            };
+        }
+        let needs_queue = self.queue.keeps_latest || form.needs_own_worker();
+        Ok(match chosen.or_else(of_bus) {
+            Some((_, layout)) if layout.shape == Shape::Inline && needs_queue => {
+                own(Arc::new(PerHandler))
+            }
+            found => found,
+        })
+    }
+
+    fn place(&self, form: &Form) -> Result<Placement, SubscribeError> {
+        let mut settings = self.queue;
+        let is_plain_fn = matches!(form, Form::Fn) && self.role == Role::Subscriber;
+        if settings.overflow == Overflow::CallerRuns && (!is_plain_fn || settings.keeps_latest) {
+            settings.overflow = Overflow::Block;
+        }
+        let Some((dispatcher, layout)) = self.dispatcher(form)? else {
+            check_queue(settings.capacity, Shape::PerHandler)?;
+            let is_receiver = matches!(form, Form::Receiver);
+            settings.reading = Reading::Receiver;
+            return Ok(Placement {
+                queues: usize::from(is_receiver),
+                settings,
+                workers: None,
+                sharing: None,
+                name: if is_receiver { "receiver" } else { "retained" },
+                is_awaited: false,
+            });
+        };
+        check_queue(settings.capacity, layout.shape)?;
+        settings.reading = match (self.concurrency, layout.shape) {
+            _ if form.batches().is_some() => Reading::Batches,
+            (Some(_), _) => Reading::ByKey,
+            (None, Shape::Ring(wait)) => Reading::Ring(wait),
+            (None, _) => Reading::OneByOne,
+        };
+        let calls = self.concurrency.unwrap_or(1);
+        settings.capacity = settings.capacity.saturating_mul(calls).min(MAX_EVENTS);
+        let is_alone = form.needs_own_worker() || settings.needs_key();
+        let (queues, sharing) = match layout.shape {
+            Shape::Inline => (0, None),
+            _ if is_alone => (1, None),
+            Shape::Sharded(1) if self.own_queue => (1, None),
+            Shape::Sharded(shards) => {
+                settings.is_shard = true;
+                (
+                    shards,
+                    Some(Sharing::Shards(layout)).filter(|_| !self.own_queue),
+                )
+            }
+            // Sharing a log that loses nothing cannot be told from having one's own.
+            _ => {
+                let takes_all = self.keys.is_empty() && self.role == Role::Subscriber;
+                let sharing = Sharing::Log(layout, self.hears, form.is_async());
+                (
+                    1,
+                    Some(sharing).filter(|_| takes_all && settings.overflow.is_all_or_none()),
+                )
+            }
+        };
+        let is_awaited = !matches!(form, Form::Local(..));
+        let epochs = is_awaited.then(|| self.core.epochs.clone());
+        Ok(Placement {
+            queues,
+            settings,
+            sharing: sharing.filter(|_| layout.sharing.is_some()),
+            name: dispatcher.name(),
+            workers: Some(Workers { dispatcher, epochs }),
+            is_awaited,
+        })
+    }
+}
+
+/// All are made before any starts, so that a failure drops the rest, which clears up after them.
+fn make_workers(
+    added: &Added,
+    draw: &Draw,
+    control: &SubscriptionControl,
+    threads: &Arc<WorkerThreads>,
+) -> Vec<Worker> {
+    let Added { entry, readers, .. } = added;
+    let shards = entry.queues.clone().filter(|_| entry.is_on_shards());
+    let make = |(index, (queue, reader)): (usize, &(_, Option<_>))| {
+        let mut source = QueueSource::new(Arc::clone(queue), reader.clone());
+        let name = match shards {
+            Some(_) => format!("shard {index}"),
+            None => entry.subscriber.name.to_string(),
+        };
+        let (control, shards) = (control.clone(), shards.clone());
+        source.on_abandon = Some(Box::new(move || control.abandon(shards.as_ref())));
+        let (shared, status) = (entry.subscriber.shared.clone(), source.status.clone());
+        let work = worker::run(source, draw.clone(), shared, status.clone());
+        Worker::new(&name, status, threads, work)
+    };
+    readers.iter().enumerate().map(make).collect()
+}

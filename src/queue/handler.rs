@@ -1,0 +1,416 @@
+//! A bus handler of any type and shape, behind one call.
+
+use std::any::type_name;
+use std::cmp::Reverse;
+use std::mem::{self, ManuallyDrop};
+use std::pin::pin;
+use std::sync::{Arc, Weak};
+use std::task::{Context, Waker};
+
+use anyhow::anyhow;
+
+use super::{EventRef, Item, Queues};
+use crate::event::{DeadEvent, Downcast, Event, View};
+use crate::runtime::unwind;
+use crate::worker::{
+    CallResult, Cause, Count, Delivery, Ending, Layers, Permit, RedeliverError, Subscriber,
+    Undelivered,
+};
+
+/// Highest priority first, then the order of subscribing.
+pub(crate) type Rank = (Reverse<i32>, u64);
+
+/// What a handler needs of its bus.
+pub(crate) trait HandlerOwner: Send + Sync {
+    fn redeliver(
+        &self,
+        subscriber: u64,
+        event: EventRef,
+        layers: Option<&Arc<Layers>>,
+    ) -> Result<(), RedeliverError>;
+
+    /// The subscriber's handler has been dropped.
+    fn release(&self, subscriber: u64);
+}
+
+/// A subscriber with its handler, which is released when the last list or event lets go of it.
+pub(crate) struct ErasedHandler {
+    /// A copy of the subscriber's, to spare the hot loops a load.
+    pub(crate) id: u64,
+    pub(crate) subscriber: Arc<Subscriber>,
+    pub(crate) function: Box<dyn Function>,
+    pub(crate) priority: i32,
+    /// Whether it takes its events as `Arc`s.
+    pub(crate) needs_arc: bool,
+    pub(crate) hears_dead_events: bool,
+    /// Set on bridge subscriptions. Events from the same topic carry this tag and are skipped.
+    pub(crate) tag: Option<u64>,
+    /// `None` if it runs inline.
+    pub(crate) queues: Option<Queues>,
+    pub(crate) owner: Weak<dyn HandlerOwner>,
+}
+
+/// A user's closure, with the cast to the type that it takes.
+pub(crate) trait Function: Send + Sync {
+    /// Returns true if the result is `Done`. Any other is left in `call`.
+    fn call(&self, event: View<'_>, call: &mut Call<'_>) -> bool;
+
+    /// Whether its filter keeps the event.
+    fn keeps(&self, _: &Item) -> anyhow::Result<bool> {
+        Ok(true)
+    }
+
+    /// One attempt of a batch handler.
+    fn call_batch(&self, _: &mut dyn Iterator<Item = &Item>) -> CallResult {
+        CallResult::Aborted
+    }
+}
+
+/// What goes into a call beside the event, and what comes out if that is not `Done`.
+pub(crate) struct Call<'a> {
+    /// `None` if the event is still on the publisher's stack, or is in a queue's own memory.
+    pub(crate) item: Option<&'a Item>,
+    /// With one, an async handler's future is polled once on the spot.
+    waker: Option<&'a Waker>,
+    /// Whether the filter has kept the event already.
+    is_kept: bool,
+    /// Whoever is told that there is a result takes it, so the hot loops need not drop it.
+    result: ManuallyDrop<CallResult>,
+}
+
+impl<'a> Call<'a> {
+    #[inline(always)]
+    pub(crate) fn new(item: Option<&'a Item>, waker: Option<&'a Waker>) -> Self {
+        Self {
+            item,
+            waker,
+            is_kept: false,
+            result: ManuallyDrop::new(CallResult::Done),
+        }
+    }
+
+    /// What `Function::call` returns for this result.
+    #[inline(always)]
+    pub(crate) fn finish(&mut self, result: CallResult) -> bool {
+        let is_done = matches!(result, CallResult::Done);
+        if is_done {
+            // It owns nothing, and dropping it would be a call.
+            mem::forget(result);
+        } else {
+            self.result = ManuallyDrop::new(result);
+        }
+        is_done
+    }
+
+    pub(crate) fn take_result(&mut self) -> CallResult {
+        mem::replace(&mut self.result, CallResult::Done)
+    }
+
+    /// How to count the result, if it ends the delivery with no more to do. If not, it stays.
+    #[inline]
+    pub(super) fn settle(&mut self) -> Option<Count> {
+        let mut result = self.take_result();
+        if let Some(waker) = self.waker {
+            result = result.poll_once(&mut Context::from_waker(waker));
+        }
+        match result {
+            CallResult::Done => Some(Count::Delivered),
+            CallResult::Skipped => Some(Count::Skipped),
+            CallResult::Aborted => Some(Count::Dropped),
+            other => {
+                self.finish(other);
+                None
+            }
+        }
+    }
+}
+
+/// A `Function` that gives `handler` the event as an `E`.
+pub(crate) fn typed<E: Event + ?Sized>(
+    handler: impl Fn(&E, Option<&Item>) -> CallResult + Send + Sync + 'static,
+) -> Box<dyn Function> {
+    let downcast = Downcast::new();
+    Box::new(Typed { downcast, handler })
+}
+
+struct Typed<E: ?Sized, F> {
+    downcast: Downcast<E>,
+    handler: F,
+}
+
+impl<E: Event + ?Sized, F: Fn(&E, Option<&Item>) -> CallResult + Send + Sync> Function
+    for Typed<E, F>
+{
+    fn call(&self, event: View<'_>, call: &mut Call<'_>) -> bool {
+        match self.downcast.known(event) {
+            Some(event) => call.finish((self.handler)(event, call.item)),
+            None => self.cast_and_call(event, call),
+        }
+    }
+}
+
+impl<E: Event + ?Sized, F: Fn(&E, Option<&Item>) -> CallResult> Typed<E, F> {
+    #[inline(never)]
+    fn cast_and_call(&self, event: View<'_>, call: &mut Call<'_>) -> bool {
+        let result = match cast_slowly(&self.downcast, event, call.item) {
+            Ok(event) => (self.handler)(event, call.item),
+            Err(result) => result,
+        };
+        call.finish(result)
+    }
+}
+
+/// The event as an `E`, where `downcast` does not know it, or else the result of the call.
+#[inline(always)]
+pub(crate) fn cast_slowly<'a, E: Event + ?Sized>(
+    downcast: &Downcast<E>,
+    event: View<'a>,
+    item: Option<&'a Item>,
+) -> Result<&'a E, CallResult> {
+    downcast.learn(event);
+    match unwind::catch(|| cast::<E>(event, item)) {
+        Ok(Some(event)) => Ok(event),
+        other => Err(failed_cast(other.err())),
+    }
+}
+
+#[cold]
+fn failed_cast(panic: Option<anyhow::Error>) -> CallResult {
+    panic.map_or(CallResult::Skipped, |panic| {
+        CallResult::Refused(explain(panic))
+    })
+}
+
+fn explain(panic: anyhow::Error) -> anyhow::Error {
+    panic.context("a filter or a supertype's cast failed")
+}
+
+/// The event as an `E`. It may call a supertype's cast, which is user code.
+#[inline(always)]
+pub(crate) fn cast<'a, E: Event + ?Sized>(
+    event: View<'a>,
+    item: Option<&'a Item>,
+) -> Option<&'a E> {
+    event.get(item.and_then(|item| item.event.arc()))
+}
+
+/// The event as an `Arc<E>`, for an async handler, a batch or a receiver.
+#[inline]
+pub(crate) fn share<E: Event + ?Sized>(item: Option<&Item>) -> anyhow::Result<Arc<E>> {
+    unwind::catch(|| item?.event.share())?.ok_or_else(|| cannot_share(type_name::<E>()))
+}
+
+#[cold]
+fn cannot_share(name: &str) -> anyhow::Error {
+    anyhow!("an `Arc<{name}>` needs a supertype cast that returns the event itself: `|e| e`")
+}
+
+pub(crate) type Filter = Box<dyn Fn(View<'_>, Option<&Item>) -> bool + Send + Sync>;
+
+/// A function that is called only with the events that `filter` keeps.
+pub(crate) struct Filtered {
+    pub(crate) filter: Filter,
+    pub(crate) inner: Box<dyn Function>,
+}
+
+impl Function for Filtered {
+    fn call(&self, event: View<'_>, call: &mut Call<'_>) -> bool {
+        match unwind::catch(|| call.is_kept || (self.filter)(event, call.item)) {
+            Ok(true) => self.inner.call(event, call),
+            other => call.finish(failed_cast(other.err())),
+        }
+    }
+
+    fn keeps(&self, item: &Item) -> anyhow::Result<bool> {
+        let kept = unwind::catch(|| (self.filter)(item.event.view(), Some(item)));
+        Ok(kept.map_err(explain)? && self.inner.keeps(item)?)
+    }
+
+    fn call_batch(&self, items: &mut dyn Iterator<Item = &Item>) -> CallResult {
+        self.inner.call_batch(items)
+    }
+}
+
+impl Drop for Filtered {
+    fn drop(&mut self) {
+        // Apart from the handler, since two destructors that panic together abort the process.
+        unwind::discard(mem::replace(&mut self.filter, Box::new(|_, _| false)));
+    }
+}
+
+/// The function of a subscriber that has no handler, such as a receiver.
+impl Function for () {
+    fn call(&self, _: View<'_>, call: &mut Call<'_>) -> bool {
+        call.finish(CallResult::Aborted)
+    }
+}
+
+impl ErasedHandler {
+    #[inline]
+    pub(crate) fn rank(&self) -> Rank {
+        (Reverse(self.priority), self.id)
+    }
+
+    #[inline(always)]
+    pub(super) fn call(&self, event: View<'_>, call: &mut Call<'_>) -> bool {
+        if self.subscriber.aborted.is_open() {
+            return call.finish(CallResult::Aborted);
+        }
+        self.function.call(event, call)
+    }
+
+    /// How the delivery ends, if the handler is not to get this event.
+    #[inline]
+    pub(crate) fn screen(&self, item: &Item) -> Option<Ending> {
+        if self.subscriber.aborted.is_open() {
+            return Some(Ending::Aborted);
+        }
+        let is_echo = item.context.as_ref().is_some_and(|context| {
+            (self.hears_dead_events && context.cause.has(Cause::DEAD_EVENT))
+                || (self.tag.is_some() && context.origin_tag == self.tag)
+        });
+        match if is_echo {
+            Ok(false)
+        } else {
+            self.function.keeps(item)
+        } {
+            Ok(true) => None,
+            Ok(false) => Some(Ending::Skipped),
+            Err(error) => Some(Ending::refused(error)),
+        }
+    }
+
+    /// Sees a delivery through, from its `first` attempt if that has been made. Returns whether the
+    /// handler has consumed the event.
+    pub(super) async fn deliver(
+        &self,
+        item: &Item,
+        first: Option<CallResult>,
+        permit: &mut Permit,
+    ) -> bool {
+        self.subscriber.shared.thread().set_cause(self.cause(item));
+        if first.is_none()
+            && let Some(ending) = self.screen(item)
+        {
+            self.end(item, ending);
+            return false;
+        }
+        let call = || {
+            let mut call = Call::new(Some(item), None);
+            call.is_kept = true;
+            self.function.call(item.event.view(), &mut call);
+            call.take_result()
+        };
+        let delivery = pin!(async {
+            let delivery = self.delivery(item, 1, permit);
+            let ending = self.subscriber.attempt(delivery, first, call).await;
+            let is_consumed = matches!(ending, Ending::Consumed);
+            self.end(item, ending);
+            is_consumed
+        });
+        let name = item.event.view().kind().name();
+        self.subscriber.in_span(item.span(), name, delivery).await
+    }
+
+    /// Makes the attempts for a batch of items that have passed `screen`, in the first one's context.
+    pub(super) async fn deliver_batch<'a>(
+        &self,
+        items: impl ExactSizeIterator<Item = &'a Item> + Clone + Send + Sync,
+        ended: impl FnOnce() + Send,
+    ) {
+        let Some(first) = items.clone().next() else {
+            return;
+        };
+        let causes = items.clone().map(|item| self.cause(item));
+        let cause = causes.fold(Cause::NONE, Cause::and);
+        self.subscriber.shared.thread().set_cause(cause);
+        let delivery = pin!(async {
+            let mut permit = Permit::default();
+            let delivery = self.delivery(first, items.len() as u64, &mut permit);
+            let call = || self.function.call_batch(&mut items.clone());
+            let ending = self.subscriber.attempt(delivery, None, call).await;
+            items
+                .clone()
+                .for_each(|item| self.end(item, ending.clone()));
+            ended();
+        });
+        let name = first.event.view().kind().name();
+        self.subscriber.in_span(first.span(), name, delivery).await;
+    }
+
+    fn delivery<'a>(&self, item: &'a Item, events: u64, permit: &'a mut Permit) -> Delivery<'a> {
+        Delivery {
+            layers: item
+                .layers()
+                .map(|layers| (&**layers, item.event.view().event())),
+            events,
+            permit,
+            interrupt: None,
+        }
+    }
+
+    /// What the handler's own publishes inherit.
+    fn cause(&self, item: &Item) -> Cause {
+        let inherited = item.context.as_ref().map(|context| context.cause);
+        let own = self.hears_dead_events.then_some(Cause::DEAD_EVENT);
+        inherited.unwrap_or_default().and(own.unwrap_or_default())
+    }
+
+    #[inline]
+    pub(crate) fn end(&self, item: &Item, ending: Ending) {
+        let tracker = item.context.as_ref().and_then(|c| c.tracker.as_deref());
+        let keep = || KeptEvent {
+            event: item.event.clone(),
+            layers: item.layers().cloned(),
+            as_dead_event: self.hears_dead_events,
+            subscriber: self.id,
+            owner: self.owner.clone(),
+        };
+        if matches!(ending, Ending::Failed { .. }) {
+            let thread = self.subscriber.shared.thread();
+            return thread.because(self.cause(item), || {
+                self.subscriber.end(ending, tracker, keep)
+            });
+        }
+        self.subscriber.end(ending, tracker, keep);
+    }
+}
+
+impl Drop for ErasedHandler {
+    fn drop(&mut self) {
+        let function = mem::replace(&mut self.function, Box::new(()));
+        self.subscriber.shared.discard([function]);
+        self.subscriber.shared.discard(self.queues.take());
+        self.subscriber.release();
+        if let Some(owner) = self.owner.upgrade() {
+            owner.release(self.id);
+        }
+    }
+}
+
+/// The event of a dead letter. It keeps neither the publisher's span nor a receipt.
+struct KeptEvent {
+    event: EventRef,
+    layers: Option<Arc<Layers>>,
+    as_dead_event: bool,
+    subscriber: u64,
+    owner: Weak<dyn HandlerOwner>,
+}
+
+impl Undelivered for KeptEvent {
+    fn event(&self) -> &dyn Event {
+        match self.event.arc() {
+            Some(dead) if self.as_dead_event => self
+                .event
+                .view()
+                .get::<DeadEvent>(Some(dead))
+                .unwrap_or(dead),
+            _ => self.event.view().event(),
+        }
+    }
+
+    fn redeliver(&self) -> Result<(), RedeliverError> {
+        let owner = self.owner.upgrade().ok_or(RedeliverError::Closed)?;
+        owner.redeliver(self.subscriber, self.event.clone(), self.layers.as_ref())
+    }
+}

@@ -1,0 +1,539 @@
+//! Taking events out of a queue: for a worker, as its `Source`, and for a receiver.
+
+use std::mem;
+use std::sync::Arc;
+use std::task::{Context, Poll, Waker};
+use std::time::Duration;
+
+use super::handler::Call;
+use super::list::ListReader;
+use super::record::Batch;
+use super::room::LastRead;
+use super::{
+    AfterUnlock, Item, Job, Queue, Reader, Reading, Recipients, State, Store, discard_batch,
+};
+use crate::dispatch::WaitStrategy;
+use crate::runtime::sync::atomic::Ordering::Relaxed;
+use crate::runtime::sync::{next_id, patience, spin_loop, thread};
+use crate::runtime::wait::{self, graph::Actor};
+use crate::worker::{OrderKey, Permit, Source, ThreadState, WorkerStatus};
+
+/// The most records that a worker takes at once.
+pub(super) const MAX_BATCH: usize = 256;
+/// How long a worker lets a stream pile up, since each take disturbs the publisher.
+const LINGER: Duration = Duration::from_micros(4);
+
+/// One worker's end of a queue. If it is dropped early, what it had left is counted as dropped.
+pub(crate) struct QueueSource {
+    queue: Arc<Queue>,
+    pub(crate) status: Arc<WorkerStatus>,
+    /// `None` on a list.
+    reader: Option<Arc<Reader>>,
+    batch: Batch,
+    /// Whether the batch's first record is out as a job.
+    is_lent: bool,
+    /// Whether the last batch was small, and yet more than a lone event.
+    is_streaming: bool,
+    /// Let go whenever the worker sleeps, so that a cancel can release the handler without it.
+    handler: Recipients,
+    /// Called if it is dropped before its queue has ended.
+    pub(crate) on_abandon: Option<Box<dyn FnOnce() + Send>>,
+}
+
+/// A job, with what its source must know to finish it.
+pub(crate) struct QueuedJob {
+    job: Job,
+    /// Whether its recipients count it as waiting for them.
+    is_addressed: bool,
+    /// Its key, if that is busy until it is finished.
+    key: Option<OrderKey>,
+    /// Where to show whom it is calling, unless several jobs run at a time.
+    status: Option<Arc<WorkerStatus>>,
+}
+
+impl AsMut<Job> for QueuedJob {
+    fn as_mut(&mut self) -> &mut Job {
+        &mut self.job
+    }
+}
+
+impl Drop for QueuedJob {
+    fn drop(&mut self) {
+        if self.is_addressed {
+            self.job.item.recipients.count_addressed(false);
+        }
+    }
+}
+
+/// What a worker finds when it looks for work.
+enum Found {
+    Records,
+    Item(Item, Option<OrderKey>),
+    /// There is an item, but the worker's turn is over.
+    TurnOver,
+    Nothing,
+    Ended,
+}
+
+impl QueueSource {
+    /// `reader` is what `Queue::attach` returned.
+    pub(crate) fn new(queue: Arc<Queue>, reader: Option<Arc<Reader>>) -> Self {
+        let status = queue.statuses(reader.as_ref()).pop();
+        Self {
+            status: status.expect("the queue is not a receiver's"),
+            queue,
+            reader,
+            batch: Batch::new(),
+            is_lent: false,
+            is_streaming: false,
+            handler: Recipients::None,
+            on_abandon: None,
+        }
+    }
+
+    fn may_begin(&self) -> bool {
+        let status = &self.status;
+        status.has_own_thread() || !status.turn_is_over(Some(crate::worker::Stamp::now()))
+    }
+
+    /// The hot loop: calls the batch's handlers for as long as each delivery ends with that call.
+    /// Returns false if the turn is over, and a job if a delivery needs more.
+    #[inline(never)]
+    fn call_batch<const SHARES_THREAD: bool>(&mut self, waker: &Waker) -> Result<bool, QueuedJob> {
+        let (status, batch) = (&*self.status, &mut self.batch);
+        let (thread, activity) = (self.queue.shared.thread(), &status.activity);
+        let finished = &self
+            .reader
+            .as_ref()
+            .expect("only a log has batches")
+            .finished;
+        thread.set_epoch(batch.epoch());
+        while batch.len() > 0 {
+            let now = activity.begin();
+            if SHARES_THREAD && status.turn_is_over(now) {
+                return Ok(false);
+            }
+            // In a burst, the clock is read once for many events.
+            let rest = batch.len() - 1 - activity.claim_unclocked(batch.len() - 1);
+            while let Some(record) = batch.first() {
+                if SHARES_THREAD {
+                    status.begin_events(1);
+                }
+                let (event, named, item) = record.contents();
+                let recipients = if named.is_empty() {
+                    &self.handler
+                } else {
+                    named
+                };
+                let mut call = Call::new(item, Some(waker));
+                let stopped = match item {
+                    Some(Item {
+                        context: Some(_), ..
+                    }) => Some(None),
+                    _ => recipients
+                        .call_each(event, &mut call, activity, thread)
+                        .map(Some),
+                };
+                if let Some(stopped) = stopped {
+                    let (mut copy, epoch) = (record.to_item(), batch.epoch());
+                    let is_addressed = item.is_some() && !named.is_empty();
+                    copy.recipients = recipients.clone();
+                    self.is_lent = true;
+                    return Err(QueuedJob {
+                        job: match stopped {
+                            Some(at) => Job::resume(copy, epoch, at, call.take_result()),
+                            None => Job::new(copy, epoch),
+                        },
+                        is_addressed,
+                        key: None,
+                        status: Some(self.status.clone()),
+                    });
+                }
+                if item.is_some() {
+                    named.count_addressed(false);
+                }
+                batch.pop(true);
+                finished.add(1);
+                if batch.len() == rest {
+                    break;
+                } else if SHARES_THREAD && status.turn_is_over(None) {
+                    return Ok(false);
+                }
+                activity.begin_unclocked();
+            }
+        }
+        Ok(true)
+    }
+
+    /// Fills the empty batch from the log, or finds out why not.
+    fn take_from_log(&mut self, waker: &Waker) -> Found {
+        let wait = match self.queue.settings.reading {
+            Reading::Ring(wait) => Some(wait),
+            _ => None,
+        };
+        let has_own_thread = self.status.has_own_thread();
+        if mem::take(&mut self.is_streaming) && has_own_thread && wait != Some(WaitStrategy::Spin) {
+            self.linger();
+        }
+        loop {
+            match self.take(None) {
+                Found::Nothing if has_own_thread && self.watch(wait) => {}
+                Found::Nothing => break,
+                found => return found,
+            }
+        }
+        // Under the queue's lock nothing can be written between the last look and the sleep.
+        let (queue, mut waker) = (self.queue.clone(), Some(waker.clone()));
+        queue.locked(|state, after| {
+            if let Store::Log(log) = &mut state.store
+                && !self.batch.has_news()
+            {
+                log.tail.shrink();
+            }
+            let found = self.take(Some((state, after)));
+            if let (Found::Nothing, Store::Log(log), Some(reader)) =
+                (&found, &mut state.store, &self.reader)
+            {
+                waker = waker.take().and_then(|waker| log.park(reader, waker));
+                // The reader still has a clone, so no destructor runs here.
+                self.handler = Recipients::None;
+            }
+            found
+        })
+    }
+
+    /// One look at the log. `locked` is given if the caller holds the queue's lock.
+    #[inline]
+    fn take(&mut self, locked: Option<(&mut State, &mut AfterUnlock)>) -> Found {
+        let reader = self.reader.as_ref().expect("only a log has readers");
+        let max = self.queue.settings.capacity.min(MAX_BATCH);
+        let mut passed = Vec::new();
+        let mut state = reader.state.lock();
+        reader.is_called.store(false, Relaxed);
+        reader.pass_marks(&mut state, &mut passed);
+        let found = if !state.own.is_empty() {
+            let item = self.may_begin().then(|| state.own.pop_front()).flatten();
+            item.map_or(Found::TurnOver, |item| Found::Item(item, None))
+        } else if let count @ 1.. = reader.take(&mut state, &mut self.batch, max) {
+            self.is_streaming = (2..max / 2).contains(&count);
+            if self.handler.is_empty() {
+                self.handler.clone_from(&state.handler);
+            }
+            Found::Records
+        } else if state.is_closed() {
+            Found::Ended
+        } else {
+            Found::Nothing
+        };
+        let needs_review = mem::take(&mut state.needs_review);
+        drop(state);
+        match locked {
+            Some((state, after)) => {
+                after.epochs.append(&mut passed);
+                self.queue.review(reader, state, after);
+            }
+            None if needs_review => self
+                .queue
+                .locked(|state, after| self.queue.review(reader, state, after)),
+            None => {}
+        }
+        found
+    }
+
+    /// Stays off the cache line that the publisher is writing, unless somebody waits for this reader.
+    fn linger(&self) {
+        let is_wanted = |reader: &Arc<Reader>| {
+            let state = reader.state.lock();
+            state.needs_review || state.is_awaited()
+        };
+        if self.batch.has_caught_up() && !self.reader.as_ref().is_some_and(is_wanted) {
+            wait::linger(LINGER);
+        }
+    }
+
+    /// Watches for news with no lock. Returns false when it is time to sleep.
+    fn watch(&self, wait: Option<WaitStrategy>) -> bool {
+        let is_called = &self
+            .reader
+            .as_ref()
+            .expect("only a log has readers")
+            .is_called;
+        // A ring is for latency, so it looks closely for a while before it lets others run.
+        let closely = wait.map_or(0, |_| patience(32));
+        let mut looks = 0u32;
+        while !self.batch.has_news() && !is_called.load(Relaxed) {
+            looks = looks.saturating_add(1);
+            match wait.unwrap_or(WaitStrategy::Park) {
+                // Not even a pause instruction, which would add its length to the latency.
+                WaitStrategy::Spin => {}
+                WaitStrategy::Park if looks <= closely => spin_loop(),
+                WaitStrategy::Park if looks > closely + patience(32) => return false,
+                _ => thread::yield_now(),
+            }
+        }
+        true
+    }
+
+    fn take_from_list(&mut self, waker: &Waker, is_filling: bool) -> Found {
+        let (may_begin, queue) = (is_filling || self.may_begin(), &self.queue);
+        let mut waker = Some(waker.clone());
+        queue.locked(|state, after| {
+            let Store::List(list) = &mut state.store else {
+                unreachable!("a log has a reader");
+            };
+            if !may_begin && list.has_next() {
+                return Found::TurnOver;
+            }
+            let Some((item, key)) = list.pop(queue.settings.reading == Reading::ByKey) else {
+                if !list.is_open && list.len() == 0 {
+                    return Found::Ended;
+                }
+                waker = list.set_waker(0, waker.take());
+                return Found::Nothing;
+            };
+            list.in_flight += 1;
+            self.handler.clone_from(&list.handler);
+            queue.grant_room(state, after);
+            Found::Item(item, key)
+        })
+    }
+
+    /// Makes a job of an item. Returns it, unless its deliveries could be ended on the spot.
+    fn begin(&mut self, mut item: Item, key: Option<OrderKey>, waker: &Waker) -> Option<QueuedJob> {
+        let is_addressed = !item.recipients.is_empty();
+        if !is_addressed {
+            item.recipients = mem::take(&mut self.handler);
+        }
+        let (thread, status) = (self.queue.shared.thread(), &self.status);
+        let epoch = item.epoch.as_ref().map_or(0, |epoch| epoch.id);
+        thread.set_epoch(epoch);
+        status.begin_events(1);
+        let mut job = Job::new(item, epoch);
+        let is_over = match self.queue.settings.reading {
+            Reading::ByKey => false,
+            Reading::Batches => screen(&mut job),
+            _ => {
+                status.activity.begin();
+                job.call_ready(&status.activity, thread, Some(waker))
+            }
+        };
+        let queued = QueuedJob {
+            status: (!is_over && key.is_none()).then(|| status.clone()),
+            job,
+            is_addressed,
+            key,
+        };
+        if is_over {
+            self.finish(queued);
+            return None;
+        }
+        Some(queued)
+    }
+
+    fn rest(&self, thread: &ThreadState) {
+        thread.set_epoch(0);
+        if self.queue.settings.reading != Reading::ByKey {
+            self.status.activity.rest();
+        }
+    }
+}
+
+/// Ends the job of a batch handler that is not to get the event, and says whether it did.
+fn screen(job: &mut Job) -> bool {
+    let handler = job.item.recipients.iter().next();
+    let ending = handler.and_then(|handler| handler.screen(&job.item));
+    ending.map(|ending| job.end(&ending)).is_some()
+}
+
+impl Source for QueueSource {
+    type Job = QueuedJob;
+
+    fn poll_next(&mut self, cx: &mut Context<'_>, is_filling: bool) -> Poll<Option<QueuedJob>> {
+        loop {
+            let goes_on = match (self.batch.len(), self.status.has_own_thread()) {
+                (0, _) => Ok(true),
+                (_, true) => self.call_batch::<false>(cx.waker()),
+                (_, false) => self.call_batch::<true>(cx.waker()),
+            };
+            let goes_on = match goes_on {
+                Ok(goes_on) => goes_on,
+                Err(job) => return Poll::Ready(Some(job)),
+            };
+            self.rest(self.queue.shared.thread());
+            let found = match self.reader {
+                _ if !goes_on => Found::TurnOver,
+                Some(_) => self.take_from_log(cx.waker()),
+                None => self.take_from_list(cx.waker(), is_filling),
+            };
+            match found {
+                Found::Records => {}
+                Found::Item(item, key) => {
+                    if let Some(job) = self.begin(item, key, cx.waker()) {
+                        return Poll::Ready(Some(job));
+                    }
+                }
+                Found::TurnOver => {
+                    cx.waker().wake_by_ref();
+                    return Poll::Pending;
+                }
+                Found::Nothing => return Poll::Pending,
+                Found::Ended => {
+                    self.on_abandon = None;
+                    return Poll::Ready(None);
+                }
+            }
+        }
+    }
+
+    async fn deliver(queued: &mut QueuedJob, permit: &mut Permit) {
+        let calling = |subscriber| _ = queued.status.as_ref().map(|s| s.activity.call(subscriber));
+        queued.job.run(calling, permit).await;
+    }
+
+    async fn deliver_batch(jobs: &mut [QueuedJob]) {
+        let first = jobs
+            .first()
+            .map(|first| (&first.status, &first.job.item.recipients));
+        if let Some((Some(status), Recipients::One(handler))) = first {
+            status.activity.begin();
+            status.activity.call(handler.id);
+        }
+        Job::run_batch(jobs).await;
+    }
+
+    fn finish(&mut self, mut queued: QueuedJob) {
+        // The event's destructor may publish, and a flush waits for that too.
+        self.queue.shared.thread().set_epoch(queued.job.epoch);
+        let key = queued.key.take();
+        match &self.reader {
+            Some(reader) if mem::take(&mut self.is_lent) => {
+                drop(queued);
+                self.batch.pop(true);
+                reader.finished.add(1);
+            }
+            Some(_) => {}
+            None => {
+                if let Store::List(list) = &mut self.queue.state.lock().store {
+                    list.in_flight -= 1;
+                    key.into_iter().for_each(|key| list.end_key(key));
+                }
+            }
+        }
+    }
+
+    fn is_awaited(&mut self, queued: &QueuedJob) -> bool {
+        let epochs = self.queue.epochs();
+        epochs.is_some_and(|epochs| queued.job.epoch < epochs.current_id())
+    }
+
+    fn actor(&self, queued: &QueuedJob) -> Actor {
+        let worker = self.status.actor;
+        queued
+            .key
+            .as_ref()
+            .map_or(worker, |key| worker.for_key(key))
+    }
+}
+
+impl Drop for QueueSource {
+    fn drop(&mut self) {
+        if let Some(on_abandon) = self.on_abandon.take() {
+            on_abandon();
+        }
+        let (queue, reader) = (&self.queue, self.reader.as_ref());
+        queue.close(reader);
+        queue.shared.inside(|| {
+            if self.is_lent {
+                // Its job has accounted for it.
+                self.batch.pop(false);
+            }
+            discard_batch(&mut self.batch, &self.handler);
+            self.status.activity.rest();
+            queue.discard(reader);
+            queue.locked(|state, after| match (&mut state.store, reader) {
+                (Store::Log(log), Some(reader)) => log.remove(reader, after),
+                (Store::List(list), _) => list.in_flight = 0,
+                _ => {}
+            });
+            self.handler = Recipients::None;
+        });
+    }
+}
+
+impl Queue {
+    /// What a log's reader does under the queue's lock, when it is asked to and before it sleeps.
+    fn review(&self, reader: &Reader, state: &mut State, after: &mut AfterUnlock) {
+        let Store::Log(log) = &mut state.store else {
+            return;
+        };
+        if log.tail.sweep(&mut after.headers) {
+            reader.state.lock().needs_review = true;
+        }
+        if let Some(was_last) = log.review(reader, after) {
+            self.reader_moved(state, was_last, after);
+        }
+    }
+}
+
+pub(crate) enum Pulled {
+    Item(Item),
+    Nothing,
+    Ended,
+}
+
+/// One caller's standing at a receiver's queue. It must be passed to `stop_pulling` in the end.
+#[derive(Default)]
+pub(crate) struct Pull {
+    /// Not 0 while the queue may hold its waker.
+    ticket: u64,
+}
+
+impl Queue {
+    /// Takes one event off a receiver's queue. If there is none, `waker` is woken when there is.
+    /// `is_task` says whether that is the waker of an async task, and not of a blocked thread.
+    #[inline]
+    pub(crate) fn pull(&self, pull: &mut Pull, waker: Option<&Waker>, is_task: bool) -> Pulled {
+        let last_read = LastRead::now(waker.filter(|_| is_task));
+        // A waker is cloned outside the lock, and only once the queue has been found empty.
+        let mut stored = None;
+        loop {
+            let is_storing = stored.is_some();
+            let pulled = self.locked(|state, after| {
+                let Store::List(list) = &mut state.store else {
+                    return Pulled::Ended;
+                };
+                list.reader = ListReader::Receiver(last_read);
+                let pulled = match list.pop_oldest() {
+                    Some(item) => Pulled::Item(item),
+                    None if list.is_open => Pulled::Nothing,
+                    None => Pulled::Ended,
+                };
+                if !matches!(pulled, Pulled::Nothing) {
+                    // Whatever made the queue ready has taken every waker.
+                    pull.ticket = 0;
+                    self.grant_room(state, after);
+                } else if is_storing {
+                    if pull.ticket == 0 {
+                        pull.ticket = next_id();
+                    }
+                    stored = list.set_waker(pull.ticket, stored.take());
+                }
+                pulled
+            });
+            match (&pulled, waker) {
+                (Pulled::Nothing, Some(waker)) if !is_storing => stored = Some(waker.clone()),
+                _ => return pulled,
+            }
+        }
+    }
+
+    #[inline]
+    pub(crate) fn stop_pulling(&self, pull: &mut Pull) {
+        if let ticket @ 1.. = mem::take(&mut pull.ticket) {
+            let _dropped_unlocked = match &mut self.state.lock().store {
+                Store::List(list) => list.set_waker(ticket, None),
+                Store::Log(_) => None,
+            };
+        }
+    }
+}

@@ -1,0 +1,152 @@
+//! One call of a handler: what comes of it, and the future of an async one.
+
+use std::any::Any;
+use std::cell::RefCell;
+use std::pin::Pin;
+use std::task::{Context, Poll};
+
+use anyhow::anyhow;
+
+use super::{IntoResult, Outcome};
+use crate::runtime::sync::Mutex;
+use crate::runtime::unwind;
+use crate::runtime::wait::graph::{self, Actor};
+
+/// How one call of a handler went.
+pub(crate) enum CallResult {
+    Done,
+    /// Done, and the handlers after it on this queue skip the event.
+    Consumed,
+    Skipped,
+    Aborted,
+    Failed(anyhow::Error),
+    /// Failed, in a way that another attempt cannot mend.
+    Refused(anyhow::Error),
+    Running(Running),
+}
+
+impl CallResult {
+    /// Calls a handler.
+    #[inline(always)]
+    pub(crate) fn call<O: Outcome>(handler: impl FnOnce() -> O) -> Self {
+        match unwind::catch(|| handler().into_result()) {
+            Ok(Ok(())) => Self::Done,
+            Ok(Err(error)) | Err(error) => Self::Failed(error),
+        }
+    }
+
+    /// Calls an async handler.
+    #[inline]
+    pub(crate) fn start<F>(handler: impl FnOnce() -> F) -> Self
+    where
+        F: Future<Output: Outcome> + Send + 'static,
+    {
+        match unwind::catch(handler) {
+            Ok(future) => Self::Running(Running::new(future)),
+            Err(error) => Self::Failed(error),
+        }
+    }
+
+    /// Polls a running call once, which is all that many need.
+    #[inline]
+    pub(crate) fn poll_once(self, cx: &mut Context<'_>) -> Self {
+        let Self::Running(mut running) = self else {
+            return self;
+        };
+        match running.poll(cx) {
+            Poll::Pending => Self::Running(running),
+            Poll::Ready(ended) => ended,
+        }
+    }
+}
+
+/// An async handler's future, which may panic when it is polled and when it is dropped.
+///
+/// Its memory is kept for the thread's next future of the same type.
+pub(crate) struct Running(Option<Box<dyn FutureSlot>>);
+
+trait FutureSlot: Any + Send {
+    fn poll(&mut self, cx: &mut Context<'_>) -> Poll<anyhow::Result<()>>;
+    fn clear(&mut self);
+}
+
+impl<F: Future<Output: Outcome> + Send + 'static> FutureSlot for Pin<Box<Option<F>>> {
+    fn poll(&mut self, cx: &mut Context<'_>) -> Poll<anyhow::Result<()>> {
+        let future = self.as_mut().as_pin_mut().expect("it is polled while full");
+        future.poll(cx).map(IntoResult::into_result)
+    }
+
+    fn clear(&mut self) {
+        self.set(None);
+    }
+}
+
+const MAX_SPARE_SLOTS: usize = 8;
+
+thread_local! {
+    /// Empty slots, the most recently used last.
+    static SPARE_SLOTS: RefCell<Vec<Box<dyn FutureSlot>>> = const { RefCell::new(Vec::new()) };
+}
+
+impl Running {
+    #[inline]
+    fn new<F: Future<Output: Outcome> + Send + 'static>(future: F) -> Self {
+        let spare = SPARE_SLOTS.try_with(|spares| {
+            let mut spares = spares.borrow_mut();
+            let fits = |slot: &dyn Any| slot.is::<Pin<Box<Option<F>>>>();
+            let at = spares.iter().rposition(|slot| fits(&**slot))?;
+            Some(spares.swap_remove(at))
+        });
+        let new = || Box::new(Box::pin(None::<F>)) as _;
+        let mut slot = spare.ok().flatten().unwrap_or_else(new);
+        let typed = (&mut *slot as &mut dyn Any).downcast_mut::<Pin<Box<Option<F>>>>();
+        typed.expect("it was chosen by type").set(Some(future));
+        Self(Some(slot))
+    }
+
+    #[inline]
+    pub(super) fn poll(&mut self, cx: &mut Context<'_>) -> Poll<CallResult> {
+        let slot = self.0.as_mut().expect("only `drop` takes it");
+        match unwind::catch(|| slot.poll(cx)) {
+            Ok(Poll::Pending) => Poll::Pending,
+            Ok(Poll::Ready(Ok(()))) => Poll::Ready(CallResult::Done),
+            Ok(Poll::Ready(Err(error))) | Err(error) => Poll::Ready(CallResult::Failed(error)),
+        }
+    }
+}
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        let Some(mut slot) = self.0.take() else {
+            return;
+        };
+        unwind::contain("a destructor", || slot.clear());
+        let _ = SPARE_SLOTS.try_with(|spares| {
+            let mut spares = spares.borrow_mut();
+            if spares.len() == MAX_SPARE_SLOTS {
+                spares.remove(0);
+            }
+            spares.push(slot);
+        });
+    }
+}
+
+/// Makes a handler that several threads may reach take its calls one at a time.
+pub(crate) fn exclusive<E: ?Sized>(
+    handler: impl FnMut(&E) -> CallResult + Send,
+) -> impl Fn(&E) -> CallResult + Send + Sync {
+    let (handler, lock) = (Mutex::new(handler), Actor::new());
+    move |event| {
+        let held = handler.try_lock().or_else(|| {
+            let _waiting = graph::wait_for_lock(lock)?;
+            Some(handler.lock())
+        });
+        let Some(mut handler) = held else {
+            return CallResult::Failed(anyhow!(
+                "this `FnMut` handler is in a call that waits for this one"
+            ));
+        };
+        let _role = lock.play();
+        handler(event)
+    }
+}
