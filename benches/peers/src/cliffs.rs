@@ -10,24 +10,53 @@ use crate::work::{LONG, Sum, Sums, Tick, bus_on, subscribe_each, time_bus};
 type Case = fn(&mut Lap, EventBus);
 
 pub fn section() -> Section {
-    let cases: [(&str, Case); 6] = [
-        ("200 types in turn", |lap, bus| many_types(lap, bus, 200)),
+    let cases: [(&str, Case); 5] = [
         ("1 KB events", large),
         ("events that own a `String`", owning),
         ("a filter that keeps half", filtered),
         ("a supertype", supertype),
         ("1% of deliveries fail", failing),
     ];
-    let mut rows = Vec::new();
+    let types: Case = |lap, bus| many_types(lap, bus, 200);
+    let mut rows = vec![
+        against_simple("`sync`, 200 types in turn", 2.0, || Inline, types),
+        against_simple(
+            "`sharded`, 200 types in turn",
+            2.0,
+            || Sharded::new(2),
+            types,
+        ),
+        against_simple("`sync`, a publish by a handler", 2.0, || Inline, nested),
+        against_simple(
+            "`per_handler`, a publish by a handler",
+            2.0,
+            || PerHandler,
+            nested,
+        ),
+        Row::new(
+            "`sync`, a publish inside a collected span",
+            Some(1.3),
+            in_a_span,
+        )
+        .rival("the same span by hand", span_by_hand),
+    ];
     for (name, case) in cases {
-        rows.push(against_simple(format!("`sync`, {name}"), || Inline, case));
-        rows.push(match name.starts_with("200") {
-            true => against_simple(format!("`sharded`, {name}"), || Sharded::new(2), case),
-            false => against_simple(format!("`per_handler`, {name}"), || PerHandler, case),
-        });
+        rows.push(against_simple(
+            &format!("`sync`, {name}"),
+            3.0,
+            || Inline,
+            case,
+        ));
+        rows.push(against_simple(
+            &format!("`per_handler`, {name}"),
+            3.0,
+            || PerHandler,
+            case,
+        ));
     }
     rows.push(against_simple(
-        "`per_handler` beside a sync subscriber".into(),
+        "`per_handler` beside a sync subscriber",
+        3.0,
         || PerHandler,
         mixed,
     ));
@@ -75,17 +104,22 @@ pub fn scaling_section() -> Section {
     }
 }
 
-fn against_simple<D: Dispatcher>(name: String, dispatcher: fn() -> D, case: Case) -> Row {
-    Row::new(name, Some(3.0), move |lap| case(lap, bus_on(dispatcher()))).rival(
-        "the simple case",
-        move |lap| {
-            let (sums, bus) = (Sums::new(1, lap.events(EVENTS)), bus_on(dispatcher()));
-            subscribe_each(&bus, &sums, true);
-            time_bus(lap, &bus, &sums, 1, |n| {
-                bus.publish(Tick::<0>::new(n)).unwrap()
-            });
-        },
-    )
+fn against_simple<D: Dispatcher>(
+    name: &str,
+    target: f64,
+    dispatcher: fn() -> D,
+    case: Case,
+) -> Row {
+    Row::new(name, Some(target), move |lap| {
+        case(lap, bus_on(dispatcher()))
+    })
+    .rival("the simple case", move |lap| {
+        let (sums, bus) = (Sums::new(1, lap.events(EVENTS)), bus_on(dispatcher()));
+        subscribe_each(&bus, &sums, true);
+        time_bus(lap, &bus, &sums, 1, |n| {
+            bus.publish(Tick::<0>::new(n)).unwrap()
+        });
+    })
 }
 
 /// Times one handler of `E`, which finds each event's value with `value`.
@@ -181,6 +215,49 @@ fn mixed(lap: &mut Lap, bus: EventBus) {
         .detach();
     time_bus(lap, &bus, &sums, 1, |n| {
         bus.publish(Tick::<0>::new(n)).unwrap()
+    });
+}
+
+/// Every second event is published by the handler of the one before. The time is for each event.
+fn nested(lap: &mut Lap, bus: EventBus) {
+    let sums = Sums::new(1, lap.events(EVENTS));
+    let (first, second, next) = (sums.get(0), sums.get(0), bus.publisher());
+    let _first = bus.subscribe::<Tick>(move |tick| {
+        first.add_shared(tick.value);
+        next.publish(Tick::<1>::new(tick.value + 1)).unwrap();
+    });
+    let _second = bus.subscribe::<Tick<1>>(move |tick| second.add_shared(tick.value));
+    lap.time(sums.events, || {
+        for pair in 0..sums.events / 2 {
+            bus.publish(Tick::<0>::new(2 * pair + 1)).unwrap();
+        }
+        bus.flush(LONG).unwrap();
+    });
+    lap.idle();
+}
+
+/// Times `send` for every value, inside a span that a collector keeps.
+fn time_in_a_span(lap: &mut Lap, sums: &Sums, send: impl Fn(Tick)) {
+    let _collector = tracing::subscriber::set_default(tracing_subscriber::registry());
+    let _request = tracing::info_span!("request").entered();
+    lap.time(sums.events, || {
+        (1..sums.events + 1).map(Tick::new).for_each(send)
+    });
+}
+
+fn in_a_span(lap: &mut Lap) {
+    let (sums, bus) = (Sums::new(1, lap.events(EVENTS / 4)), EventBus::new());
+    subscribe_each(&bus, &sums, false);
+    time_in_a_span(lap, &sums, |tick| bus.publish(tick).unwrap());
+}
+
+fn span_by_hand(lap: &mut Lap) {
+    let sums = Sums::new(1, lap.events(EVENTS / 4));
+    let sum = sums.get(0);
+    time_in_a_span(lap, &sums, |tick| {
+        let span = tracing::info_span!(parent: None, "handler", subscriber = "sum", event = "Tick");
+        span.follows_from(tracing::Span::current());
+        span.in_scope(|| sum.add(tick.value));
     });
 }
 

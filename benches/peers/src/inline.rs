@@ -13,8 +13,8 @@ use crate::work::{Sum, Sums, Tick, subscribe_each};
 const EVENTS: u64 = 400_000;
 
 pub fn section() -> Section {
-    let against_peers = |handlers, name| {
-        Row::new(name, Some(0.9), move |lap| ours(lap, handlers))
+    let against_peers = |handlers, name, target| {
+        Row::new(name, Some(target), move |lap| ours(lap, handlers))
             .rival("signals2", move |lap| signals(lap, handlers))
             .rival("event-listener-primitives", move |lap| {
                 listeners(lap, handlers)
@@ -25,8 +25,8 @@ pub fn section() -> Section {
             })
     };
     let rows = vec![
-        against_peers(1, "`sync`, 1 handler"),
-        against_peers(10, "`sync`, 10 handlers"),
+        against_peers(1, "`sync`, 1 handler", 0.6),
+        against_peers(10, "`sync`, 10 handlers", 0.45),
         Row::new("`sync`, 10 handlers, overhead", Some(2.0), |lap| {
             ours(lap, 10)
         })

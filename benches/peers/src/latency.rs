@@ -15,7 +15,7 @@ use crate::work::{CAPACITY, Sums, Tick, bus_on};
 
 pub fn round_trip_section() -> Section {
     let rows = vec![
-        Row::new("`ring`, spin, round trip", Some(1.0), |lap| {
+        Row::new("`ring`, spin, round trip", Some(1.1), |lap| {
             round_trip(lap, ours(Ring::new(WaitStrategy::Spin)))
         })
         .rival("disruptor", |lap| round_trip(lap, disruptor))

@@ -1,8 +1,8 @@
 //! Races typebus against its peers.
 //!
-//! `cargo run --release -- [--quick] [--write] [WORD...]` runs the rows whose section or name has one of
-//! the words, or all. `--quick` only checks the checksums. `--write` updates those sections of
-//! `docs/performance.md`.
+//! `cargo run --release -- [--quick] [--thrice] [--write] [WORD...]` runs the rows whose section or name
+//! has one of the words, or all. `--quick` only checks the checksums. `--thrice` gives the median of
+//! three runs. `--write` updates those sections of `docs/performance.md`.
 
 mod cliffs;
 mod disk;
@@ -16,6 +16,8 @@ mod topics;
 mod work;
 
 use race::Section;
+
+const FLAGS: [&str; 3] = ["--quick", "--thrice", "--write"];
 
 fn sections() -> Vec<Section> {
     vec![
@@ -35,13 +37,10 @@ fn main() -> anyhow::Result<()> {
     let (flags, words): (Vec<_>, Vec<_>) = std::env::args()
         .skip(1)
         .partition(|arg| arg.starts_with("--"));
-    if let Some(unknown) = flags
-        .iter()
-        .find(|flag| !["--quick", "--write"].contains(&flag.as_str()))
-    {
-        anyhow::bail!("unknown option {unknown:?}; expected --quick or --write");
+    if let Some(unknown) = flags.iter().find(|flag| !FLAGS.contains(&flag.as_str())) {
+        anyhow::bail!("unknown option {unknown:?}; expected one of {FLAGS:?}");
     }
-    let [quick, write] = ["--quick", "--write"].map(|flag| flags.iter().any(|given| given == flag));
+    let [quick, thrice, write] = FLAGS.map(|flag| flags.iter().any(|given| given == flag));
     anyhow::ensure!(!(quick && write), "--quick measures nothing worth writing");
     let is_chosen = |name: &str| words.is_empty() || words.iter().any(|word| name.contains(word));
 
@@ -51,7 +50,8 @@ fn main() -> anyhow::Result<()> {
         let rows = rows
             .into_iter()
             .filter(|row| whole || (!write && is_chosen(&row.name)));
-        let lines: Vec<_> = rows.flat_map(|row| row.run(quick)).collect();
+        let runs = if thrice { 3 } else { 1 };
+        let lines = race::run_all(&mut rows.collect::<Vec<_>>(), runs, quick);
         if lines.is_empty() {
             continue;
         }

@@ -6,7 +6,7 @@ use std::thread;
 use crossbeam::channel::bounded;
 use disruptor::Producer;
 use tokio::sync::{Semaphore, broadcast};
-use typebus::dispatch::{Dispatcher, PerHandler, Pool, Ring, Sharded, Tokio, WaitStrategy};
+use typebus::dispatch::{Dispatcher, Inline, PerHandler, Pool, Ring, Sharded, Tokio, WaitStrategy};
 use typebus::{Event, EventBus};
 
 use crate::java;
@@ -23,10 +23,10 @@ pub fn section() -> Section {
             move |lap| ours(lap, PerHandler, 1, consumers),
         )
         .rival("crossbeam", move |lap| {
-            channels(lap, consumers, crossbeam_channel)
+            channels(lap, 1, consumers, crossbeam_channel)
         })
         .also("std `sync_channel`", move |lap| {
-            channels(lap, consumers, std_channel)
+            channels(lap, 1, consumers, std_channel)
         })
         .also("bus", move |lap| bus_crate(lap, consumers))
         .also("tokio broadcast", move |lap| {
@@ -43,21 +43,27 @@ pub fn section() -> Section {
     };
     let rows = vec![
         fan_out(1, 0.8),
-        fan_out(4, 0.4),
-        sharded("`sharded`, 1 publisher".into(), 1.0, 1, 1),
-        sharded("`sharded`, 2 publishers".into(), 1.0, 2, 1),
-        sharded("`sharded`, 2 types in turn".into(), 1.25, 1, 2),
-        sharded("`sharded`, 4 types in turn".into(), 1.25, 1, 4),
+        Row::new("`per_handler`, 2 to 1", Some(0.8), |lap| {
+            ours(lap, PerHandler, 2, 1)
+        })
+        .rival("crossbeam", |lap| channels(lap, 2, 1, crossbeam_channel)),
+        fan_out(4, 0.3),
+        sharded("`sharded`, 1 publisher".into(), 0.8, 1, 1),
+        sharded("`sharded`, 2 publishers".into(), 0.8, 2, 1),
+        sharded("`sharded`, 2 types in turn".into(), 0.85, 1, 2),
+        sharded("`sharded`, 4 types in turn".into(), 0.85, 1, 4),
         Row::new(
             "`per_handler` with a `dyn Event` tap",
-            Some(1.0),
+            Some(0.65),
             ours_with_tap,
         )
         .rival("two crossbeam channels", |lap| {
-            channels(lap, 2, crossbeam_channel)
+            channels(lap, 1, 2, crossbeam_channel)
         }),
         Row::new("async handlers, 1 to 4", Some(1.0), ours_async)
             .rival("tokio broadcast", |lap| tokio_broadcast(lap, 4)),
+        Row::new("a `Receiver` read by a task", Some(1.0), ours_receiver)
+            .rival("tokio broadcast", |lap| tokio_broadcast(lap, 1)),
         Row::new(
             "`pool`, publisher's CPU, 100 subscribers",
             Some(1.5),
@@ -75,7 +81,7 @@ pub fn ring_section() -> Section {
     let row = |(publishers, consumers)| {
         Row::new(
             format!("`ring`, yield, {publishers} to {consumers}"),
-            Some(1.0),
+            Some(1.2),
             move |lap| {
                 ours(lap, Ring::new(WaitStrategy::Yield), publishers, consumers);
             },
@@ -201,7 +207,7 @@ fn publishers_cpu(lap: &mut Lap, subscribers: usize) {
     lap.idle();
 }
 
-fn runtime() -> tokio::runtime::Runtime {
+pub fn runtime() -> tokio::runtime::Runtime {
     tokio::runtime::Builder::new_multi_thread().build().unwrap()
 }
 
@@ -214,14 +220,32 @@ fn ours_async(lap: &mut Lap) {
         bus.subscribe_async::<Tick>(move |tick| async move { sum.add(tick.value) })
             .detach();
     }
+    time_from_a_task(lap, &runtime, &bus, &sums);
+}
+
+fn ours_receiver(lap: &mut Lap) {
+    let (sums, runtime) = (Sums::new(1, lap.events(EVENTS / 4)), runtime());
+    let bus = bus_on(Inline);
+    let (receiver, sum) = (bus.receiver::<Tick>(), sums.get(0));
+    runtime.spawn(async move {
+        while let Ok(tick) = receiver.recv_async().await {
+            sum.add(tick.value);
+        }
+    });
+    time_from_a_task(lap, &runtime, &bus, &sums);
+}
+
+fn time_from_a_task(lap: &mut Lap, runtime: &tokio::runtime::Runtime, bus: &EventBus, sums: &Sums) {
     let (events, publisher) = (sums.events, bus.clone());
     let publish = async move {
         for n in 1..=events {
             publisher.publish_async(Tick::<0>::new(n)).await.unwrap();
         }
-        publisher.flush_async(LONG).await.unwrap();
     };
-    lap.time(events, || runtime.block_on(runtime.spawn(publish)).unwrap());
+    lap.time(events, || {
+        runtime.block_on(runtime.spawn(publish)).unwrap();
+        sums.wait();
+    });
     lap.idle();
 }
 
@@ -279,6 +303,7 @@ fn std_channel() -> (impl Fn(Tick) + Sync, impl Iterator<Item = Tick> + Send) {
 /// A channel and a thread for each consumer.
 fn channels<S: Fn(Tick) + Sync, R: Iterator<Item = Tick> + Send + 'static>(
     lap: &mut Lap,
+    publishers: u64,
     consumers: usize,
     channel: fn() -> (S, R),
 ) {
@@ -290,7 +315,9 @@ fn channels<S: Fn(Tick) + Sync, R: Iterator<Item = Tick> + Send + 'static>(
     };
     let senders: Vec<_> = sums.iter().map(start).collect();
     lap.time(sums.events, || {
-        sums.publish(1, || |n| senders.iter().for_each(|send| send(Tick::new(n))));
+        sums.publish(publishers, || {
+            |n| senders.iter().for_each(|send| send(Tick::new(n)))
+        });
         sums.wait();
     });
     lap.idle();

@@ -61,7 +61,7 @@ impl Row {
     }
 
     /// One line for each figure that the laps record.
-    pub fn run(mut self, quick: bool) -> Vec<Line> {
+    pub fn run(&mut self, quick: bool) -> Vec<Line> {
         let count = self.contenders.len();
         let mut laps: Vec<Vec<Lap>> = (0..count).map(|_| Vec::new()).collect();
         for round in 0..=if quick { 0 } else { ROUNDS } {
@@ -118,12 +118,37 @@ impl Row {
                         .map(|(ours, theirs)| ours / theirs),
                 )
             }),
+            runs: Vec::new(),
             others: (1..laps.len())
                 .filter(|&index| Some(index) != fastest)
                 .filter_map(score)
                 .collect(),
         }
     }
+}
+
+/// Runs all of `rows`, `runs` times over. Each line comes from the run that has its median ratio.
+pub fn run_all(rows: &mut [Row], runs: usize, quick: bool) -> Vec<Line> {
+    let mut lines: Vec<Vec<Line>> = Vec::new();
+    for _ in 0..runs {
+        let run: Vec<_> = rows.iter_mut().flat_map(|row| row.run(quick)).collect();
+        lines.resize_with(run.len(), Vec::new);
+        lines
+            .iter_mut()
+            .zip(run)
+            .for_each(|(all, line)| all.push(line));
+    }
+    let middle = |mut all: Vec<Line>| {
+        let ratios = all.iter().filter_map(|line| line.ratio);
+        let ratios = ratios.filter(|_| runs > 1).collect();
+        let rank = |line: &Line| line.ratio.unwrap_or(line.ours.nanos);
+        all.sort_by(|a, b| rank(a).total_cmp(&rank(b)));
+        Line {
+            runs: ratios,
+            ..all.swap_remove(runs / 2)
+        }
+    };
+    lines.into_iter().map(middle).collect()
 }
 
 fn median(values: impl Iterator<Item = f64>) -> Option<f64> {
@@ -139,6 +164,8 @@ pub struct Line {
     pub rival: Option<Score>,
     /// The median of the rounds' ratios.
     pub ratio: Option<f64>,
+    /// The ratio of each run, if there were several.
+    pub runs: Vec<f64>,
     pub others: Vec<Score>,
 }
 

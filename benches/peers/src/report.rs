@@ -35,6 +35,7 @@ pub fn table(lines: &[Line]) -> String {
         ours,
         rival,
         ratio,
+        runs,
         others,
     } in lines
     {
@@ -49,7 +50,9 @@ pub fn table(lines: &[Line]) -> String {
         let target = target.map_or(String::new(), |target| format!("{target:.2}{missed}"));
         let ratio = ratio.map_or(String::new(), |ratio| format!("{ratio:.2}"));
         let rival = rival.as_ref().map_or(String::new(), named);
-        let others = others.iter().map(named).collect::<Vec<_>>().join("; ");
+        let runs = (!runs.is_empty()).then(|| format!("each run's ratio {runs:.2?}"));
+        let others: Vec<_> = others.iter().map(named).chain(runs).collect();
+        let others = others.join("; ");
         let _ = writeln!(
             table,
             "| {name} | {} | {rival} | {ratio} | {target} | {others} |",
