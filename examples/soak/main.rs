@@ -9,12 +9,14 @@
 
 mod alarm;
 mod bus;
+mod closing;
 mod dice;
 mod dispatchers;
 mod events;
 mod ledger;
 mod probes;
 mod readers;
+mod redelivery;
 mod resources;
 mod summary;
 mod tally;

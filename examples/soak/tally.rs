@@ -10,8 +10,9 @@ pub static CASCADES: Tally = Tally::new("cascaded events");
 pub static REFUSALS: Tally = Tally::new("refused publishes");
 pub static FLUSHES: Tally = Tally::new("flushes");
 pub static SHUTDOWNS: Tally = Tally::new("shutdowns");
+pub static REDELIVERIES: Tally = Tally::new("redeliveries");
 
-pub static ALL: [&Tally; 8] = [
+pub static ALL: [&Tally; 9] = [
     &SUBSCRIPTIONS,
     &PANICS,
     &ERRORS,
@@ -20,6 +21,7 @@ pub static ALL: [&Tally; 8] = [
     &REFUSALS,
     &FLUSHES,
     &SHUTDOWNS,
+    &REDELIVERIES,
 ];
 
 pub struct Tally {

@@ -13,9 +13,18 @@ use crate::bus::BusRig;
 use crate::dice::Dice;
 use crate::dispatchers::Kind;
 use crate::topics::{BrokerRig, Store};
+use crate::{closing, redelivery};
 
 /// Plays one round, and returns how many deliveries it made.
 type Round = Box<dyn FnMut(&mut Dice) -> Result<u64>>;
+
+/// A round on a bus of its own, for work that the ledger of steady traffic cannot follow.
+type Scene = fn(Kind, &Handle, &mut Dice) -> Result<u64>;
+
+const SCENES: [(&str, Scene); 2] = [
+    ("redelivery", redelivery::round),
+    ("closing", closing::round),
+];
 
 pub struct Target {
     pub score: Score,
@@ -59,6 +68,11 @@ pub fn all(runtime: &Handle, dir: &Path) -> Result<Vec<Target>> {
     let mut targets = Vec::new();
     for (name, kind) in Kind::ALL {
         targets.extend(buses(name, kind, runtime.clone())?);
+        for (scene, play) in SCENES {
+            let runtime = runtime.clone();
+            let round = move |dice: &mut Dice| play(kind, &runtime, dice);
+            targets.push(Target::new("bus", &format!("{name}, {scene}"), round));
+        }
     }
     let mut reopened = Store::new(Some(dir.join("reopened")));
     targets.extend([
