@@ -67,3 +67,37 @@ fn futures_and_iterators_cross_threads() {
             ));
         };
 }
+
+impl Request for Opaque {
+    /// `Send`, and not `Sync`.
+    type Reply = std::cell::Cell<u8>;
+}
+
+#[test]
+fn the_types_for_services_and_main_loops_have_their_auto_traits() {
+    fn local<T: Unpin + Debug>() {}
+    pin!(shared: Receipt, Report, RequestError, Retained<Opaque>);
+    pin!(local: Attempt<'_>, Inbox<Opaque>, LocalSubscription);
+    pin!(cloned: Inbox<Opaque>, Retained<Opaque>);
+    pin!(error: RequestError);
+}
+
+#[test]
+fn the_futures_of_requests_receipts_and_joins_cross_threads() {
+    let _never_run =
+        |bus: EventBus, receipt: Receipt, subscription: Subscription, event: fn() -> Opaque| {
+            let (timeout, weak) = (Duration::ZERO, bus.downgrade());
+            send((
+                bus.request_async(event(), timeout),
+                weak.request_async(event(), timeout),
+            ));
+            send((
+                bus.publish_tracked_async(event()),
+                weak.publish_tracked_async(event()),
+            ));
+            send((
+                receipt.wait_async(timeout),
+                subscription.join_async(timeout),
+            ));
+        };
+}

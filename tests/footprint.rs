@@ -142,6 +142,19 @@ fn idle_subscribers_and_blocked_publishers_are_never_woken_and_threads_end() {
     eventually("the threads have ended", || threads().is_empty());
 }
 
+#[cfg(target_os = "linux")]
+fn an_inbox_starts_no_thread_whatever_the_dispatcher() {
+    for bus in queueing() {
+        let (inbox, mut sum) = (bus.inbox::<u64>(), 0);
+        let _shared = inbox.subscribe::<Tick<0>>(|sum, tick| *sum += tick.0);
+        let latest = bus.on::<Tick<1>>().latest_per_key();
+        let _own = latest.subscribe_local(&inbox, |sum, tick| *sum += tick.0);
+        publish_a_thousand(&bus);
+        assert_eq!((inbox.pump(&mut sum, usize::MAX), sum), (1000, 499 * 500));
+        assert_eq!(threads(), [""; 0]);
+    }
+}
+
 #[test]
 fn the_bus_is_light() {
     support::within_deadline(|| {
@@ -149,5 +162,7 @@ fn the_bus_is_light() {
         an_idle_pool_subscriber_holds_under_two_kilobytes();
         #[cfg(target_os = "linux")]
         idle_subscribers_and_blocked_publishers_are_never_woken_and_threads_end();
+        #[cfg(target_os = "linux")]
+        an_inbox_starts_no_thread_whatever_the_dispatcher();
     });
 }

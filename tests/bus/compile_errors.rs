@@ -5,7 +5,7 @@ use std::path::Path;
 use std::process::Command;
 
 /// The mistake, its twin, and what the compiler must say.
-const CASES: [(&str, &str, &str); 7] = [
+const CASES: [(&str, &str, &str); 11] = [
     (
         "bus.publish(Plain).unwrap();",
         "bus.publish(Tick).unwrap();",
@@ -40,6 +40,26 @@ const CASES: [(&str, &str, &str); 7] = [
         "bus.subscribe::<Tick>(|_| {});",
         "bus.subscribe::<Tick>(|_| {}).detach();",
         "call `.detach()`",
+    ),
+    (
+        "bus.publish(7u64).unwrap();",
+        "struct Id(u64); impl typebus::Event for Id {} bus.publish(Id(7)).unwrap();",
+        "newtype",
+    ),
+    (
+        "let inbox = bus.inbox::<()>(); std::thread::spawn(move || inbox.pump(&mut (), 1));",
+        "let weak = bus.downgrade(); std::thread::spawn(move || weak.inbox::<()>().pump(&mut (), 1));",
+        "cannot be sent between threads",
+    ),
+    (
+        "let local = bus.inbox::<()>().subscribe::<Tick>(|_, _| {}); std::thread::spawn(move || drop(local));",
+        "let shared = bus.subscribe::<Tick>(|_| {}); std::thread::spawn(move || drop(shared));",
+        "cannot be sent between threads",
+    ),
+    (
+        "let rc = std::rc::Rc::new(0); bus.subscribe::<Tick>(move |_| drop(rc.clone())).detach();",
+        "let rc = std::rc::Rc::new(0); bus.inbox::<()>().subscribe::<Tick>(move |_, _| drop(rc.clone())).detach();",
+        "between threads safely",
     ),
 ];
 

@@ -29,3 +29,9 @@ pub fn try_finish<F: Future + ?Sized>(mut future: Pin<&mut F>) -> Option<F::Outp
         Poll::Pending => None,
     })
 }
+
+/// Subscribes with `runtime` as the current one, so that an async handler runs there.
+pub fn entered<T>(runtime: &Runtime, subscribe: impl FnOnce() -> T) -> T {
+    let _current = runtime.enter();
+    subscribe()
+}
