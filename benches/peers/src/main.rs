@@ -8,10 +8,12 @@ mod cliffs;
 mod disk;
 mod inline;
 mod java;
+mod keyed;
 mod latency;
 mod queued;
 mod race;
 mod report;
+mod services;
 mod topics;
 mod work;
 
@@ -26,6 +28,8 @@ fn sections() -> Vec<Section> {
         queued::ring_section(),
         latency::round_trip_section(),
         latency::trickle_section(),
+        keyed::section(),
+        services::section(),
         cliffs::section(),
         cliffs::scaling_section(),
         disk::section(),
