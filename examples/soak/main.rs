@@ -18,6 +18,7 @@ mod probes;
 mod readers;
 mod redelivery;
 mod resources;
+mod services;
 mod summary;
 mod tally;
 mod targets;

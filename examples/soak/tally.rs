@@ -11,8 +11,10 @@ pub static REFUSALS: Tally = Tally::new("refused publishes");
 pub static FLUSHES: Tally = Tally::new("flushes");
 pub static SHUTDOWNS: Tally = Tally::new("shutdowns");
 pub static REDELIVERIES: Tally = Tally::new("redeliveries");
+pub static REQUESTS: Tally = Tally::new("requests");
+pub static REPLAYS: Tally = Tally::new("replays");
 
-pub static ALL: [&Tally; 9] = [
+pub static ALL: [&Tally; 11] = [
     &SUBSCRIPTIONS,
     &PANICS,
     &ERRORS,
@@ -22,6 +24,8 @@ pub static ALL: [&Tally; 9] = [
     &FLUSHES,
     &SHUTDOWNS,
     &REDELIVERIES,
+    &REQUESTS,
+    &REPLAYS,
 ];
 
 pub struct Tally {
