@@ -96,16 +96,12 @@ impl Store {
 }
 
 impl Queue {
-    /// How many places a newcomer may count on: none while others wait, and never those kept for them.
+    /// How many places the fast path may count on: none while anybody waits, or has yet to use a place.
     #[inline]
     pub(super) fn unreserved(&self, waiters: Option<&Waiters>) -> usize {
         match waiters {
-            None => self.settings.capacity,
-            Some(waiters) if waiters.list.has_waiting() => 0,
-            Some(waiters) => self
-                .settings
-                .capacity
-                .saturating_sub(waiters.list.granted()),
+            Some(waiters) if waiters.list.has_waiting() || waiters.list.granted() > 0 => 0,
+            _ => self.settings.capacity,
         }
     }
 
@@ -119,8 +115,13 @@ impl Queue {
             return true;
         } else if request.goes_first {
             self.settings.capacity
+        } else if let Some(Waiters { list, .. }) = waiters {
+            if list.has_waiting() || (list.granted() > 0 && request.gives_way) {
+                return false;
+            }
+            self.settings.capacity.saturating_sub(list.granted())
         } else {
-            self.unreserved(waiters)
+            self.settings.capacity
         };
         match &mut state.store {
             Store::Log(log) => log.has_room(places),
@@ -182,6 +183,12 @@ impl Queue {
         }
     }
 
+    fn has_only_granted_waiters(&self) -> bool {
+        let state = self.state.lock();
+        let list = state.waiters.as_ref().map(|waiters| &waiters.list);
+        list.is_some_and(|list| list.granted() > 0 && !list.has_waiting())
+    }
+
     /// Whether it is a receiver that a task reads, and half its headroom is in use.
     pub(crate) fn is_flooded(&self) -> bool {
         let limit = self.settings.capacity + self.settings.headroom / 2;
@@ -219,6 +226,9 @@ pub(crate) struct RoomRequest {
     overdrawn: SmallVec<[u64; 2]>,
     /// Whether it ignores other waiters. They may be tasks that cannot run while it blocks.
     goes_first: bool,
+    /// Whether it has yet to let those run who were granted a place. Without that, the first of
+    /// several tasks that are woken together would take all the room, every time.
+    gives_way: bool,
     /// Whether it has let its task's other futures run, in case one of them reads the queue.
     has_yielded: bool,
 }
@@ -248,6 +258,7 @@ impl RoomRequest {
             waiting_in: None,
             overdrawn: SmallVec::new(),
             goes_first: false,
+            gives_way: mode == WaitMode::Async,
             has_yielded: false,
         }
     }
@@ -283,6 +294,10 @@ impl RoomRequest {
         }
         if self.blocks() && queue.needs_current_thread() {
             return self.overdraw(queue);
+        }
+        if std::mem::take(&mut self.gives_way) && queue.has_only_granted_waiters() {
+            wait::yield_now().await;
+            return Ok(());
         }
         if self.ticket == 0 {
             self.begin();

@@ -231,7 +231,8 @@ suite! {
         let (_handler, seen) = record(&bus);
         publish_all(&bus, 0..5);
         let stats = settle(&bus);
-        assert_eq!((stats.failed, stats.delivered, seen.get()), (2, 3, vec![1, 2, 3, 4]));
+        // Only the panic before the call fails a delivery: after it, the handler has done its work.
+        assert_eq!((stats.failed, stats.delivered, seen.get()), (1, 4, vec![1, 2, 3, 4]));
     }
 
     all fn a_context_is_dropped_when_its_deliveries_have_ended(on) {

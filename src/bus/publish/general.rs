@@ -155,7 +155,8 @@ impl Core {
         let mut publish = Publish::new(*mode, Purpose::Plain);
         match self.offer(route, event, &mut publish) {
             Ok(None) => Ok(()),
-            offered => wait::block_on(self.see_through(route, offered, &mut publish)),
+            // The inline handlers of a blocking publish have run by the time that it is in.
+            offered => wait::block_on(self.see_through(route, offered, &mut publish)).map(drop),
         }
     }
 
@@ -165,14 +166,10 @@ impl Core {
         route: &Route,
         mut offered: Offered<'e>,
         publish: &mut Publish,
-    ) -> Result<(), Refused<'e>> {
+    ) -> Result<Option<Box<Unfinished>>, Refused<'e>> {
         loop {
             let event = match offered {
-                Ok(None) => return Ok(()),
-                Ok(Some(unfinished)) => {
-                    unfinished.run(self, route, publish.blocks()).await;
-                    return Ok(());
-                }
+                Ok(unfinished) => return Ok(unfinished),
                 Err((event, Declined::Finally(refusal))) => return Err((event, refusal)),
                 Err((event, Declined::Stale)) => event,
                 Err((event, Declined::Full(queue))) => {

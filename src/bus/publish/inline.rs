@@ -20,6 +20,8 @@ use crate::worker::{Permit, ThreadState};
 /// The most nested publishes that a thread keeps space for between cascades.
 const KEPT_SPACE: usize = 1024;
 
+type Boxed<'a> = Pin<Box<dyn Future<Output = ()> + Send + 'a>>;
+
 /// Marks the thread as running inline handlers.
 struct Frame<'a>(&'a ThreadState);
 
@@ -358,19 +360,21 @@ impl Unfinished {
 
     /// Sees every delivery through. If the future is dropped first, they are all still made, but a
     /// failure that would have been tried again after a backoff is final.
-    pub(super) async fn run(mut self: Box<Self>, core: &Core, route: &Route, blocks: bool) {
+    ///
+    /// It is boxed, as is each job's future, because nested requests have them all on one stack.
+    #[inline(never)]
+    pub(super) fn run<'a>(
+        self: Box<Self>,
+        core: &'a Core,
+        route: &'a Route,
+        blocks: bool,
+    ) -> Boxed<'a> {
+        Box::pin(self.run_jobs(core, route, blocks))
+    }
+
+    async fn run_jobs(mut self: Box<Self>, core: &Core, route: &Route, blocks: bool) {
         let all = pin!(async {
-            while !(self.jobs.is_empty() && self.dropped_last.is_empty()) {
-                let (job, values) = match self.jobs.pop_front() {
-                    None => (None, std::mem::take(&mut self.dropped_last)),
-                    job => (job, Vec::new()),
-                };
-                let mut step = pin!(async move {
-                    values.into_iter().for_each(unwind::discard);
-                    if let Some(mut job) = job {
-                        core.run_job(&mut job).await;
-                    }
-                });
+            while let Some(mut step) = self.next_step(core) {
                 poll_fn(|cx| self.in_frame(core, || step.as_mut().poll(cx))).await;
             }
         });
@@ -380,6 +384,15 @@ impl Unfinished {
             false => super::in_task(route, || all.poll(cx)),
         })
         .await;
+    }
+
+    #[inline(never)]
+    fn next_step<'a>(&mut self, core: &'a Core) -> Option<Boxed<'a>> {
+        if let Some(mut job) = self.jobs.pop_front() {
+            return Some(Box::pin(async move { core.run_job(&mut job).await }));
+        }
+        let value = self.dropped_last.pop()?;
+        Some(Box::pin(async { unwind::discard(value) }))
     }
 
     /// Runs one poll as part of an inline publish, and keeps what its handlers publish.

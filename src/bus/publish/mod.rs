@@ -114,11 +114,15 @@ impl Core {
             Ok(unfinished) => Ok(unfinished),
             Err(event) => self.offer(route, event, &mut publish),
         });
-        match offered {
-            Ok(None) => Ok(()),
+        let unfinished = match offered {
+            Ok(unfinished) => unfinished,
             // Boxed, so that the future of a publish that need not wait stays small.
-            offered => Box::pin(self.see_through(route, offered, &mut publish)).await,
+            declined => Box::pin(self.see_through(route, declined, &mut publish)).await?,
+        };
+        if let Some(unfinished) = unfinished {
+            unfinished.run(self, route, false).await;
         }
+        Ok(())
     }
 
     /// Publishes the general way, for a `purpose` that the fast path does not serve.
@@ -145,7 +149,10 @@ impl Core {
             self.give_way(route).await;
         }
         let offered = publish.enter(route, |publish| self.offer(route, event, publish));
-        self.see_through(route, offered, publish).await
+        if let Some(unfinished) = self.see_through(route, offered, publish).await? {
+            unfinished.run(self, route, publish.blocks()).await;
+        }
+        Ok(())
     }
 
     /// Lets other tasks run now and then. It also holds back a task whose inline handlers flood a

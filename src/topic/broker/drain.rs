@@ -114,7 +114,7 @@ impl Catalog {
             state.threads.join(None).await;
         });
         let ended = ended.await.and(quiet).ok_or(WaitError::Timeout { left: 0 });
-        state.set_on_error(None);
+        state.shared.set_on_error(None);
 
         let deadline = deadline.unwrap_or_else(|| Instant::now() + state.timeout);
         let closed = match self.store.clone() {

@@ -238,7 +238,10 @@ impl Broker {
     /// Calls `hook` with every subscription's dead letters, and with whatever ends or delays a
     /// subscription, in place of any earlier hook. It is dropped at shutdown.
     pub fn on_error(&self, hook: impl Fn(&DeadLetter) + Send + Sync + 'static) {
-        self.catalog().state.set_on_error(Some(Arc::new(hook)));
+        self.catalog()
+            .state
+            .shared
+            .set_on_error(Some(Box::new(hook)));
     }
 
     /// The newest dead letters of this process's subscriptions.

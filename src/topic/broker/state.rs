@@ -14,9 +14,7 @@ use crate::store::{Result, TopicError};
 use crate::topic::BrokerConfig;
 use crate::topic::consume::control::ConsumerControl;
 use crate::worker::WorkerThreads;
-use crate::worker::{Control, Count, DeadLetter, Deputy, ErrorHook, Phase, Shared};
-
-pub(crate) type SharedHook = Arc<dyn Fn(&DeadLetter) + Send + Sync>;
+use crate::worker::{Control, Count, Deputy, Phase, Shared};
 
 pub(crate) struct BrokerState {
     pub(crate) shared: Arc<Shared>,
@@ -25,7 +23,6 @@ pub(crate) struct BrokerState {
     phase: AtomicU8,
     /// Shutdown is not to wait for backlogs.
     is_stopping: AtomicBool,
-    on_error: Mutex<Option<SharedHook>>,
     /// Notified when `phase` changes, and after that when an append ends.
     pub(crate) changed: Signal,
     /// Notified when a `forward_to` begins to wait for its bus, and when a subscription begins to
@@ -54,7 +51,6 @@ impl BrokerState {
             consumers_changed: Arc::default(),
             unfinished: UnfinishedWork::default(),
             is_stopping: AtomicBool::new(false),
-            on_error: Mutex::default(),
             consumers: Mutex::default(),
             follow_ups: FollowUps::default(),
             timeout: config.timeout,
@@ -121,17 +117,6 @@ impl BrokerState {
 
     pub(crate) fn is_stopping(&self) -> bool {
         self.is_stopping.load(SeqCst)
-    }
-
-    pub(crate) fn set_on_error(&self, hook: Option<SharedHook>) {
-        let boxed = |hook: SharedHook| -> ErrorHook { Box::new(move |letter| hook(letter)) };
-        self.shared.set_on_error(hook.clone().map(boxed));
-        let replaced = std::mem::replace(&mut *self.on_error.lock(), hook);
-        self.shared.discard(replaced);
-    }
-
-    pub(crate) fn on_error(&self) -> Option<SharedHook> {
-        self.on_error.lock().clone()
     }
 
     #[inline]
