@@ -136,22 +136,49 @@ impl fmt::Display for PublishErrorKind {
 impl std::error::Error for PublishErrorKind {}
 
 /// Why a subscription could not be made.
-#[derive(Debug, thiserror::Error)]
+#[derive(Debug)]
 #[non_exhaustive]
 pub enum SubscribeError {
     /// One of its settings cannot be used.
-    #[error(transparent)]
-    Config(#[from] ConfigError),
+    Config(ConfigError),
     /// The bus is shutting down, or has.
-    #[error("cannot subscribe: the bus is shut down")]
     Closed,
     /// The dispatcher could not start a worker.
-    #[error("cannot subscribe: the dispatcher could not start a worker: {0}")]
     Spawn(io::Error),
     /// An async handler has no runtime to run on.
-    #[error("{}", crate::worker::NO_RUNTIME)]
     NoRuntime,
     /// The request's type, or one of the keys, has a responder already.
-    #[error("cannot respond: this request type, or one of these keys, has a responder already")]
     DuplicateResponder,
+}
+
+impl fmt::Display for SubscribeError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Config(error) => error.fmt(f),
+            Self::Closed => f.write_str("cannot subscribe: the bus is shut down"),
+            Self::Spawn(error) => write!(
+                f,
+                "cannot subscribe: the dispatcher could not start a worker: {error}"
+            ),
+            Self::NoRuntime => f.write_str(crate::worker::NO_RUNTIME),
+            Self::DuplicateResponder => f.write_str(
+                "cannot respond: this request type, or one of these keys, has a responder already",
+            ),
+        }
+    }
+}
+
+impl std::error::Error for SubscribeError {
+    fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
+        match self {
+            Self::Config(error) => error.source(),
+            _ => None,
+        }
+    }
+}
+
+impl From<ConfigError> for SubscribeError {
+    fn from(error: ConfigError) -> Self {
+        Self::Config(error)
+    }
 }

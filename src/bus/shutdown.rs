@@ -3,10 +3,11 @@
 use std::pin::pin;
 use std::sync::Arc;
 use std::task::{Context, Waker};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use super::core::Core;
 use crate::queue::Queues;
+use crate::runtime::time::Instant;
 use crate::runtime::wait::{self, graph};
 use crate::worker::{Deputy, Phase, WaitError};
 

@@ -15,12 +15,19 @@ pub(crate) const MAX_WAIT: Duration = Duration::from_secs(365 * 24 * 3600);
 pub(crate) const MAX_EVENTS: usize = 1 << 30;
 
 /// A setting that cannot be used. It names the key, and says what is allowed.
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-#[error("invalid setting {key:?}: {problem}")]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct ConfigError {
     key: String,
     problem: String,
 }
+
+impl fmt::Display for ConfigError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "invalid setting {:?}: {}", self.key, self.problem)
+    }
+}
+
+impl std::error::Error for ConfigError {}
 
 impl ConfigError {
     pub(crate) fn new(key: &str, problem: impl Into<String>) -> Self {

@@ -1,8 +1,9 @@
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 use std::{fmt, io};
 
 use super::{Dispatcher, Layout, Pump, Sharing, Worker};
+use crate::runtime::time::Instant;
 
 /// Handlers run when a UI or game loop pumps them, in publish order. It starts no thread.
 ///

@@ -3,10 +3,11 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 use std::task::Waker;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use super::{Turn, Worker};
 use crate::runtime::sync::{Mutex, thread};
+use crate::runtime::time::Instant;
 use crate::runtime::{unwind, wait};
 use crate::worker::{TurnQueue, WorkerStatus, WorkerThreads};
 

@@ -2,12 +2,12 @@ use std::future::poll_fn;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Poll, Waker};
-use std::time::Instant;
 use std::{fmt, io};
 
 use async_task::Runnable;
 
 use crate::runtime::sync::thread;
+use crate::runtime::time::Instant;
 use crate::runtime::wait::graph::Actor;
 use crate::runtime::{unwind, wait};
 use crate::worker::{WorkerStatus, WorkerThreads};

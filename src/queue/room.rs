@@ -4,13 +4,14 @@ use std::cell::Cell;
 use std::future::poll_fn;
 use std::sync::Arc;
 use std::task::{Poll, Waker};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use smallvec::SmallVec;
 
 use super::list::ListReader;
 use super::{AfterUnlock, Overflow, Queue, State, Store};
 use crate::runtime::sync::{next_id, patience, thread, thread_local};
+use crate::runtime::time::Instant;
 use crate::runtime::wait::graph::{self, Actor, Actors};
 use crate::runtime::wait::{self, Latch, Listener, Signal, WaitList};
 

@@ -2,5 +2,6 @@
 
 pub(crate) mod lease;
 pub(crate) mod sync;
+pub(crate) mod time;
 pub(crate) mod unwind;
 pub(crate) mod wait;

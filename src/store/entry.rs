@@ -1,9 +1,10 @@
 //! What goes into a store and what comes out of it.
 
 use std::fmt;
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use super::Headers;
+use crate::runtime::time::SystemTime;
 
 /// Where a record is in its topic.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]

@@ -25,7 +25,9 @@ use std::ops::Range;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::Waker;
-use std::time::{Duration, Instant};
+use std::time::Duration;
+
+use crate::runtime::time::Instant;
 
 pub use entry::Position;
 pub(crate) use entry::{RawEntry, RawRecord, Sink, Timestamp};

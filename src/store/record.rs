@@ -4,13 +4,13 @@ use std::collections::VecDeque;
 use std::fmt;
 use std::ops::{Deref, Range};
 use std::sync::Arc;
-use std::time::SystemTime;
 
 use super::cells::Cells;
 use super::{Headers, Position, Timestamp};
 use crate::event::Key;
 use crate::runtime::sync::atomic::AtomicBool;
 use crate::runtime::sync::atomic::Ordering::Relaxed;
+use crate::runtime::time::SystemTime;
 use crate::runtime::unwind;
 
 /// An event in a topic, with where and when it was published. It derefs to the event.

@@ -4,11 +4,11 @@ use std::future::poll_fn;
 use std::pin::{Pin, pin};
 use std::sync::Arc;
 use std::task::Poll;
-use std::time::Instant;
 
 use super::call::Running;
 use super::{Attempt, CallResult, Count, Ending, Layers, Permit, Subscriber};
 use crate::event::Event;
+use crate::runtime::time::Instant;
 use crate::runtime::{unwind, wait};
 
 /// What one run of attempts is for.

@@ -1,10 +1,10 @@
 //! What the shutdowns of a bus and of a broker have in common.
 
 use std::io;
-use std::time::Instant;
 
 use super::ThreadState;
 use crate::runtime::sync::{Mutex, thread};
+use crate::runtime::time::Instant;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Phase {

@@ -106,19 +106,30 @@ impl fmt::Debug for DeadLetter {
 }
 
 /// Why a dead letter could not be redelivered.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum RedeliverError {
     /// The subscription has ended, or shutdown has begun.
-    #[error("the subscription has ended")]
     Closed,
     /// The subscriber has as many events waiting as it may.
-    #[error("the subscriber's queue is full")]
     Full,
     /// The letter holds a record that did not decode, or a failure of a topic's store.
-    #[error("the dead letter holds no event that its handler could take")]
     NotAnEvent,
 }
+
+impl fmt::Display for RedeliverError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Closed => f.write_str("the subscription has ended"),
+            Self::Full => f.write_str("the subscriber's queue is full"),
+            Self::NotAnEvent => {
+                f.write_str("the dead letter holds no event that its handler could take")
+            }
+        }
+    }
+}
+
+impl std::error::Error for RedeliverError {}
 
 /// The newest dead letters of each subscriber. Those that end before shutdown share one allowance.
 pub struct DeadLetterQueue {

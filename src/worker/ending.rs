@@ -1,11 +1,12 @@
 //! The one place where a delivery ends: it is counted, reported and, if it failed, kept.
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use tracing::subscriber::NoSubscriber;
 
 use super::{Cause, Count, DeadLetter, ErrorHook, Shared, Subscriber, Tracker, Undelivered};
+use crate::runtime::time::Instant;
 use crate::runtime::unwind;
 
 /// How a delivery ended.

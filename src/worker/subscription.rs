@@ -142,18 +142,25 @@ impl fmt::Debug for Subscription {
 }
 
 /// Why `flush`, `join` or `shutdown` did not see the work finish.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum WaitError {
     /// The time ran out.
-    #[error("timed out with {left} deliveries unfinished")]
     Timeout {
         /// Deliveries that were still waiting or under way.
         left: u64,
     },
     /// The work needs the calling thread: it is in a handler, or is a pump's or a runtime's.
-    #[error(
-        "waiting here would deadlock, as the handlers need this thread; use the async call, or wait from another thread"
-    )]
     WouldDeadlock,
 }
+
+impl fmt::Display for WaitError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+Self::Timeout { left } => write!(f, "timed out with {left} deliveries unfinished"),
+Self::WouldDeadlock => f.write_str("waiting here would deadlock, as the handlers need this thread; use the async call, or wait from another thread"),
+}
+    }
+}
+
+impl std::error::Error for WaitError {}

@@ -2,9 +2,9 @@
 
 use std::mem;
 use std::sync::{Arc, Weak};
-use std::time::Instant;
 
 use crate::runtime::sync::{Mutex, thread};
+use crate::runtime::time::Instant;
 use crate::runtime::wait::{self, Hold, Listener, Signal};
 
 /// Somewhere that turns wait which may never be run, such as a pump whose loop has ended.

@@ -2,12 +2,13 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use super::SubscriberInfo;
 use crate::bus::core::Core;
 use crate::config::ConfigError;
 use crate::dispatch::{Dispatcher, PerHandler, Worker};
+use crate::runtime::time::Instant;
 use crate::runtime::{unwind, wait};
 use crate::worker::WorkerStatus;
 

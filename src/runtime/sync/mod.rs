@@ -3,7 +3,8 @@
 //! No user code runs under a lock of ours, so poisoning carries no information and is ignored.
 
 use std::sync::{PoisonError, TryLockError};
-use std::time::Instant;
+
+use super::time::Instant;
 
 #[cfg_attr(not(shuttle), path = "native.rs")]
 #[cfg_attr(shuttle, path = "modelled.rs")]

@@ -19,7 +19,7 @@ use std::future::poll_fn;
 use std::pin::pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, Wake, Waker};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 pub(crate) use list::WaitList;
 pub(crate) use signal::{Hold, Latch, Listener, Signal};
@@ -27,6 +27,7 @@ pub(crate) use timer::{Sleep, keeping_time, sleep_until, wake_at};
 
 use crate::runtime::sync::atomic::{AtomicBool, Ordering};
 use crate::runtime::sync::{patience, thread, thread_local};
+use crate::runtime::time::Instant;
 use crate::runtime::unwind;
 
 /// The moment `timeout` from now, or `None` if the clock cannot count that far.

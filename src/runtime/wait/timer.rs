@@ -7,9 +7,10 @@ use std::pin::Pin;
 // The timer thread outlives any one run of a model checker, so it does not use the shim.
 use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
 use std::task::{Context, Poll, Waker};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use crate::runtime::sync::thread_local;
+use crate::runtime::time::Instant;
 
 /// How long the timer thread stays for another deadline.
 const LINGER: Duration = Duration::from_millis(50);

@@ -8,13 +8,13 @@ use std::collections::HashMap;
 use std::future::poll_fn;
 use std::sync::Arc;
 use std::task::{Poll, Wake, Waker};
-use std::time::Instant;
 
 use smallvec::SmallVec;
 
 use crate::runtime::sync::atomic::Ordering::{Relaxed, SeqCst};
 use crate::runtime::sync::atomic::{AtomicBool, fence};
 use crate::runtime::sync::{Mutex, MutexGuard};
+use crate::runtime::time::Instant;
 use crate::runtime::wait;
 
 #[derive(Default)]

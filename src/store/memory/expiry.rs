@@ -7,9 +7,10 @@ use std::collections::VecDeque;
 // As with the timer, the thread outlives any one run of a model checker.
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError, Weak};
 use std::task::{Wake, Waker};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use super::partition::{NEVER, Partition, Segment};
+use crate::runtime::time::Instant;
 use crate::runtime::unwind::discard;
 use crate::runtime::wait;
 use crate::store::Timestamp;

@@ -1,11 +1,12 @@
 //! Flush, shutdown and stop.
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use super::catalog::Catalog;
 use super::unfinished::{Fails, GroupId};
 use crate::runtime::sync::atomic::Ordering::SeqCst;
+use crate::runtime::time::Instant;
 use crate::runtime::wait::{self, Listener};
 use crate::store::{Result, TopicError};
 use crate::topic::consume::control::{EndOffsets, total_backlog};

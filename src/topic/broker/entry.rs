@@ -3,13 +3,13 @@
 use std::collections::BTreeSet;
 use std::ops::Range;
 use std::sync::Arc;
-use std::time::SystemTime;
 
 use crossbeam::utils::CachePadded;
 
 use super::state::FollowUps;
 use crate::runtime::sync::atomic::AtomicU64;
 use crate::runtime::sync::{Mutex, next_id};
+use crate::runtime::time::SystemTime;
 use crate::store::{Log, Position, Result, TopicError};
 use crate::topic::publish::waitlist::Waitlists;
 use crate::topic::{Lag, names};

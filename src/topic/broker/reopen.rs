@@ -5,11 +5,12 @@
 
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Weak};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use super::catalog::Catalog;
 use crate::runtime::sync::atomic::Ordering::SeqCst;
 use crate::runtime::sync::{Mutex, thread};
+use crate::runtime::time::Instant;
 use crate::runtime::wait;
 
 /// Nothing announces that a broker has turned out to be staying.

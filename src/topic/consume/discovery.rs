@@ -5,11 +5,12 @@ use std::hash::{BuildHasher, RandomState};
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::Context;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use super::control::Matches;
 use super::cursor::TopicCursor;
 use crate::event::Event;
+use crate::runtime::time::Instant;
 use crate::runtime::wait::{self, Listener, Signal};
 use crate::store::{Result, TopicError};
 use crate::topic::broker::catalog::{Catalog, Request, Typing};

@@ -3,7 +3,7 @@
 use std::any::Any;
 use std::collections::VecDeque;
 use std::sync::{Arc, Weak};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyhow::anyhow;
 
@@ -13,6 +13,7 @@ use super::policy::{Commit, Gap, OnFailure, Policy};
 use crate::bus::PublishErrorKind;
 use crate::event::Event;
 use crate::runtime::sync::Mutex;
+use crate::runtime::time::Instant;
 use crate::runtime::{unwind, wait};
 use crate::store::{Record, Result, TopicError, Undecodable};
 use crate::topic::broker::state::BrokerState;
@@ -31,9 +32,16 @@ impl Event for TopicError {}
 type Redeliveries<E> = Mutex<Option<VecDeque<(Record<E>, Cause)>>>;
 
 /// A handler's error that is no fault of the record: the subscription ends there, quietly.
-#[derive(Debug, thiserror::Error)]
-#[error("the subscription has nowhere to deliver")]
+#[derive(Debug)]
 pub(crate) struct Halt;
+
+impl std::fmt::Display for Halt {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("the subscription has nowhere to deliver")
+    }
+}
+
+impl std::error::Error for Halt {}
 
 pub(crate) struct Failures<E> {
     control: Arc<ConsumerControl>,

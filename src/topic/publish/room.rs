@@ -1,9 +1,8 @@
 //! A publisher's wait for room in a full partition.
 
-use std::time::Instant;
-
 use super::waitlist::Ticket;
 use crate::event::Event;
+use crate::runtime::time::Instant;
 use crate::runtime::wait::graph::{self, Actors};
 use crate::runtime::wait::{self, Listener};
 use crate::store::{Outgoing, Result, TopicError};

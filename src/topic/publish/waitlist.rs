@@ -14,11 +14,12 @@ use std::mem;
 use std::pin::pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, Wake, Waker};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use crate::runtime::sync::atomic::AtomicUsize;
 use crate::runtime::sync::atomic::Ordering::Relaxed;
 use crate::runtime::sync::{Mutex, next_id};
+use crate::runtime::time::Instant;
 use crate::runtime::wait;
 
 const STALL: Duration = Duration::from_millis(500);
