@@ -8,9 +8,8 @@
 //!
 //! let bus = EventBus::new();
 //! let sub = bus.subscribe::<OrderPlaced>(|order| println!("{} cents", order.cents));
-//! bus.publish(OrderPlaced { cents: 1250 })?;
+//! bus.publish(OrderPlaced { cents: 1250 }).unwrap();
 //! drop(sub); // cancels
-//! # Ok::<(), anyhow::Error>(())
 //! ```
 //!
 //! | | [`EventBus`] | [`Topic`], from a [`Broker`] |
@@ -22,16 +21,31 @@
 //!
 //! ```
 //! use std::time::Duration;
-//! use typebus::{Broker, Start};
+//! use typebus::{Broker, Start, anyhow};
 //!
-//! let broker = Broker::in_memory();
-//! let chat = broker.topic::<String>("chat").create()?;
-//! chat.publish("said before anyone listened".to_owned())?;
-//! let late = chat.consumer().group("archive").start(Start::Earliest);
-//! let _sub = late.subscribe(|line| println!("{}", line.event()))?;
-//! broker.shutdown(Duration::from_secs(10))?;
-//! # Ok::<(), anyhow::Error>(())
+//! fn main() -> anyhow::Result<()> {
+//!     let broker = Broker::in_memory();
+//!     let chat = broker.topic::<String>("chat").create()?;
+//!     chat.publish("said before anyone listened".to_owned())?;
+//!     let late = chat.consumer().group("archive").start(Start::Earliest);
+//!     let _sub = late.subscribe(|line| println!("{}", line.event()))?;
+//!     Ok(broker.shutdown(Duration::from_secs(10))?)
+//! }
 //! ```
+//!
+//! # Where to look
+//!
+//! | To | See |
+//! |---|---|
+//! | set retries, a queue or a dispatcher for one subscriber | [`EventBus::on`] |
+//! | read events in a loop, or as a stream | [`Receiver`] |
+//! | hear one user, room or entity | [`SubscriptionBuilder::key`] |
+//! | hear a family of events | [`Supertypes`] |
+//! | skip stale values, or give latecomers the current one | [`SubscriptionBuilder::latest_per_key`], [`Retained`] |
+//! | get a reply, or learn how an event was handled | [`Request`], [`Receipt`] |
+//! | handle many events in one call | [`SubscriptionBuilder::subscribe_batch`] |
+//! | carry a tenant or a request's id to handlers | [`Middleware`], [`HandlerSpans`] |
+//! | run handlers in a UI or game loop, with `&mut App` | [`Inbox`] |
 //!
 //! # Before you start
 //!
@@ -47,8 +61,8 @@
 //! `serde` (default) reads configs and has the codecs. `tokio` adds async handlers, `metrics` the
 //! `metrics` facade, and `disk` and `kafka` those stores.
 //!
-//! The API names types of anyhow 1, serde 1, tokio 1 and futures-core 0.3, and reports to tracing 0.1
-//! and metrics 0.25.
+//! The API names types of anyhow 1, serde 1, tokio 1 (1.54 or later) and futures-core 0.3, and reports
+//! to tracing 0.1 and metrics 0.25.
 
 #![cfg_attr(docsrs, feature(doc_cfg))]
 
