@@ -27,8 +27,9 @@ fn tag(broker: u64, topic: &str) -> u64 {
 
 /// No other bus has this mark, in another process or after a restart.
 fn mark(bus: &EventBus) -> String {
-    static PROCESS: LazyLock<u64> =
-        LazyLock::new(|| RandomState::new().hash_one(std::process::id()));
+    static PROCESS: LazyLock<u64> = LazyLock::new(|| {
+        RandomState::new().hash_one(crate::runtime::sync::HAS_THREADS.then(std::process::id))
+    });
     format!("{:016x}-{:x}", *PROCESS, bus.core().shared.id)
 }
 

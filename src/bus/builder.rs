@@ -16,8 +16,8 @@ const MAX_MIDDLEWARE: usize = 64;
 impl EventBus {
     /// A bus that runs handlers on the publisher's thread, and starts none of its own.
     pub fn new() -> Self {
-        let config = BusConfig::default();
-        let dispatcher = config.named_dispatcher();
+        // Not by its name in the config, which would link every other dispatcher too.
+        let (config, dispatcher) = (BusConfig::default(), Arc::new(crate::dispatch::Inline));
         Self::owning(Core::new(config, dispatcher, None, Vec::new()))
     }
 
@@ -147,6 +147,7 @@ impl BusBuilder {
         let dispatcher = self
             .dispatcher
             .unwrap_or_else(|| self.config.named_dispatcher());
+        dispatcher.layout().check_threads()?;
         self.config.check(dispatcher.layout().shape)?;
         crate::config::check("middleware", self.middleware.len(), 0, MAX_MIDDLEWARE)?;
         let bus = EventBus::owning(Core::new(

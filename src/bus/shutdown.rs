@@ -144,7 +144,7 @@ impl Core {
             .unwrap_or_else(|| Err(self.halt()))
     }
 
-    /// Winds down for a caller that cannot wait: here if there is nothing to wait for, else on a thread.
+    /// Winds down for a caller that cannot wait: here if there is nothing to wait for, else by deputy.
     fn wind_down_unattended(self: &Arc<Self>, deadline: Option<Instant>, then: fn(&Self)) {
         if pin!(self.drain())
             .poll(&mut Context::from_waker(Waker::noop()))
@@ -153,8 +153,8 @@ impl Core {
             return then(self);
         }
         let core = self.clone();
-        let started = Deputy::start(move || {
-            let _logged = wait::block_on(core.wind_down(deadline, true));
+        let started = Deputy::start(async move {
+            let _logged = core.wind_down(deadline, false).await;
             then(&core);
         });
         if started.is_err() {

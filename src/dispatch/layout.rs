@@ -1,6 +1,7 @@
 use std::sync::Arc;
 
 use crate::config::{self, ConfigError};
+use crate::runtime::sync::{HAS_THREADS, NO_THREADS};
 
 /// How a dispatcher wants events queued.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -8,6 +9,8 @@ pub struct Layout {
     pub(crate) shape: Shape,
     /// Subscriptions share queues only if this is set and equal.
     pub(crate) sharing: Option<Sharing>,
+    /// Whether its dispatcher is known to start threads.
+    needs_threads: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -64,6 +67,23 @@ impl Layout {
         Self {
             shape,
             sharing: None,
+            needs_threads: false,
+        }
+    }
+
+    /// Notes that its workers, if it has any, run on threads that the dispatcher starts.
+    pub(super) fn on_threads(self) -> Self {
+        Self {
+            needs_threads: self.shape != Shape::Inline,
+            ..self
+        }
+    }
+
+    /// Refuses a bus on which every subscription would fail for want of a thread.
+    pub(crate) fn check_threads(self) -> Result<(), ConfigError> {
+        match self.needs_threads && !HAS_THREADS {
+            true => Err(ConfigError::new("dispatcher", NO_THREADS)),
+            false => Ok(()),
         }
     }
 

@@ -2,10 +2,10 @@ use std::io;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 
-use crossbeam::channel::{Receiver, Sender, bounded, never, select_biased, unbounded};
+use crossbeam_channel::{Receiver, Sender, bounded, never, select_biased, unbounded};
 
 use super::{Dispatcher, Layout, Sharing, Turn, Worker};
-use crate::runtime::sync::{Mutex, thread};
+use crate::runtime::sync::{Mutex, spawn_named, thread};
 use crate::runtime::wait;
 use crate::worker::ActiveThread;
 
@@ -54,8 +54,10 @@ impl Running {
                 queue: queue.clone(),
                 unblocked: (size > 1).then(|| unblocked.clone()),
             };
-            let builder = thread::Builder::new().name(format!("typebus pool {index}"));
-            builder.spawn(move || thread.run(&never()))
+            spawn_named(
+                &format!("typebus pool {index}"),
+                Box::new(move || thread.run(&never())),
+            )
         };
         let threads = (0..size).map(spawn).collect::<io::Result<_>>()?;
         Ok(Self {
@@ -99,8 +101,7 @@ impl PoolThread {
         }
         // The substitute takes this thread's place in the count.
         let ((_relief, relieved), substitute) = (bounded(0), self.clone());
-        let builder = thread::Builder::new().name("typebus pool".into());
-        builder.spawn(move || substitute.run(&relieved)).ok()?;
+        spawn_named("typebus pool", Box::new(move || substitute.run(&relieved))).ok()?;
         Some(Blocked::Substituted { _relief })
     }
 }
@@ -140,7 +141,9 @@ impl Dispatcher for Pool {
             // A layout that the bus refuses for the same reason, when it is built.
             return Layout::sharded(self.0.size);
         }
-        Layout::per_handler().or_shared(Sharing::of(&self.0))
+        Layout::per_handler()
+            .or_shared(Sharing::of(&self.0))
+            .on_threads()
     }
 
     fn start(&self, worker: Worker) -> io::Result<()> {

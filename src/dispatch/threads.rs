@@ -11,7 +11,7 @@ macro_rules! on_own_threads {
         impl Dispatcher for $dispatcher {
             fn layout(&self) -> Layout {
                 let $this = self;
-                $layout
+                $layout.on_threads()
             }
 
             fn start(&self, worker: Worker) -> io::Result<()> {

@@ -6,7 +6,7 @@ use std::{fmt, io};
 
 use async_task::Runnable;
 
-use crate::runtime::sync::thread;
+use crate::runtime::sync::{self, thread};
 use crate::runtime::time::Instant;
 use crate::runtime::wait::graph::Actor;
 use crate::runtime::{unwind, wait};
@@ -59,11 +59,11 @@ impl Worker {
         let threads = self.threads.clone();
         let active = threads.activate();
         let job = self.into_future();
-        let running = thread.spawn(move || {
+        let run = move || {
             let _active = active;
             wait::block_on(job);
-        })?;
-        threads.adopt([running]);
+        };
+        threads.adopt([sync::spawn(thread, Box::new(run))?]);
         Ok(())
     }
 

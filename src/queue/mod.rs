@@ -216,7 +216,8 @@ impl Queue {
     /// Whether its workers may be unable to run while this thread blocks.
     pub(crate) fn needs_current_thread(&self) -> bool {
         let workers = self.workers.as_ref();
-        workers.is_some_and(|workers| workers.dispatcher.needs_current_thread())
+        !crate::runtime::sync::HAS_THREADS
+            || workers.is_some_and(|workers| workers.dispatcher.needs_current_thread())
     }
 
     /// Gives the queue a reader for `handler` or, on a shard, for the recipients that events name.

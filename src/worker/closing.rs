@@ -3,8 +3,9 @@
 use std::io;
 
 use super::ThreadState;
-use crate::runtime::sync::{Mutex, thread};
+use crate::runtime::sync::Mutex;
 use crate::runtime::time::Instant;
+use crate::runtime::wait;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Phase {
@@ -24,7 +25,7 @@ impl Phase {
     }
 }
 
-/// Sees a shutdown through on a thread, for callers that cannot wait for it.
+/// Sees a shutdown through in the background, for callers that cannot wait for it.
 #[derive(Default)]
 pub(crate) struct Deputy {
     /// The soonest deadline that a thread keeps, once one does.
@@ -43,8 +44,7 @@ impl Deputy {
         is_sooner
     }
 
-    pub(crate) fn start(shutdown: impl FnOnce() + Send + 'static) -> io::Result<()> {
-        let thread = thread::Builder::new().name("typebus shutdown".into());
-        thread.spawn(shutdown).map(drop)
+    pub(crate) fn start(shutdown: impl Future<Output = ()> + Send + 'static) -> io::Result<()> {
+        wait::in_background("typebus shutdown", shutdown)
     }
 }

@@ -7,7 +7,7 @@ use tracing::subscriber::NoSubscriber;
 
 use super::{Cause, Count, DeadLetter, ErrorHook, Shared, Subscriber, Tracker, Undelivered};
 use crate::runtime::time::Instant;
-use crate::runtime::unwind;
+use crate::runtime::{console, unwind};
 
 /// How a delivery ended.
 #[derive(Clone)]
@@ -204,12 +204,11 @@ impl Shared {
                 && tracing::dispatcher::get_default(|collector| collector.is::<NoSubscriber>())
         };
         if cfg!(debug_assertions) && is_unseen() {
-            // Through the macro, so that a test harness captures it. It panics if stderr is closed.
             unwind::contain("writing to stderr", || {
-                eprintln!(
+                console::print(&format!(
                     "typebus: {trouble}\n  Only debug builds print this. To silence it, set \
                     `on_error` or install a `tracing` collector."
-                );
+                ));
             });
         }
     }

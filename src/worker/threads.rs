@@ -3,7 +3,7 @@
 use std::mem;
 use std::sync::{Arc, Weak};
 
-use crate::runtime::sync::{Mutex, thread};
+use crate::runtime::sync::{Mutex, spawn_named, thread};
 use crate::runtime::time::Instant;
 use crate::runtime::wait::{self, Hold, Listener, Signal};
 
@@ -101,11 +101,11 @@ impl WorkerThreads {
             return;
         }
         let (hold, joined) = Hold::new();
-        let joiner = thread::Builder::new().name("typebus shutdown".into());
-        let joiner = joiner.spawn(move || {
+        let join_all = move || {
             let _hold = hold;
             handles.into_iter().for_each(|handle| drop(handle.join()));
-        });
+        };
+        let joiner = spawn_named("typebus shutdown", Box::new(join_all));
         if let (Some(()), Ok(joiner)) = (wait::until(deadline, joined.opened()).await, joiner) {
             let _ = joiner.join();
         }

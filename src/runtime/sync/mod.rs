@@ -2,6 +2,7 @@
 //!
 //! No user code runs under a lock of ours, so poisoning carries no information and is ignored.
 
+use std::io;
 use std::sync::{PoisonError, TryLockError};
 
 use super::time::Instant;
@@ -18,6 +19,32 @@ pub(crate) use backend::{
     BriefGuard, BriefLock, ThreadLocal, atomic, patience, preemption_point, spin_loop, thread,
     thread_local,
 };
+
+/// False in a browser, whose one thread can neither sleep nor start another.
+pub(crate) const HAS_THREADS: bool = !cfg!(all(target_family = "wasm", target_os = "unknown"));
+
+/// Why something that needs a thread is refused there.
+pub(crate) const NO_THREADS: &str =
+    "it needs a thread, and this target has none: use the `sync` dispatcher, `Manual` or an inbox";
+
+/// Starts a thread. `run` is boxed, so that the code for this is compiled once.
+pub(crate) fn spawn(
+    thread: thread::Builder,
+    run: Box<dyn FnOnce() + Send>,
+) -> io::Result<thread::JoinHandle<()>> {
+    match HAS_THREADS {
+        true => thread.spawn(run),
+        false => Err(io::Error::new(io::ErrorKind::Unsupported, NO_THREADS)),
+    }
+}
+
+/// As `spawn`, for a thread that needs only a name.
+pub(crate) fn spawn_named(
+    name: &str,
+    run: Box<dyn FnOnce() + Send>,
+) -> io::Result<thread::JoinHandle<()>> {
+    spawn(thread::Builder::new().name(name.into()), run)
+}
 
 /// A number that no other call returns, and never 0.
 pub(crate) fn next_id() -> u64 {

@@ -20,7 +20,7 @@ pub(crate) fn preemption_point() {}
 
 /// How many `rounds` to look before sleeping.
 pub(crate) const fn patience(rounds: u32) -> u32 {
-    rounds
+    if super::HAS_THREADS { rounds } else { 0 }
 }
 
 /// A lock for sections of a few nanoseconds. It takes one atomic step where `Mutex` takes two, and

@@ -8,7 +8,21 @@
 //! ends at once. Nothing polls on a timer, so a lost wake-up would show as a hang.
 //!
 //! Wakers may run a dispatcher's code, so they are called with no lock held.
+//!
+//! # With one thread
+//!
+//! In a browser nothing else happens while the thread is held, so a blocking wait has only its own
+//! deadlines to wait for. `block_on` skips to each in turn, and never sleeps.
 
+#[cfg_attr(
+    not(all(target_family = "wasm", target_os = "unknown")),
+    path = "alarm_thread.rs"
+)]
+#[cfg_attr(
+    all(target_family = "wasm", target_os = "unknown"),
+    path = "alarm_browser.rs"
+)]
+mod alarm;
 pub(crate) mod graph;
 mod list;
 mod signal;
@@ -16,23 +30,31 @@ mod timer;
 
 use std::cell::{Cell, OnceCell};
 use std::future::poll_fn;
+use std::io;
 use std::pin::pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, Wake, Waker};
 use std::time::Duration;
+
+use async_task::Runnable;
 
 pub(crate) use list::WaitList;
 pub(crate) use signal::{Hold, Latch, Listener, Signal};
 pub(crate) use timer::{Sleep, keeping_time, sleep_until, wake_at};
 
 use crate::runtime::sync::atomic::{AtomicBool, Ordering};
-use crate::runtime::sync::{patience, thread, thread_local};
+use crate::runtime::sync::{HAS_THREADS, Mutex, patience, spawn_named, thread, thread_local};
 use crate::runtime::time::Instant;
 use crate::runtime::unwind;
 
 /// The moment `timeout` from now, or `None` if the clock cannot count that far.
 pub(crate) fn deadline(timeout: Duration) -> Option<Instant> {
-    Instant::now().checked_add(timeout)
+    /// With one thread even an endless wait needs a deadline, for `block_on` to skip to.
+    const CENTURY: Duration = Duration::from_secs(100 * 365 * 24 * 3600);
+    Instant::now().checked_add(match HAS_THREADS {
+        true => timeout,
+        false => timeout.min(CENTURY),
+    })
 }
 
 /// The output of `work`, or `None` if `stop` is ready first. `work` wins a tie.
@@ -145,6 +167,34 @@ pub(crate) fn block_on<T>(future: impl Future<Output = T>) -> T {
     output.expect("it was ready")
 }
 
+/// Runs `future` with nobody waiting for it: on a new thread or, with no threads, on the event loop.
+pub(crate) fn in_background(
+    name: &str,
+    future: impl Future<Output = ()> + Send + 'static,
+) -> io::Result<()> {
+    if HAS_THREADS {
+        return spawn_named(name, Box::new(|| block_on(future))).map(drop);
+    }
+    /// Runs the task when it is woken, which an alarm does from the event loop.
+    struct Resume(Mutex<Option<Runnable>>);
+    impl Wake for Resume {
+        fn wake(self: Arc<Self>) {
+            let task = self.0.lock().take();
+            task.map(Runnable::run);
+        }
+    }
+    let schedule = |task| {
+        wake_at(
+            Instant::now(),
+            &Arc::new(Resume(Mutex::new(Some(task)))).into(),
+        )
+    };
+    let (first, task) = async_task::spawn(future, schedule);
+    task.detach();
+    first.schedule();
+    Ok(())
+}
+
 /// The part of `block_on` that is compiled once.
 fn block_until(poll: &mut dyn FnMut(&mut Context<'_>) -> Poll<()>) {
     let cached = PARKER.try_with(Cell::take).ok().flatten();
@@ -153,8 +203,18 @@ fn block_until(poll: &mut dyn FnMut(&mut Context<'_>) -> Poll<()>) {
         let parker = Arc::new(Parker { thread, woken });
         (parker.clone(), parker.into())
     });
-    while let (Poll::Pending, due) = keeping_time(&waker, || poll(&mut Context::from_waker(&waker)))
-    {
+    let (mut cx, mut skipped_to) = (Context::from_waker(&waker), None);
+    while let (Poll::Pending, due) = timer::skipping_time(skipped_to, &waker, || poll(&mut cx)) {
+        if !HAS_THREADS {
+            if !parker.woken.swap(false, Ordering::Acquire) {
+                assert!(
+                    due.is_some(),
+                    "this call would wait for ever on the only thread: use its async form"
+                );
+                skipped_to = due;
+            }
+            continue;
+        }
         let mut blocked = None;
         while !parker.woken.swap(false, Ordering::Acquire) {
             blocked.get_or_insert_with(|| ON_BLOCK.try_with(|hook| hook.get().map(|hook| hook())));

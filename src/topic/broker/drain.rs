@@ -139,8 +139,8 @@ impl Catalog {
     pub(crate) fn shut_down_unattended(self: &Arc<Self>, timeout: Duration, then: fn(&Self)) {
         self.state.enter(Phase::Draining);
         let catalog = self.clone();
-        let started = Deputy::start(move || {
-            catalog.shut_down_and_log(timeout);
+        let started = Deputy::start(async move {
+            catalog.shut_down_and_log(timeout).await;
             then(&catalog);
         });
         if started.is_err() {
@@ -159,8 +159,8 @@ impl Catalog {
         self.leaving.store(false, SeqCst);
     }
 
-    pub(crate) fn shut_down_and_log(&self, timeout: Duration) {
-        if let Err(error) = wait::block_on(self.shutdown(wait::deadline(timeout))) {
+    pub(crate) async fn shut_down_and_log(&self, timeout: Duration) {
+        if let Err(error) = self.shutdown(wait::deadline(timeout)).await {
             tracing::warn!(target: "typebus", error = ?error.to_string(), "the broker did not shut down cleanly");
         }
     }

@@ -284,7 +284,7 @@ impl Drop for Owner {
             if catalog.would_deadlock() {
                 return catalog.shut_down_unattended(self.shutdown_timeout, Catalog::release);
             }
-            catalog.shut_down_and_log(self.shutdown_timeout);
+            wait::block_on(catalog.shut_down_and_log(self.shutdown_timeout));
         }
         catalog.release();
     }

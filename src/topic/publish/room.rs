@@ -2,6 +2,7 @@
 
 use super::waitlist::Ticket;
 use crate::event::Event;
+use crate::runtime::sync::HAS_THREADS;
 use crate::runtime::time::Instant;
 use crate::runtime::wait::graph::{self, Actors};
 use crate::runtime::wait::{self, Listener};
@@ -94,7 +95,7 @@ impl<'a, E: Event> RoomWait<'a, E> {
             consumers.retain(|control| control.reads(&self.log.entry));
             let is_feed_stalled = matches!(self.caller, Caller::Forwarder(bus)
                 if consumers.iter().any(|control| control.is_waiting_for(bus)));
-            if is_feed_stalled || (blocks && state.needs_current_thread()) {
+            if is_feed_stalled || (blocks && (!HAS_THREADS || state.needs_current_thread())) {
                 return;
             }
             // Only on a change: a new edge wakes every blocked `forward_to`, which wakes this in turn.
