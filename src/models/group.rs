@@ -3,9 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use shuttle::rand::{Rng, thread_rng};
-
-use super::{FOREVER, Notes, Number, check};
+use super::{FOREVER, Notes, Number, check, dawdle};
 use crate::runtime::sync::thread;
 use crate::runtime::wait::{Latch, block_on};
 use crate::{Broker, Record, Start, Subscription, Topic};
@@ -18,11 +16,6 @@ struct Progress {
     /// A record is noted as it is begun and as it is finished, so two members at once would show.
     seen: Notes,
     done: Latch,
-}
-
-/// Takes some steps. Without that, threads that are scheduled at random keep much the same pace.
-fn dawdle(most: u32) {
-    (0..thread_rng().gen_range(0..=most)).for_each(|_| thread::sleep(Duration::ZERO));
 }
 
 fn member(topic: &Topic<Number>, partitions: &Arc<[Progress; 2]>) -> Subscription {

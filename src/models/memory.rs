@@ -1,15 +1,75 @@
 //! The unsafe modules: what is in use is alive, and what is not is dropped, once.
+//!
+//! A freed chunk is filled with nonsense, and `check` fails if one is never freed.
 
 use std::sync::Arc;
 
-use super::{Notes, check};
-use crate::event::{Cells, Envelope, Kind, Parcel, free_spares};
+use super::{
+    FOREVER, FollowUp, Notes, Number, SCHEDULES, aside, check, check_on, check_queued, dawdle,
+    join_all, publish, publish_aside,
+};
+use crate::dispatch::{Inline, PerHandler, Sharded};
 use crate::runtime::lease::{Leased, Threads};
 use crate::runtime::sync::thread;
-use crate::{Event, Supertypes};
+use crate::{Event, EventBus};
+
+/// Four fill a large chunk, and none fits in a small one.
+#[derive(Debug)]
+struct Wide([u32; 500]);
+impl Event for Wide {}
+
+/// Notes the event's number, or else that it has been overwritten.
+fn note_wide(seen: &Notes) -> impl Fn(&Wide) + Send + Sync + use<> {
+    let seen = seen.clone();
+    move |wide| {
+        let number = wide.0[0];
+        dawdle(10);
+        let is_whole = wide.0.iter().step_by(99).all(|&word| word == number);
+        seen.push(if is_whole { number } else { u32::MAX });
+    }
+}
+
+fn publish_wide(bus: &EventBus, count: u32) -> thread::JoinHandle<()> {
+    aside(bus, move |bus| {
+        (0..count).for_each(|n| bus.publish(Wide([n; _])).unwrap());
+    })
+}
+
+/// Guards `clear` in `Tail::complete`, `lend` in `Tail::jump`, and `add_share` in `Tail::open`.
+#[test]
+fn readers_follow_a_writer_from_chunk_to_chunk() {
+    check_queued(8, |bus| {
+        let [first, late] = <[Notes; 2]>::default();
+        let _first = bus.subscribe(note_wide(&first));
+        let publisher = publish_wide(bus, 7);
+        dawdle(100);
+        let _late = bus.subscribe(note_wide(&late));
+        publisher.join().unwrap();
+        bus.flush(FOREVER).unwrap();
+        assert_eq!(first.read(), [0, 1, 2, 3, 4, 5, 6]);
+        assert!(first.read().ends_with(&late.read()));
+    });
+}
+
+/// Guards `lend(more)` in `Tail::write_event`, and `return_borrowed` in `Batch::release`.
+#[test]
+fn a_pointer_keeps_the_chunk_of_another_queue() {
+    check_on(PerHandler, 8, |bus| {
+        let [typed, tapped] = <[Notes; 2]>::default();
+        let _typed = bus.subscribe(note_wide(&typed));
+        let note = note_wide(&tapped);
+        let _tap = bus.subscribe::<dyn Event>(move |event: &dyn Event| {
+            note(event.downcast_ref().unwrap());
+        });
+        publish_wide(bus, 7).join().unwrap();
+        bus.flush(FOREVER).unwrap();
+        assert_eq!([typed.read(), tapped.read()], [[0, 1, 2, 3, 4, 5, 6]; 2]);
+    });
+}
 
 /// Notes its number when it is dropped.
 struct Mortal(u32, Notes);
+impl Event for Mortal {}
 
 impl Drop for Mortal {
     fn drop(&mut self) {
@@ -17,56 +77,86 @@ impl Drop for Mortal {
     }
 }
 
-trait Numbered: Event {
-    fn number(&self) -> u32;
+/// Lets others run while `mortal` is in use, and says whether it has outlived that.
+fn survives(mortal: &Mortal, dropped: &Notes) -> bool {
+    let number = mortal.0;
+    dawdle(10);
+    !dropped.read().contains(&number)
 }
 
-impl Numbered for Mortal {
-    fn number(&self) -> u32 {
-        self.0
-    }
+/// Guards the count of owners in `Tail::write_event` and in `Stored::to_ref`.
+#[test]
+fn the_last_of_two_readers_a_tap_and_a_dead_letter_drops_an_event() {
+    check(2 * SCHEDULES, || {
+        let bus = EventBus::builder().dispatcher(PerHandler).attempts(1u32);
+        let bus = bus.on_error(|_| {}).build().unwrap();
+        let [dropped, used_late] = <[Notes; 2]>::default();
+        let user = {
+            let (dropped, used_late) = (dropped.clone(), used_late.clone());
+            move |mortal: &Mortal| {
+                if !survives(mortal, &dropped) {
+                    used_late.push(mortal.0);
+                }
+            }
+        };
+        let _reader = bus.subscribe(user.clone());
+        let _failing = bus.subscribe(|mortal: &Mortal| {
+            anyhow::ensure!(mortal.0 != 2);
+            Ok(())
+        });
+        let _tap = bus.subscribe::<dyn Event>(move |event: &dyn Event| {
+            user(event.downcast_ref().unwrap());
+        });
+        (0..3).for_each(|n| assert!(bus.publish(Mortal(n, dropped.clone())).is_ok()));
+        bus.flush(FOREVER).unwrap();
+        assert_eq!((dropped.sorted(), used_late.read()), (vec![0, 1], vec![]));
+        drop(bus.dead_letters().drain());
+        assert_eq!(dropped.sorted(), [0, 1, 2]);
+        bus.shutdown(FOREVER).unwrap();
+    });
 }
 
-impl Event for Mortal {
-    fn supertypes(supertypes: &mut Supertypes<Self>) {
-        supertypes.add::<dyn Numbered>(|event| event);
-    }
+/// Guards the check of `unfinished` in `Tail::retire`, and `sweep` in `Queue::review`.
+#[test]
+fn a_retired_header_keeps_its_handler_until_its_last_record_and_no_longer() {
+    check_on(Sharded::new(1), 8, |bus| {
+        let _stayer = bus.subscribe(|_: &Number| dawdle(20));
+        let seen = Notes::default();
+        let leaver = bus.subscribe(seen.handler());
+        publish(bus, 0..3);
+        let publisher = publish_aside(bus, 3..5);
+        dawdle(40);
+        leaver.join(FOREVER).unwrap();
+        let seen = seen.read();
+        assert!(
+            seen.len() >= 3 && [0, 1, 2, 3, 4].starts_with(&seen),
+            "{seen:?}"
+        );
+        publisher.join().unwrap();
+    });
 }
 
-fn parcel(number: u32, dropped: &Notes) -> Parcel {
-    Parcel::new(Mortal(number, dropped.clone()), Kind::of::<Mortal>())
-}
-
-/// Lets others run while `value` is in use.
-fn use_slowly(value: &dyn Numbered, dropped: &Notes) {
-    let number = value.number();
-    thread::yield_now();
-    assert!(!dropped.read().contains(&number), "dropped while in use");
-}
-
-fn join_all<const N: usize>(threads: [thread::JoinHandle<()>; N]) {
-    threads.into_iter().for_each(|t| t.join().unwrap());
-}
-
-/// Guards the second load in `Leased::lease`, and `collect` in the drop of a `Lease`.
+/// Guards the second load in `Current::lease_with`, and `collect` in the drop of a `Lease`.
 #[test]
 fn a_replaced_value_lives_until_its_last_lease_ends_and_no_longer() {
-    check(3_000, || {
+    check(10 * SCHEDULES, || {
         let (threads, dropped) = (Threads::<()>::new(), Notes::default());
         let cell = Arc::new(Leased::empty(&threads));
         let value = |number| Some(Arc::new(Mortal(number, dropped.clone())));
         cell.replace(value(0));
         let readers = [(); 2].map(|()| {
-            let (cell, dropped) = (cell.clone(), dropped.clone());
+            let (threads, cell, dropped) = (threads.clone(), cell.clone(), dropped.clone());
             thread::spawn(move || {
-                if let Some(lease) = cell.lease() {
-                    // A second lease would end the first one's note.
-                    drop(cell.lease());
-                    use_slowly(&*lease, &dropped);
+                let thread = threads.current();
+                assert!(thread.lease(&cell).is_none(), "the first only prepares");
+                let (outer, inner) = (thread.lease(&cell), thread.lease_another(&cell));
+                for lease in [inner, outer].into_iter().flatten() {
+                    assert!(lease.0 <= 2 && survives(&lease, &dropped));
                 }
             })
         });
         for number in 1..=2 {
+            dawdle(10);
             cell.replace(value(number));
             threads.collect();
         }
@@ -75,81 +165,24 @@ fn a_replaced_value_lives_until_its_last_lease_ends_and_no_longer() {
     });
 }
 
-/// Guards the count of `owners` and `arena::share` in `Parcel::clone`.
+/// Guards the check of `cascade` in `Core::run_inline`, and the count in `Storage::take_back`.
 #[test]
-fn the_last_owner_of_a_parcel_drops_its_event_and_frees_its_chunk() {
-    check(2_000, || {
-        free_spares();
-        let dropped = Notes::default();
-        let noted = dropped.clone();
-        // The arena ends with its thread, at any moment of the owners' work.
-        let publisher = thread::spawn(move || {
-            let parcels = [0, 1].map(|number| parcel(number, &noted));
-            [parcels.clone(), parcels].map(|parcels| {
-                let dropped = noted.clone();
-                thread::spawn(move || {
-                    let kept = parcels[0].clone();
-                    Parcel::drop_all(parcels.into_iter());
-                    use_slowly(kept.view().get::<Mortal>().unwrap(), &dropped);
-                    assert_eq!(free_spares(), 0, "a chunk was spare while in use");
-                })
-            })
+fn a_nested_publish_keeps_its_handlers_through_a_cancel() {
+    check_on(Inline, 1, |bus| {
+        let (seen, weak) = (Notes::default(), bus.downgrade());
+        // With the outer one, more than a thread has leases for.
+        let _outer = bus.subscribe(move |outer: &FollowUp| {
+            (0..4).for_each(|n| weak.publish(Number(4 * outer.0 + n)).unwrap());
         });
-        join_all(publisher.join().unwrap());
-        assert_eq!((dropped.sorted(), free_spares()), (vec![0, 1], 1));
-    });
-}
-
-/// Guards the check of the lap in `filling`.
-#[test]
-fn a_collector_takes_each_parcel_once() {
-    check(1_000, || {
-        let (cells, mut collector) = Cells::new(2);
-        let (cells, dropped) = (Arc::new(cells), Notes::default());
-        // The second lap must not take what the first one left in the cells.
-        for lap in [[0, 1], [2, 3]] {
-            let fillers = lap.map(|number| {
-                let (cells, dropped) = (cells.clone(), dropped.clone());
-                thread::spawn(move || cells.put(number.into(), parcel(number, &dropped)))
-            });
-            for number in lap {
-                let taken = loop {
-                    match collector.take() {
-                        Some(taken) => break taken,
-                        None => thread::yield_now(),
-                    }
-                };
-                assert!(!cells.is_filled(u64::from(number) + 2), "on the next lap");
-                assert_eq!(taken.view().get::<Mortal>().unwrap().0, number);
-            }
-            join_all(fillers);
-        }
-        assert_eq!(dropped.read(), [0, 1, 2, 3]);
-    });
-}
-
-/// Guards the clone of the event's `Arc` in `View::share`.
-#[test]
-fn a_shared_view_keeps_its_event_after_the_parcel_has_gone() {
-    check(1_000, || {
-        let dropped = Notes::default();
-        let envelope = Envelope::new(Arc::new(Mortal(7, dropped.clone())));
-        let parcel = Parcel::enveloped(envelope, Kind::of::<Mortal>());
-        let shares: [fn(&Parcel) -> Arc<dyn Numbered>; 2] = [
-            |parcel| parcel.view().share::<Mortal>().unwrap(),
-            |parcel| parcel.view().share::<dyn Numbered>().unwrap(),
-        ];
-        let owners = shares.map(|share| {
-            let (parcel, dropped) = (parcel.clone(), dropped.clone());
-            thread::spawn(move || {
-                let shared = share(&parcel);
-                drop(parcel);
-                assert_eq!(shared.number(), 7);
-                use_slowly(&*shared, &dropped);
-            })
+        let leaver = bus.subscribe(seen.handler());
+        let publisher = aside(bus, |bus| {
+            (0..2).for_each(|n| bus.publish(FollowUp(n)).unwrap());
         });
-        drop(parcel);
-        join_all(owners);
-        assert_eq!(dropped.read(), [7]);
+        dawdle(300);
+        leaver.join(FOREVER).unwrap();
+        let at_release = seen.read();
+        publisher.join().unwrap();
+        let heard = 8 - bus.stats().dead_events as u32;
+        assert_eq!(at_release, Vec::from_iter(0..heard));
     });
 }

@@ -1,4 +1,6 @@
 fn main() {
-    println!("cargo::rustc-cfg=shuttle");
+    if cfg!(feature = "shuttle") {
+        println!("cargo::rustc-cfg=shuttle");
+    }
     println!("cargo::rerun-if-changed=build.rs");
 }
