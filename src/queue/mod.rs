@@ -13,6 +13,8 @@ mod recipients;
 mod record;
 mod room;
 mod source;
+#[cfg(all(test, not(shuttle)))]
+mod tests;
 
 use std::sync::Arc;
 use std::task::Waker;

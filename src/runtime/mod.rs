@@ -3,6 +3,8 @@
 pub(crate) mod console;
 pub(crate) mod lease;
 pub(crate) mod sync;
+#[cfg(all(test, not(shuttle)))]
+mod tests;
 pub(crate) mod time;
 pub(crate) mod unwind;
 pub(crate) mod wait;

@@ -120,6 +120,6 @@ mod tests {
         #[cfg(shuttle)]
         crate::models::check(1_000, fill_while_reading);
         #[cfg(not(shuttle))]
-        (0..200).for_each(|_| fill_while_reading());
+        (0..if cfg!(miri) { 10 } else { 200 }).for_each(|_| fill_while_reading());
     }
 }
