@@ -15,20 +15,24 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 use futures_lite::future::block_on;
 use ratatui::backend::{Backend, TestBackend};
-use ratatui::crossterm::event as terminal_input;
+use ratatui::crossterm::event::{self as terminal_input, KeyCode, KeyModifiers};
 use ratatui::layout::{Constraint, Layout};
 use ratatui::widgets::{Block, Clear, Gauge, Paragraph};
 use ratatui::{Frame, Terminal};
-use typebus::{Event, EventBus, Inbox, Key, LocalSubscription, Publisher, Retained, WeakBus};
+use typebus::{Event, EventBus, Inbox, Key, LocalSubscription, Retained, WeakBus};
 
 const FILES: [&str; 4] = ["atlas.pdf", "debian.iso", "holiday.mp4", "sonata.flac"];
 const CHUNKS: u32 = 20_000;
+/// The shortest pause between two frames. Without one, a flood would keep the loop drawing.
+const FRAME: Duration = Duration::from_millis(15);
 
 struct Progress {
     file: &'static str,
     chunks: u32,
 }
 struct Pressed(char);
+/// Ctrl-C, which a terminal in raw mode reports as a key.
+struct Interrupted;
 /// The terminal has a new size. Any event leads to a new frame, so its handler does nothing.
 struct Resized;
 
@@ -38,6 +42,7 @@ impl Event for Progress {
     }
 }
 impl Event for Pressed {}
+impl Event for Interrupted {}
 impl Event for Resized {}
 
 /// The chunks that each file has so far.
@@ -63,6 +68,9 @@ impl App {
     fn new(bus: &EventBus) -> Result<Self> {
         let inbox = bus.inbox::<Self>();
         inbox.subscribe::<Pressed>(Self::on_key).detach();
+        inbox
+            .subscribe::<Interrupted>(|app, _| app.quit = true)
+            .detach();
         inbox.subscribe::<Resized>(|_, _| {}).detach();
         // In a queue of its own that holds one event for each file, so the flood delays no key.
         let newest = bus.on::<Progress>().latest_per_key();
@@ -150,6 +158,7 @@ impl App {
             if done(self) {
                 return Ok(());
             }
+            thread::sleep(FRAME);
             block_on(inbox.ready());
         }
     }
@@ -168,16 +177,15 @@ fn start_downloads(bus: &EventBus, latency: Duration) {
     }
 }
 
-fn read_terminal(keys: Publisher<Pressed>, sizes: Publisher<Resized>) -> Result<()> {
+fn read_terminal(bus: WeakBus) -> Result<()> {
     loop {
         let input = terminal_input::read()?;
-        if let Some(key) = input
-            .as_key_press_event()
-            .and_then(|key| key.code.as_char())
-        {
-            keys.publish(Pressed(key))?;
-        } else if input.is_resize() {
-            sizes.publish(Resized)?;
+        let key = input.as_key_press_event();
+        match key.map(|key| (key.modifiers, key.code)) {
+            Some((KeyModifiers::CONTROL, KeyCode::Char('c'))) => bus.publish(Interrupted)?,
+            Some((_, KeyCode::Char(key))) => bus.publish(Pressed(key))?,
+            _ if input.is_resize() => bus.publish(Resized)?,
+            _ => {}
         }
     }
 }
@@ -205,9 +213,11 @@ fn main() -> Result<()> {
         return play(&bus, &mut app, &keys);
     }
     start_downloads(&bus, Duration::from_micros(200));
-    let (keys, sizes) = (bus.publisher(), bus.publisher());
+    let input = bus.downgrade();
     ratatui::run(|terminal| {
-        thread::spawn(|| read_terminal(keys, sizes));
+        thread::spawn(|| read_terminal(input));
         app.run_until(terminal, |app| app.quit)
-    })
+    })?;
+    // Before the app's subscriptions end, or the workers' last events would be dead ones.
+    Ok(bus.shutdown(Duration::from_secs(1))?)
 }

@@ -32,6 +32,7 @@ pages! {
     guarantees: "../docs/guarantees.md",
     guide: "../docs/guide.md",
     kafka: "../docs/kafka.md",
+    main_loops: "../docs/main-loops.md",
     migrating: "../docs/migrating.md",
     observability: "../docs/observability.md",
     performance: "../docs/performance.md",
