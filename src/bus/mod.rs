@@ -27,6 +27,7 @@ pub use inbox::{Inbox, LocalHandler, LocalOutcome, LocalSubscription};
 pub use observe::{Alert, AlertKind, SubscriberInfo};
 pub use publisher::Publisher;
 pub use receipt::Receipt;
+pub(crate) use receipt::Verdict;
 pub use receiver::Receiver;
 pub use request::{Request, RequestError};
 pub use retained::Retained;

@@ -5,11 +5,14 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
+use anyhow::anyhow;
+
 use super::PublishError;
 use super::core::Core;
 use super::publish::{Publish, Purpose, SentTo};
 use crate::event::Event;
 use crate::queue::WaitMode;
+use crate::runtime::unwind;
 use crate::runtime::wait::{self, graph};
 use crate::worker::{Report, Shared, Tracker, WaitError};
 
@@ -34,22 +37,35 @@ pub struct Receipt {
     shared: Arc<Shared>,
 }
 
+/// What an event's deliveries mean for the record that it came from.
+pub(crate) enum Verdict {
+    /// Each subscriber has handled it, or turned it down by a filter or a drop policy.
+    Handled,
+    Failed(anyhow::Error),
+    /// A handler was lost with its worker, or a shutdown has missed its deadline.
+    Abandoned,
+}
+
 impl Core {
-    /// Subscribers that have `origin_tag` skip the event.
+    /// An event from a topic has an `origin`: the tag of the subscribers that skip it, and its route.
     pub(crate) async fn publish_tracked<E: Event>(
         &self,
         event: E,
         blocks: bool,
-        origin_tag: Option<u64>,
+        origin: Option<(u64, &str)>,
     ) -> Result<Receipt, PublishError<E>> {
-        let tracker = Arc::<Tracker>::default();
+        let route = origin.map(|(_, route)| route.into()).unwrap_or_default();
+        let tracker = Arc::new(Tracker {
+            route,
+            ..Tracker::default()
+        });
         let mode = if blocks {
             WaitMode::Blocking
         } else {
             WaitMode::Async
         };
         let mut publish = Publish::new(mode, Purpose::Receipt(tracker.clone()));
-        publish.origin_tag = origin_tag;
+        publish.origin_tag = origin.map(|(tag, _)| tag);
         let published = self.publish_for(event, &mut publish).await;
         published.map_err(|(event, refusal)| PublishError::new(refusal, event))?;
         Ok(Receipt {
@@ -85,6 +101,44 @@ impl Receipt {
         self.ended(timeout, false).await
     }
 
+    /// `None` until each delivery has ended.
+    pub(crate) fn verdict(&self, bus: &Core) -> Option<Verdict> {
+        let is_done = self.tracker.done.is_open();
+        let state = is_done.then(|| self.tracker.state.lock())?;
+        if state.is_abandoned || bus.halted.get().is_some() {
+            return Some(Verdict::Abandoned);
+        }
+        let is_unheard = self.sent_to.is_dead || self.sent_to.deliveries == state.echoes;
+        let (failure, aborted) = (
+            state.report.failures.first().cloned(),
+            state.aborted.clone(),
+        );
+        drop(state);
+        Some(Verdict::Failed(match (failure, aborted) {
+            (Some(letter), _) => {
+                let why = unwind::catch(|| format!("{:#}", letter.error())).unwrap_or_default();
+                anyhow!(
+                    "the bus's subscriber {:?} failed: {why}",
+                    letter.subscriber()
+                )
+            }
+            (_, Some(name)) => anyhow!(
+                "the bus's subscriber {name:?} was dropped or aborted before it had the event"
+            ),
+            _ if is_unheard => anyhow!("nobody on the bus has subscribed to the event"),
+            _ => return Some(Verdict::Handled),
+        }))
+    }
+
+    /// The workers that have the event in their queues.
+    pub(crate) fn workers(&self) -> graph::Actors {
+        let SentTo { queues, key, .. } = &*self.sent_to;
+        let queues = queues.iter().filter_map(std::sync::Weak::upgrade);
+        queues
+            .flat_map(|queue| queue.actors(key.as_ref()))
+            .collect()
+    }
+
     async fn ended(&self, timeout: Duration, blocks: bool) -> Result<Report, WaitError> {
         let done = &self.tracker.done;
         if !done.is_open() {
@@ -105,7 +159,6 @@ impl Receipt {
     fn begin_wait(&self, blocks: bool) -> Result<Option<graph::Waiting>, graph::Circle> {
         let SentTo {
             queues,
-            key,
             is_deferred,
             ..
         } = &*self.sent_to;
@@ -115,12 +168,7 @@ impl Receipt {
         {
             return Err(graph::Circle);
         }
-        graph::try_wait_for_work(blocks, || {
-            queues
-                .iter()
-                .flat_map(|queue| queue.actors(key.as_ref()))
-                .collect()
-        })
+        graph::try_wait_for_work(blocks, || self.workers())
     }
 }
 

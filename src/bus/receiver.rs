@@ -197,7 +197,7 @@ impl<E: Event + ?Sized> Stream for Receiver<E> {
 
 impl<E: ?Sized> Drop for Receiver<E> {
     fn drop(&mut self) {
-        self.subscription.cancel();
+        self.subscription.abort();
         if let Some(queue) = self.queue() {
             // Without the bus, which may be gone, the cancel does nothing.
             queue.close(None);

@@ -267,7 +267,7 @@ impl ErasedHandler {
         }
         let is_echo = item.context.as_ref().is_some_and(|context| {
             (self.hears_dead_events && context.cause.has(Cause::DEAD_EVENT))
-                || (self.tag.is_some() && context.origin_tag == self.tag)
+                || (self.tag.is_some() && context.turns_back(self.tag))
         });
         match if is_echo {
             Ok(false)

@@ -3,13 +3,16 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use tracing::Span;
+
 use crate::event::Event;
 use crate::runtime::wait::{self, Listener};
 use crate::store::memory::MemoryLog;
-use crate::store::{Batch, Join, Outgoing, Result, Session, Timestamp};
+use crate::store::{Batch, Join, Outgoing, Position, Result, Session, Timestamp};
 use crate::topic::broker::entry::Entry;
 use crate::topic::broker::state::BrokerState;
 use crate::topic::codec::coded::Coded;
+use crate::worker::HandlerSpans;
 
 /// How often a waiting publisher sees whether retention has made room.
 const LOOK_AGAIN: Duration = Duration::from_millis(100);
@@ -41,11 +44,16 @@ impl<E> Clone for TypedLog<E> {
 impl<E: Event> TypedLog<E> {
     /// Appends the entries that have no offset yet, without waiting for room.
     pub(crate) fn append(&self, entries: &mut [Outgoing<E>]) -> Result<()> {
-        self.append_over(entries, 0)
+        self.append_over(entries, 0, None)
     }
 
-    /// As `append`, with the cap on unread records raised by `headroom`.
-    pub(crate) fn append_over(&self, entries: &mut [Outgoing<E>], headroom: u64) -> Result<()> {
+    /// As `append`, with the cap on unread records raised by `headroom`. `span` is the publisher's.
+    pub(crate) fn append_over(
+        &self,
+        entries: &mut [Outgoing<E>],
+        headroom: u64,
+        span: Option<&Span>,
+    ) -> Result<()> {
         // A full partition refuses before its gate is asked.
         self.state.check_open()?;
         let unsent =
@@ -53,6 +61,11 @@ impl<E: Event> TypedLog<E> {
         let offered = unsent(entries);
         self.state.publishing(&self.entry, offered, || {
             let (time, stored) = (Timestamp::now(), entries.len() - offered);
+            let appending = span.and_then(|span| self.entry.spans.begin(span, time));
+            let appending = appending.map(|appending| {
+                let unsent = (0..entries.len()).filter(|&index| entries[index].offset.is_none());
+                (appending, unsent.collect::<Vec<_>>())
+            });
             let appended = match &self.backend {
                 Backend::Memory(log) => log.append(&mut entries[stored..], time, headroom, || {
                     self.state.check_open()
@@ -62,8 +75,22 @@ impl<E: Event> TypedLog<E> {
                     admitted.and_then(|_under_way| coded.append(entries, time, headroom))
                 }
             };
+            if let Some((mut appending, offered)) = appending {
+                let stored = offered.into_iter().filter_map(|index| {
+                    let (partition, offset) = (entries[index].partition, entries[index].offset?);
+                    Some(Position { partition, offset })
+                });
+                appending.positions = stored.collect();
+            }
             (offered - unsent(entries), appended)
         })
+    }
+
+    /// The span that a publish from this thread must carry to the topic's handlers.
+    #[inline]
+    pub(crate) fn current_span(&self) -> Option<Span> {
+        let capture = || self.state.shared.spans.capture();
+        HandlerSpans::may_apply().then(capture).flatten()
     }
 
     /// Ready when an append that was refused as `Full` is worth trying again.

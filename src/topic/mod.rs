@@ -1,8 +1,8 @@
 //! Named topics: everything between the public handles and a store.
 //!
 //! A [`Broker`] owns a `Catalog` of open topics. A [`Topic`] appends to its store directly. A
-//! [`Reader`] is a store session and nothing more. A subscription is a `Runner` that a dispatcher
-//! drives. It reads from a `Source`, which has a `TopicCursor` for each topic, and it is flushed and
+//! [`Reader`] is a store session and nothing more. A subscription is a worker whose source is a
+//! `Runner`. That reads from `Cursors`, which has a `TopicCursor` for each topic, and it is flushed and
 //! cancelled through its `ConsumerControl`.
 
 mod broker;
@@ -13,6 +13,7 @@ mod log;
 mod names;
 mod offload;
 mod publish;
+mod spans;
 #[cfg(all(test, feature = "serde", not(shuttle)))]
 mod tests;
 
@@ -27,5 +28,6 @@ pub(crate) use consume::failure::Halt;
 pub use consume::pattern::Pattern;
 pub use consume::policy::{Commit, Gap, OnFailure};
 pub use consume::reader::Reader;
+pub(crate) use consume::relay::ReceiptSlot;
 pub use handle::{Lag, Topic};
 pub use publish::message::{Message, TopicPublishError};

@@ -1,27 +1,12 @@
 //! Calling a store from async code, without blocking the runtime's thread.
 
-use std::cell::Cell;
 use std::sync::Arc;
 
-use crate::runtime::sync::{Mutex, thread, thread_local};
+use crate::runtime::sync::{Mutex, thread};
 use crate::runtime::unwind;
-use crate::runtime::wait::{self, Hold, Latch};
+use crate::runtime::wait::{Hold, Latch};
 use crate::store::{Result, TopicError};
 use crate::topic::broker::state::BrokerState;
-
-/// How many async calls a thread makes before it yields.
-const CALLS_PER_YIELD: u8 = 128;
-
-/// Yields now and then, so that a loop of calls that are always ready shares its thread.
-pub(crate) async fn cooperate() {
-    thread_local! {
-        static CALLS: Cell<u8> = const { Cell::new(0) };
-    }
-    let count = |calls: &Cell<u8>| calls.replace((calls.get() + 1) % CALLS_PER_YIELD);
-    if CALLS.with(count) == CALLS_PER_YIELD - 1 {
-        wait::yield_now().await;
-    }
-}
 
 /// A value whose methods may block, and which can be lent to another thread for one call.
 ///
@@ -96,20 +81,29 @@ impl<T: Send + 'static> Offloaded<T> {
     ) -> Result<R> {
         match (broker, self.returned().await) {
             (None, value) => call(value),
-            (Some(broker), _) => Box::pin(self.lend(broker, call)).await,
+            (Some(broker), _) => {
+                let outcome = self.lend(broker, call).await;
+                self.get();
+                outcome
+            }
         }
     }
 
-    async fn lend<R: Send + 'static>(
+    /// Starts `call` on a pool for blocking work. Once the future is ready, `get` does not wait.
+    pub(crate) fn lend<R: Send + 'static, F: FnOnce(&mut T) -> Result<R> + Send + 'static>(
         &mut self,
         broker: &BrokerState,
-        call: impl FnOnce(&mut T) -> Result<R> + Send + 'static,
-    ) -> Result<R> {
+        call: F,
+    ) -> impl Future<Output = Result<R>> + Send + use<T, R, F> {
+        self.get();
         let (value, (hold, over)) = (Arc::new(Mutex::new(self.value.take())), Hold::new());
         let outcome = Arc::new(Mutex::new(None));
         let (lent, filled) = (value.clone(), outcome.clone());
         let handlers = broker.in_handler().then(|| broker.shared.clone());
-        self.loan = Some(Loan { value, over });
+        self.loan = Some(Loan {
+            value,
+            over: over.clone(),
+        });
         spawn_blocking(move || {
             let _hold = hold;
             if let Some(value) = lent.lock().as_mut() {
@@ -120,12 +114,14 @@ impl<T: Send + 'static> Offloaded<T> {
                 });
             }
         });
-        self.returned().await;
-        let outcome = outcome.lock().take();
-        outcome.unwrap_or_else(|| {
-            let reason = "the runtime is shutting down".to_owned();
-            Err(TopicError::Unavailable { reason })
-        })
+        async move {
+            over.opened().await;
+            let outcome = outcome.lock().take();
+            outcome.unwrap_or_else(|| {
+                let reason = "the runtime is shutting down".to_owned();
+                Err(TopicError::Unavailable { reason })
+            })
+        }
     }
 }
 

@@ -12,6 +12,8 @@ pub(crate) enum OrderKey {
     Key(Key<'static>),
     /// Keyless events of one type.
     Type(TypeId),
+    /// Keyless records of one topic, by its id, and one partition.
+    Partition(u64, u32),
 }
 
 /// Hands out the oldest item whose key is not *busy*. A key is busy from `begin` until `end`.

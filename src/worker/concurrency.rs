@@ -18,7 +18,7 @@ pub(crate) struct Concurrency {
     pub(crate) calls: usize,
     /// How many jobs may be begun and unfinished, those in a backoff included.
     pub(crate) jobs: usize,
-    /// The id of the subscriber, to show as running.
+    /// The id of the subscriber, to show as running, or 0.
     pub(crate) subscriber: u64,
 }
 
@@ -74,6 +74,7 @@ impl Concurrency {
                 began.remove(&number);
                 source.finish(job);
             }
+            source.tend(cx);
             while tasks.len() < self.jobs {
                 if next_permit.is_none() {
                     next_permit.set(Some(Permit::acquire(calls.clone())));

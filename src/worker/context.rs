@@ -42,6 +42,16 @@ pub(crate) struct EventContext {
 }
 
 impl EventContext {
+    /// Whether a subscriber with `tag` is to skip the event. If so, the tracker counts that.
+    #[cold]
+    pub(crate) fn turns_back(&self, tag: Option<u64>) -> bool {
+        let is_echo = self.origin_tag == tag;
+        if let (Some(tracker), true) = (&self.tracker, is_echo) {
+            tracker.state.lock().echoes += 1;
+        }
+        is_echo
+    }
+
     /// The part that outlasts the publish, for a later redelivery or replay.
     pub(crate) fn lasting(layers: Option<&Arc<Layers>>, cause: Cause) -> Option<Arc<Self>> {
         (layers.is_some() || cause != Cause::NONE).then(|| {

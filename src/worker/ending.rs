@@ -59,7 +59,11 @@ impl Subscriber {
         let count = match ending {
             Ending::Delivered | Ending::Consumed => Count::Delivered,
             Ending::Skipped => Count::Skipped,
-            Ending::Evicted | Ending::Aborted => Count::Dropped,
+            Ending::Evicted => Count::Dropped,
+            Ending::Aborted => {
+                tracker.inspect(|tracker| tracker.lost(self));
+                Count::Dropped
+            }
             Ending::Failed { error, attempts } => {
                 return self.end_in_failure(error, attempts, tracker, keep);
             }

@@ -42,7 +42,7 @@ impl Retry {
         self.retry_if = Some(Mutex::new(Some(retry_if)));
     }
 
-    pub(super) fn take_retry_if(&self) -> Option<RetryIf> {
+    pub(crate) fn take_retry_if(&self) -> Option<RetryIf> {
         self.retry_if.as_ref()?.lock().take()
     }
 

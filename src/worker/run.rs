@@ -23,6 +23,10 @@ pub(crate) trait Source: Send + 'static {
     /// unfinished. It yields when the worker's turn is over, unless a batch `is_filling`.
     fn poll_next(&mut self, cx: &mut Context<'_>, is_filling: bool) -> Poll<Option<Self::Job>>;
 
+    /// Does what cannot wait for the next `poll_next`. It is called while deliveries are waiting.
+    #[inline]
+    fn tend(&mut self, _: &mut Context<'_>) {}
+
     /// Makes the attempts, and ends the delivery.
     fn deliver(job: &mut Self::Job, permit: &mut Permit) -> impl Future<Output = ()> + Send;
 
@@ -107,9 +111,22 @@ async fn one_by_one<S: Source>(source: &mut S) {
             slot.set(Some(deliver_one::<S>(job)));
             slot.as_mut().as_pin_mut().expect("it has just been set")
         };
-        let job = delivery.await;
+        let job = tending(source, delivery).await;
         source.finish(job);
     }
+}
+
+fn tending<T>(
+    source: &mut impl Source,
+    mut delivery: Pin<&mut impl Future<Output = T>>,
+) -> impl Future<Output = T> {
+    poll_fn(move |cx| {
+        let polled = delivery.as_mut().poll(cx);
+        if polled.is_pending() {
+            source.tend(cx);
+        }
+        polled
+    })
 }
 
 async fn deliver_one<S: Source>(mut job: S::Job) -> S::Job {
@@ -135,7 +152,7 @@ async fn in_batches<S: Source>(source: &mut S, batches: Batches) {
             Poll::Ready(())
         });
         fill.await;
-        S::deliver_batch(&mut jobs).await;
+        tending(source, pin!(S::deliver_batch(&mut jobs))).await;
         jobs.drain(..).for_each(|job| source.finish(job));
     }
 }

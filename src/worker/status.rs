@@ -119,14 +119,4 @@ impl WorkerStatus {
     pub(crate) fn begin_events(&self, events: usize) {
         self.begun.add(events as u64);
     }
-
-    /// How many more events this turn may begin.
-    #[inline]
-    pub(crate) fn allowance_left(&self) -> usize {
-        if self.has_own_thread() {
-            return usize::MAX;
-        }
-        let limit = self.turn_limit.load(Ordering::Relaxed);
-        limit.saturating_sub(self.begun()) as usize
-    }
 }

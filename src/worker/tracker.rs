@@ -1,8 +1,9 @@
 //! Following one event to the end of its deliveries: for a receipt, a request, or a topic's commit.
 
 use std::any::Any;
+use std::sync::Arc;
 
-use super::DeadLetter;
+use super::{DeadLetter, Subscriber};
 use crate::runtime::sync::Mutex;
 use crate::runtime::wait::Latch;
 use crate::runtime::wait::graph::Waiting;
@@ -28,11 +29,19 @@ pub(crate) struct Tracker {
     /// Opens when every delivery has ended or, for a request, when the responder's has.
     pub(crate) done: Latch,
     pub(crate) state: Mutex<TrackerState>,
+    /// For an event from a topic, the marks of the buses that it has been on before.
+    pub(crate) route: Box<str>,
 }
 
 #[derive(Default)]
 pub(crate) struct TrackerState {
     pub(crate) report: Report,
+    /// Of the deliveries that were skipped, those to a forwarder back to the event's topic.
+    pub(crate) echoes: u64,
+    /// A subscriber that was aborted or dropped before it had the event.
+    pub(crate) aborted: Option<Arc<str>>,
+    /// Whether a delivery was lost with its worker, though nobody had aborted its subscriber.
+    pub(crate) is_abandoned: bool,
     /// The id of the subscriber that must answer. `None` for a receipt, and once the caller has gone.
     pub(crate) responder: Option<u64>,
     /// The responder's reply, or its final error.
@@ -53,6 +62,16 @@ impl Tracker {
         match state.responder == Some(subscriber) {
             true => state.answer.replace(answer),
             false => Some(answer),
+        }
+    }
+
+    /// Notes why the delivery to `subscriber` is about to end as `Aborted`.
+    #[cold]
+    pub(super) fn lost(&self, subscriber: &Subscriber) {
+        let mut state = self.state.lock();
+        match subscriber.aborted.is_open() {
+            true => state.aborted = Some(subscriber.name.clone()),
+            false => state.is_abandoned = true,
         }
     }
 

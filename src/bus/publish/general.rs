@@ -55,6 +55,7 @@ pub(in crate::bus) struct SentTo {
     pub(in crate::bus) queues: Vec<Weak<Queue>>,
     pub(in crate::bus) key: Option<OrderKey>,
     pub(in crate::bus) deliveries: u64,
+    pub(in crate::bus) is_dead: bool,
     /// Whether it has inline handlers that wait for the end of another inline handler's call.
     pub(in crate::bus) is_deferred: bool,
 }
@@ -333,6 +334,7 @@ impl Core {
                 queues: queues.collect(),
                 key,
                 deliveries,
+                is_dead: selection.is_dead,
                 is_deferred: !inline.is_empty() && thread.inline.load(Relaxed),
             }));
         }

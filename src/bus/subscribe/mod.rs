@@ -71,10 +71,19 @@ impl<E: Event + ?Sized> SubscriptionBuilder<E> {
         self
     }
 
-    /// Skips the events that come from the topic with this tag.
-    pub(crate) fn tag(mut self, tag: u64) -> Self {
+    /// Subscribes a forwarder. It skips the events that come from the topic with this `tag`, and is
+    /// given each other event's [route](worker::Tracker::route).
+    pub(crate) fn subscribe_forwarder(
+        mut self,
+        tag: u64,
+        forward: impl Fn(&E, &str) -> anyhow::Result<()> + Send + Sync + 'static,
+    ) -> Result<Subscription, SubscribeError> {
         self.options.tag = Some(tag);
-        self
+        let function = queue::typed(move |event: &E, item| {
+            let tracker = item.and_then(|item| item.context.as_ref()?.tracker.as_ref());
+            CallResult::call(|| forward(event, tracker.map_or("", |tracker| &tracker.route)))
+        });
+        self.options.subscribe(Form::Fn, function)
     }
 
     /// Names the subscriber in logs, dead letters and metrics, in 1 to 4,096 bytes.

@@ -50,6 +50,14 @@ impl WaitList {
         }
     }
 
+    /// Grants a place to a waiter that is running. Returns its waker, to be dropped after the lock.
+    pub(crate) fn grant_to(&mut self, ticket: u64) -> Option<Waker> {
+        let waker = self.leave(ticket);
+        let at = self.granted.partition_point(|&other| other < ticket);
+        self.granted.insert(at, ticket);
+        waker
+    }
+
     /// Wakes everyone, and grants nothing.
     pub(crate) fn wake_all(&mut self, woken: &mut impl Extend<Waker>) {
         woken.extend(
@@ -71,6 +79,17 @@ impl WaitList {
     /// Whether anyone has no place yet.
     pub(crate) fn has_waiting(&self) -> bool {
         !self.waiting.is_empty()
+    }
+
+    /// The ticket that has waited longest for a place, and its waker.
+    pub(crate) fn first(&self) -> Option<(u64, Option<&Waker>)> {
+        let (ticket, waker) = self.waiting.front()?;
+        Some((*ticket, waker.as_ref()))
+    }
+
+    /// How many wait for a place, or have yet to use one.
+    pub(crate) fn len(&self) -> usize {
+        self.waiting.len() + self.granted.len()
     }
 
     fn find(&self, ticket: u64) -> Result<usize, usize> {

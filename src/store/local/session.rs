@@ -45,8 +45,6 @@ struct LocalSession<S: Storage> {
     /// The next offset to read, in each partition that this session has.
     next: Vec<Option<u64>>,
     idle: IdleBlocks,
-    /// The partition that was read last.
-    last: u32,
     /// Where the search for records starts.
     turn: u32,
     /// Whether `advance` may have moved a commit that was not marked.
@@ -83,7 +81,6 @@ impl<S: Storage> LocalSession<S> {
     fn new(log: Arc<Local<S>>, id: u64, join: Join, role: Role, next: Vec<Option<u64>>) -> Self {
         Self {
             idle: log.growth.idle_blocks(),
-            last: 0,
             turn: 0,
             has_advanced: false,
             log,
@@ -158,6 +155,14 @@ impl<S: Storage> LocalSession<S> {
         }
     }
 
+    /// Lets the partitions move of which it has read no further than `next`.
+    fn put_down(&self, group: &Group, next: &[Position]) {
+        let whole = |at: &&Position| self.next[at.partition as usize] == Some(at.offset);
+        for at in next.iter().filter(whole) {
+            group.put_down(self.id, at.partition);
+        }
+    }
+
     fn move_to(&mut self, to: Position) {
         self.next[to.partition as usize] = Some(to.offset);
         if self.pull && matches!(self.role, Role::Alone(_)) {
@@ -172,13 +177,8 @@ impl<S: Storage> Session<S::Sink> for LocalSession<S> {
         if !known && let Some(old) = self.waker.replace(waker.clone()) {
             self.log.grew.forget(&old);
         }
-        if let Role::Member(group, _) = &self.role {
-            if !known {
-                group.listen(self.id, waker);
-            }
-            if !self.pull && !self.revoked() {
-                group.put_down(self.id, self.last);
-            }
+        if let (Role::Member(group, _), false) = (&self.role, known) {
+            group.listen(self.id, waker);
         }
         self.adopt();
         let found = self.find().or_else(|| {
@@ -195,7 +195,7 @@ impl<S: Storage> Session<S::Sink> for LocalSession<S> {
             return Ok(Polled::Idle);
         }
 
-        (self.last, self.turn) = (partition, (partition + 1) % self.log.partitions);
+        self.turn = (partition + 1) % self.log.partitions;
         let wanted = from..end.min(from.saturating_add(max as u64));
         let storage = &self.log.storage;
         let (offset, polled) = match storage.read(&mut self.cursor, partition, wanted, out)? {
@@ -228,15 +228,19 @@ impl<S: Storage> Session<S::Sink> for LocalSession<S> {
     fn mark(&mut self, next: &[Position]) -> Result<()> {
         self.log.check_live()?;
         self.note(next);
-        match &self.role {
-            Role::Member(group, _) => group.save(&self.log.storage, partitions(next), false),
-            Role::Alone(_) => Ok(()),
+        let Role::Member(group, _) = &self.role else {
+            return Ok(());
+        };
+        group.save(&self.log.storage, partitions(next), false)?;
+        if !self.pull && !self.revoked() {
+            self.put_down(group, next);
         }
+        Ok(())
     }
 
     #[inline]
     fn advance(&mut self, next: Position) {
-        // The partition is busy until the next poll, so it is still this member's.
+        // The partition is busy until it is marked, so it is still this member's.
         if let Role::Member(group, _) = &self.role {
             group.commits.next[next.partition as usize].store(next.offset, Relaxed);
             self.has_advanced = true;
@@ -251,11 +255,7 @@ impl<S: Storage> Session<S::Sink> for LocalSession<S> {
         };
         group.save(&self.log.storage, partitions(next), true)?;
         if self.pull {
-            // The reader may have read further than it has returned.
-            let whole = |at: &&Position| self.next[at.partition as usize] == Some(at.offset);
-            for at in next.iter().filter(whole) {
-                group.put_down(self.id, at.partition);
-            }
+            self.put_down(group, next);
         }
         fenced.map_or(Ok(()), |partition| Err(TopicError::Fenced { partition }))
     }

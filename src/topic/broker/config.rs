@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use crate::config::{self, ConfigError};
 use crate::store::{Fsync, Settings};
+use crate::worker::HandlerSpans;
 
 /// Where a broker keeps its topics.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash)]
@@ -60,6 +61,9 @@ pub struct BrokerConfig {
     pub shutdown_timeout: Duration,
     /// How many dead letters each subscription keeps in memory. The default is 1,024.
     pub dead_letter_limit: usize,
+    /// Which span a handler runs in, when this process published its record inside one:
+    /// `follows_from` (the default), `inherit` or `off`.
+    pub handler_spans: HandlerSpans,
 }
 
 impl Default for BrokerConfig {
@@ -75,6 +79,7 @@ impl Default for BrokerConfig {
             timeout: Duration::from_secs(30),
             shutdown_timeout: Duration::from_secs(10),
             dead_letter_limit: 1024,
+            handler_spans: HandlerSpans::default(),
         }
     }
 }
@@ -132,6 +137,7 @@ impl fmt::Debug for BrokerConfig {
             .field("timeout", &self.timeout)
             .field("shutdown_timeout", &self.shutdown_timeout)
             .field("dead_letter_limit", &self.dead_letter_limit)
+            .field("handler_spans", &self.handler_spans)
             .finish()
     }
 }
@@ -166,6 +172,7 @@ mod table {
             timeout = value.duration()?;
             shutdown_timeout = value.duration()?;
             dead_letter_limit = value.number(0, config::MAX_EVENTS)?;
+            handler_spans = value.choice(HandlerSpans::WORDS)?;
             @properties = |table| Properties("", table);
         }
 

@@ -12,6 +12,7 @@ use crate::runtime::sync::{Mutex, next_id};
 use crate::runtime::time::SystemTime;
 use crate::store::{Log, Position, Result, TopicError};
 use crate::topic::publish::waitlist::Waitlists;
+use crate::topic::spans::PublisherSpans;
 use crate::topic::{Lag, names};
 
 /// Where a consumer starts. A group that has a commit resumes there instead.
@@ -39,6 +40,7 @@ pub(crate) struct Entry {
     pub(crate) log: Arc<dyn Log>,
     pub(crate) publishing: CachePadded<Publishing>,
     pub(crate) waitlists: Waitlists,
+    pub(crate) spans: PublisherSpans,
     /// The groups that have had a member in this broker.
     pub(crate) joined_groups: Mutex<BTreeSet<String>>,
 }
@@ -62,6 +64,7 @@ impl Entry {
             log,
             publishing: CachePadded::default(),
             waitlists: Waitlists::default(),
+            spans: PublisherSpans::default(),
             joined_groups: Mutex::default(),
         }
     }

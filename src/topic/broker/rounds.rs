@@ -59,8 +59,7 @@ impl Catalog {
 
             let (hold, caught_up) = Hold::new();
             for control in consumers {
-                let (ends, _hold) = (Arc::downgrade(ends), hold.clone());
-                control.request_flush(FlushRequest { ends, _hold });
+                control.request_flush(FlushRequest::new(ends, &hold));
             }
             drop(hold);
             caught_up.opened().await;

@@ -41,7 +41,7 @@ impl BrokerState {
             shared: Shared::new(
                 config.name.clone(),
                 config.dead_letter_limit,
-                Default::default(),
+                config.handler_spans,
                 None,
             ),
             threads: Arc::default(),

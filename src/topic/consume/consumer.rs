@@ -3,25 +3,27 @@
 use std::fmt;
 use std::panic::Location;
 use std::sync::Arc;
+use std::time::Duration;
 
 use super::control::ConsumerControl;
 use super::cursor::TopicCursor;
+use super::cursors::Cursors;
 use super::discovery::TopicDiscovery;
-use super::failure::Failures;
-use super::pace::Pace;
+use super::failure::{Failures, is_shutdown};
+use super::job::{Call, Callee};
 use super::policy::{Commit, Gap, OnFailure, Policy};
-use super::runner::{Call, Commits, Relay, Runner, Settle};
-use super::source::Source;
+use super::relay::{ReceiptSlot, Relay};
+use super::runner::Runner;
+use crate::bus::WeakBus;
 use crate::config;
 use crate::dispatch::{Dispatcher, PerHandler, Worker};
 use crate::event::Event;
 use crate::store::{Record, Result, TopicError};
-use crate::topic::broker::state::BrokerState;
 use crate::topic::{Broker, Pattern, Reader, Start, Topic, names};
 use crate::worker::WorkerStatus;
 use crate::worker::{
-    self, CallResult, DeadLetter, Handler, HandlerMut, Identity, Retry, Subscriber, Subscription,
-    only_async, retry_methods,
+    self, Batches, CallResult, DeadLetter, Draw, Handler, HandlerMut, Identity, Outcome, Retry,
+    Subscriber, Subscription, only_async, retry_methods,
 };
 
 impl<E: Event> Topic<E> {
@@ -82,7 +84,8 @@ pub struct Consumer<E, S = Topic<E>> {
     group: Option<String>,
     start: Start,
     retry: Retry,
-    commits: Commits,
+    commit: Commit,
+    concurrency: Option<usize>,
     policy: Policy,
     dispatcher: Option<Arc<dyn Dispatcher>>,
     /// An option that has been set, and that a reader would ignore.
@@ -120,7 +123,8 @@ impl<E: Event, S> Consumer<E, S> {
             group: None,
             start: Start::default(),
             retry: Retry::new(3),
-            commits: Commits::default(),
+            commit: Commit::default(),
+            concurrency: None,
             policy: Policy::default(),
             dispatcher: None,
             handler_option: None,
@@ -153,6 +157,18 @@ impl<E: Event, S> Consumer<E, S> {
 
     retry_methods!(retry, Self::for_handler);
 
+    /// Lets an async handler work on up to `calls` records at a time (1 to 4,096), also within one
+    /// partition. Records with one key stay in order, and so do a partition's records with none.
+    ///
+    /// A key in its backoff takes no place. The commit is the oldest unfinished record, and the
+    /// subscription reads at most 64 times `calls` records ahead of its commits, or 2,048 if that is
+    /// more. Those that it has handled repeat if a partition moves, or the subscription ends, first.
+    #[cfg(feature = "tokio")]
+    pub fn concurrency(mut self, calls: usize) -> Self {
+        self.concurrency = Some(calls);
+        self.for_handler("concurrency")
+    }
+
     /// What to do after a record's last attempt.
     pub fn on_failure(mut self, on_failure: OnFailure) -> Self {
         self.policy.on_failure = on_failure;
@@ -161,7 +177,7 @@ impl<E: Event, S> Consumer<E, S> {
 
     /// Whether a group commits after handling, the default, or before.
     pub fn commit(mut self, commit: Commit) -> Self {
-        self.commits.when = commit;
+        self.commit = commit;
         self.for_handler("commit")
     }
 
@@ -192,8 +208,9 @@ impl<E: Event, S> Consumer<E, S> {
     /// name is too long or taken, no thread to be had, or a failure of the store.
     #[track_caller]
     pub fn subscribe(self, handler: impl Handler<Record<E>>) -> Result<Subscription> {
-        only_async("timeout", self.retry.timeout)?;
-        self.launch(move |record: &Record<E>| CallResult::call(|| handler(record)))
+        self.refuse_async_options()?;
+        let call = move |records: &[Record<E>]| CallResult::call(|| handler(&records[0]));
+        self.launch(call, Draw::OneByOne, None)
     }
 
     /// As [`subscribe`](Self::subscribe), for a closure that changes its own state.
@@ -202,9 +219,29 @@ impl<E: Event, S> Consumer<E, S> {
     /// As for `subscribe`.
     #[track_caller]
     pub fn subscribe_mut(self, mut handler: impl HandlerMut<Record<E>>) -> Result<Subscription> {
-        only_async("timeout", self.retry.timeout)?;
-        let call = move |record: &Record<E>| CallResult::call(|| handler(record));
-        self.launch(worker::exclusive(call))
+        self.refuse_async_options()?;
+        let call = move |records: &[Record<E>]| CallResult::call(|| handler(&records[0]));
+        self.launch(worker::exclusive(call), Draw::OneByOne, None)
+    }
+
+    /// Calls `handler` with batches of up to `size` records (1 to 1,048,576), in order within a partition.
+    ///
+    /// A batch takes all that is waiting. It goes when it is full, or `linger` (up to a year) after its
+    /// first record, or at once on a flush, a cancel or a shutdown. It is retried whole, and after the
+    /// last attempt each of its records is a dead letter.
+    ///
+    /// # Errors
+    /// As for [`subscribe`](Self::subscribe).
+    #[track_caller]
+    pub fn subscribe_batch<O: Outcome>(
+        self,
+        size: usize,
+        linger: Duration,
+        handler: impl Fn(&[Record<E>]) -> O + Send + Sync + 'static,
+    ) -> Result<Subscription> {
+        self.refuse_async_options()?;
+        let call = move |records: &[Record<E>]| CallResult::call(|| handler(records));
+        self.launch(call, batches(size, linger)?, None)
     }
 
     /// As [`subscribe`](Self::subscribe), awaiting each call. It runs on the
@@ -216,30 +253,93 @@ impl<E: Event, S> Consumer<E, S> {
     #[cfg(feature = "tokio")]
     #[track_caller]
     pub fn subscribe_async(
-        mut self,
+        self,
         handler: impl crate::worker::AsyncHandler<Record<E>>,
     ) -> Result<Subscription> {
-        let named = self.dispatcher.as_ref().and_then(|d| d.layout().runtime());
-        if named.is_none() {
-            let runtime = tokio::runtime::Handle::try_current().or(Err(TopicError::NoRuntime))?;
-            self = self.dispatcher(crate::dispatch::Tokio::new(runtime));
-        }
-        self.launch(move |record: &Record<E>| {
-            CallResult::start(|| handler(Arc::new(record.clone())))
-        })
+        let draw = self.concurrent_draw(false)?.unwrap_or_default();
+        let call = move |records: &[Record<E>]| {
+            CallResult::start(|| handler(Arc::new(records[0].clone())))
+        };
+        self.on_a_runtime()?.launch(call, draw, None)
     }
 
-    /// For a handler that only passes records on to `bus`: nothing is committed until `settle` says so.
+    /// As [`subscribe_batch`](Self::subscribe_batch), for an async handler, which runs where
+    /// [`subscribe_async`](Self::subscribe_async) says.
+    ///
+    /// # Errors
+    /// As for `subscribe_async`. It refuses `concurrency`.
+    #[cfg(feature = "tokio")]
+    #[track_caller]
+    pub fn subscribe_batch_async<F: Future<Output: Outcome> + Send + 'static>(
+        self,
+        size: usize,
+        linger: Duration,
+        handler: impl Fn(Vec<Record<E>>) -> F + Send + Sync + 'static,
+    ) -> Result<Subscription> {
+        self.concurrent_draw(true)?;
+        let draw = batches(size, linger)?;
+        let call = move |records: &[Record<E>]| CallResult::start(|| handler(records.to_vec()));
+        self.on_a_runtime()?.launch(call, draw, None)
+    }
+
+    /// As [`subscribe_async`](Self::subscribe_async), for a handler with state of its own.
+    ///
+    /// # Errors
+    /// As for `subscribe_async`. It refuses `concurrency`.
+    #[cfg(feature = "tokio")]
+    #[track_caller]
+    pub fn subscribe_listener(
+        self,
+        listener: impl crate::worker::Listener<Record<E>>,
+    ) -> Result<Subscription> {
+        self.concurrent_draw(true)?;
+        self.subscribe_async(worker::listen(listener))
+    }
+
+    /// For a `call` that only publishes a record on `bus`, and leaves the receipt in `slot`.
     #[track_caller]
     pub(crate) fn subscribe_relay(
-        mut self,
+        self,
         call: impl Call<E>,
-        bus: u64,
-        settle: Settle,
+        bus: WeakBus,
+        slot: ReceiptSlot,
     ) -> Result<Subscription> {
+        self.refuse_async_options()?;
+        self.launch(call, Draw::OneByOne, Some((bus, slot)))
+    }
+
+    fn refuse_async_options(&self) -> Result<()> {
         only_async("timeout", self.retry.timeout)?;
-        self.commits.relay = Some(Relay { bus, settle });
-        self.launch(call)
+        Ok(only_async("concurrency", self.concurrency)?)
+    }
+
+    /// `None` without `concurrency`. A handler that `is_serial` takes batches or has `&mut self`.
+    #[cfg(feature = "tokio")]
+    fn concurrent_draw(&self, is_serial: bool) -> Result<Option<Draw>> {
+        let Some(calls) = self.concurrency else {
+            return Ok(None);
+        };
+        worker::Concurrency::check(calls, is_serial)?;
+        if self.commit == Commit::BeforeHandling {
+            let problem =
+                "`Commit::BeforeHandling` would commit past the records that wait for their key";
+            return Err(TopicError::invalid("concurrency", problem));
+        }
+        Ok(Some(Draw::ByKey(worker::Concurrency {
+            calls,
+            jobs: super::runner::read_ahead(calls),
+            subscriber: 0,
+        })))
+    }
+
+    /// Gives it the current runtime, unless it names one.
+    #[cfg(feature = "tokio")]
+    fn on_a_runtime(self) -> Result<Self> {
+        if self.dispatcher.as_deref().is_some_and(runs_on_a_runtime) {
+            return Ok(self);
+        }
+        let runtime = tokio::runtime::Handle::try_current().or(Err(TopicError::NoRuntime))?;
+        Ok(self.dispatcher(crate::dispatch::Tokio::new(runtime)))
     }
 
     pub(crate) fn broker(&self) -> &Broker {
@@ -257,7 +357,12 @@ impl<E: Event, S> Consumer<E, S> {
     }
 
     #[track_caller]
-    fn launch(self, call: impl Call<E>) -> Result<Subscription> {
+    fn launch(
+        mut self,
+        call: impl Call<E>,
+        draw: Draw,
+        feed: Option<(WeakBus, ReceiptSlot)>,
+    ) -> Result<Subscription> {
         self.check()?;
         let catalog = self.broker().catalog().clone();
         let (state, group) = (&catalog.state, self.group.as_deref());
@@ -279,6 +384,11 @@ impl<E: Event, S> Consumer<E, S> {
             hears: hears.to_owned().into(),
             site: Location::caller(),
         };
+        // What has been shut down stays so.
+        let retry_if = self.retry.take_retry_if();
+        self.retry.set_retry_if(Arc::new(move |error| {
+            !is_shutdown(error) && retry_if.as_ref().is_none_or(|allows| allows(error))
+        }));
         let subscriber = Subscriber::new(&state.shared, identity, self.retry);
         let dispatcher = self.dispatcher.unwrap_or_else(|| Arc::new(PerHandler));
         let status = WorkerStatus::new();
@@ -296,18 +406,21 @@ impl<E: Event, S> Consumer<E, S> {
             control.clone(),
             state.clone(),
             self.policy,
-            self.commits.when,
+            self.commit,
             offloads,
         );
-        let pace = Pace::new(status.clone());
-        let source = Source::new(control.clone(), cursors, discovery);
-        let runner = Runner::new(control.clone(), call, failures, self.commits, pace, source);
-        let job = Job(Some(runner), state.clone());
+        let bus = feed.as_ref().map(|(bus, _)| bus.core().shared.id);
+        let commits_first = self.commit == Commit::BeforeHandling;
+        let callee = Callee::new(control.clone(), call, failures, commits_first, bus);
+        let cursors = Cursors::new(control.clone(), cursors, discovery);
+        let relay = feed.map(|(bus, slot)| Relay::new(bus, slot));
+        let runner = Runner::new(callee, status.clone(), cursors, &draw, relay);
         state
             .add(&control)
             .inspect_err(|_| subscriber.aborted.open())?;
 
-        let worker = Worker::new(&subscriber.name, status, &state.threads, job.run());
+        let work = worker::run(runner, draw, state.shared.clone(), status.clone());
+        let worker = Worker::new(&subscriber.name, status, &state.threads, work);
         dispatcher.start(worker).map_err(TopicError::other)?;
         Ok(Subscription::new(subscriber, control))
     }
@@ -321,23 +434,10 @@ fn runs_on_a_runtime(_dispatcher: &dyn Dispatcher) -> bool {
     false
 }
 
-/// Finishes its runner however it ends, since a dispatcher may drop a worker unrun.
-struct Job<E: Event, C: Call<E>>(Option<Runner<E, C>>, Arc<BrokerState>);
-
-impl<E: Event, C: Call<E>> Job<E, C> {
-    async fn run(mut self) {
-        if let Some(runner) = &mut self.0 {
-            self.1.shared.run(std::pin::pin!(runner.run(&self.1))).await;
-        }
-    }
-}
-
-impl<E: Event, C: Call<E>> Drop for Job<E, C> {
-    fn drop(&mut self) {
-        if let Some(runner) = self.0.take() {
-            runner.finish(&self.1);
-        }
-    }
+fn batches(size: usize, linger: Duration) -> Result<Draw> {
+    let batches = Batches::new(size, linger);
+    batches.check()?;
+    Ok(Draw::Batches(batches))
 }
 
 impl<E, S: fmt::Debug> fmt::Debug for Consumer<E, S> {

@@ -9,8 +9,8 @@ use std::time::Duration;
 use super::offsets::PartitionOffsets;
 use crate::dispatch::Dispatcher;
 use crate::runtime::sync::Mutex;
-use crate::runtime::sync::atomic::AtomicU64;
 use crate::runtime::sync::atomic::Ordering::{Relaxed, SeqCst};
+use crate::runtime::sync::atomic::{AtomicBool, AtomicU64};
 use crate::runtime::wait::graph::Actor;
 use crate::runtime::wait::{self, Hold, Latch, Signal};
 use crate::store::{Result, TopicError};
@@ -42,10 +42,11 @@ impl EndOffsets {
         self.0.get(&topic.id).map(Vec::as_slice)
     }
 
-    pub(crate) fn at(&self, topic: &Entry, partition: u32) -> u64 {
+    pub(crate) fn at(&self, topic: u64, partition: u32) -> u64 {
         // A partition that was added since had no records then.
         let end = self
-            .get(topic)
+            .0
+            .get(&topic)
             .and_then(|ends| ends.get(partition as usize));
         end.copied().unwrap_or(0)
     }
@@ -55,7 +56,23 @@ impl EndOffsets {
 pub(crate) struct FlushRequest {
     /// Gone if the flush has given up.
     pub(crate) ends: Weak<EndOffsets>,
-    pub(crate) _hold: Hold,
+    /// For a feed that has got to `ends`, how many records it had published by then.
+    pub(super) published: Option<u64>,
+    _hold: Hold,
+}
+
+impl FlushRequest {
+    pub(crate) fn new(ends: &Arc<EndOffsets>, hold: &Hold) -> Self {
+        Self {
+            ends: Arc::downgrade(ends),
+            published: None,
+            _hold: hold.clone(),
+        }
+    }
+
+    pub(super) fn is_live(&self) -> bool {
+        self.ends.strong_count() > 0
+    }
 }
 
 /// The next offset that a subscription will handle in each partition of one topic.
@@ -74,10 +91,15 @@ pub(crate) struct ConsumerControl {
     pub(crate) group: Option<String>,
     pattern: Option<Matches>,
     /// Notified when the runner has something to look at other than records.
-    pub(crate) changed: Signal,
+    pub(crate) changed: Arc<Signal>,
     /// Opens when it is to end after the call that it is in, whatever its backlog.
     pub(crate) halted: Latch,
+    /// Whether the runner wants its jobs back. `recall` is notified when it begins to.
+    is_recalling: AtomicBool,
+    recall: Signal,
     pub(crate) worker: Actor,
+    /// Whether it is a feed, and a handler that it waits for is waiting for it in turn.
+    is_in_circle: AtomicBool,
     /// The bus that its runner is waiting for, or 0.
     awaited_bus: AtomicU64,
     consumers_changed: Arc<Signal>,
@@ -113,7 +135,10 @@ impl ConsumerControl {
             subscriber,
             group,
             pattern,
-            changed: Signal::default(),
+            changed: Arc::default(),
+            is_recalling: AtomicBool::new(false),
+            recall: Signal::default(),
+            is_in_circle: AtomicBool::new(false),
             halted: Latch::default(),
             worker,
             awaited_bus: AtomicU64::new(0),
@@ -154,6 +179,17 @@ impl ConsumerControl {
         self.awaited_bus.load(SeqCst) == bus
     }
 
+    pub(super) fn set_in_circle(&self, is_in_circle: bool) {
+        self.is_in_circle.store(is_in_circle, SeqCst);
+        if is_in_circle {
+            self.consumers_changed.notify();
+        }
+    }
+
+    pub(crate) fn is_in_circle(&self) -> bool {
+        self.is_in_circle.load(SeqCst)
+    }
+
     pub(crate) fn reads(&self, topic: &Entry) -> bool {
         self.state.lock().topics.contains_key(&topic.id)
     }
@@ -167,21 +203,27 @@ impl ConsumerControl {
         self.changed.notify();
     }
 
-    /// Ready once it is to end without handling its backlog.
-    pub(crate) async fn leaving(&self) {
+    pub(super) fn set_recalling(&self, is_recalling: bool) {
+        if !self.is_recalling.swap(is_recalling, SeqCst) {
+            self.recall.notify();
+        }
+    }
+
+    /// Ready once the runner wants its jobs back, to end or to give up a partition.
+    pub(super) async fn recalled(&self) {
         loop {
-            let changed = wait::Listener::new(&self.changed);
-            if self.halted.is_open() || (self.group.is_some() && self.is_cancelled()) {
+            let recall = wait::Listener::new(&self.recall);
+            if self.is_recalling.load(SeqCst) {
                 return;
             }
-            changed.await;
+            recall.await;
         }
     }
 
     pub(crate) fn request_flush(&self, flush: FlushRequest) {
         let mut state = self.state.lock();
         if state.dispatcher.is_some() {
-            state.flushes.retain(|flush| flush.ends.strong_count() > 0);
+            state.flushes.retain(FlushRequest::is_live);
             state.flushes.push(flush);
             drop(state);
             self.changed.notify();
@@ -207,6 +249,7 @@ impl ConsumerControl {
     }
 
     pub(crate) fn add_topic(&self, progress: Progress) {
+        progress.topic.spans.add_reader(self.group.clone());
         self.state.lock().topics.insert(progress.topic.id, progress);
         self.consumers_changed.notify();
     }
@@ -214,11 +257,15 @@ impl ConsumerControl {
     pub(crate) fn remove_topic(&self, topic: &Entry) {
         // The runner's own handle on the topic outlives this, so no event is dropped here.
         self.state.lock().topics.remove(&topic.id);
+        topic.spans.remove_reader(self.group.clone());
     }
 
     /// Lets go of the topics and the dispatcher, and returns the flushes that were still waiting.
     pub(crate) fn end(&self) -> Vec<FlushRequest> {
         let ended = std::mem::take(&mut *self.state.lock());
+        for Progress { topic, .. } in ended.topics.values() {
+            topic.spans.remove_reader(self.group.clone());
+        }
         self.subscriber.shared.discard(ended.dispatcher);
         ended.flushes
     }

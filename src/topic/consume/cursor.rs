@@ -72,10 +72,8 @@ impl<E: Event> TopicCursor<E> {
         &self.progress.topic
     }
 
-    /// Everything in the partition below `offset` has been dealt with.
-    pub(crate) fn passed(&mut self, partition: u32, offset: u64) {
-        self.progress.next_offsets[partition as usize].fetch_max(offset, Relaxed);
-        self.unmarked.set(Position { partition, offset });
+    pub(crate) fn show_passed(&self, next: Position) {
+        self.progress.next_offsets[next.partition as usize].fetch_max(next.offset, Relaxed);
     }
 
     pub(crate) fn mark(&mut self) -> Result<()> {
@@ -96,13 +94,13 @@ impl<E: Event> TopicCursor<E> {
         Ok(())
     }
 
-    /// Gives up the partitions that the group wants. Call it only between records.
-    pub(crate) fn release(&mut self) -> Result<()> {
+    /// Gives up the partitions that the group wants, and lists them. Call it only between records.
+    pub(crate) fn release(&mut self) -> Result<Vec<u32>> {
         self.mark()?;
         let lost = self.session.release()?;
         self.batch
             .retain(|item| !lost.contains(&item.position().partition));
-        Ok(())
+        Ok(lost)
     }
 
     /// How many of its records below `ends` have yet to be dealt with.
@@ -113,7 +111,7 @@ impl<E: Event> TopicCursor<E> {
         };
         let in_hand = self.batch.iter().map(|item| {
             let at = item.position();
-            let below = ends.at(topic, at.partition).saturating_sub(at.offset);
+            let below = ends.at(topic.id, at.partition).saturating_sub(at.offset);
             below.min(item.len() as u64)
         });
         in_hand.sum::<u64>() + self.session.unread(each)

@@ -20,7 +20,9 @@ use crate::topic::broker::state::BrokerState;
 use crate::topic::broker::unfinished::Fails;
 use crate::topic::offload::Offloaded;
 use crate::worker::Cause;
-use crate::worker::{Count, DeadLetter, ErrorHook, RedeliverError, Subscriber, Undelivered};
+use crate::worker::{
+    Count, DeadLetter, Ending, ErrorHook, RedeliverError, Subscriber, Undelivered,
+};
 
 /// The most dead letters that may wait to be redelivered to one subscription.
 const MAX_REDELIVERIES: usize = 65_536;
@@ -31,13 +33,13 @@ impl Event for TopicError {}
 /// Dead letters on their way back, each with what led to that. `None` once the runner has ended.
 type Redeliveries<E> = Mutex<Option<VecDeque<(Record<E>, Cause)>>>;
 
-/// A handler's error that is no fault of the record: the subscription ends there, quietly.
+/// A handler's error that is no fault of the record: the subscription ends there, and fails no flush.
 #[derive(Debug)]
 pub(crate) struct Halt;
 
 impl std::fmt::Display for Halt {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.write_str("the subscription has nowhere to deliver")
+        f.write_str("its bus has been shut down")
     }
 }
 
@@ -47,7 +49,7 @@ pub(crate) struct Failures<E> {
     control: Arc<ConsumerControl>,
     redeliveries: Arc<Redeliveries<E>>,
     policy: Policy,
-    broker: Arc<BrokerState>,
+    pub(super) broker: Arc<BrokerState>,
     /// Whether the group gets a record again if the subscription ends at it.
     can_leave_record: bool,
     /// Whether calls to the store must be kept off the subscription's thread.
@@ -94,6 +96,7 @@ impl<E: Event> Failures<E> {
         attempts: u32,
     ) -> Flow {
         if error.is::<Halt>() {
+            self.notify("a subscription ended", TopicError::other(Halt));
             return Flow::End;
         }
         let why = unwind::catch(|| format!("{error:#}")).unwrap_or_default();
@@ -106,13 +109,22 @@ impl<E: Event> Failures<E> {
         let letter = record.clone();
         let append = move |topic: &DeadLetterTopic<E>| topic.append(&letter, attempts, &why);
         let flow = self.store(letters, append).await;
-        let kept = FailedRecord {
+        self.report(self.keep(record), error, attempts);
+        flow
+    }
+
+    /// Ends a delivery that has not failed.
+    pub(super) fn end(&self, record: &Record<E>, ending: Ending) {
+        let subscriber = &self.control.subscriber;
+        subscriber.end(ending, None, || self.keep(record));
+    }
+
+    fn keep(&self, record: &Record<E>) -> FailedRecord<E> {
+        FailedRecord {
             record: record.clone(),
             redeliveries: Arc::downgrade(&self.redeliveries),
             control: Arc::downgrade(&self.control),
-        };
-        self.report(kept, error, attempts);
-        flow
+        }
     }
 
     pub(crate) async fn undecodable(
@@ -192,6 +204,11 @@ impl<E: Event> Failures<E> {
         self.redeliveries.lock().as_mut()?.pop_front()
     }
 
+    pub(super) fn has_redeliveries(&self) -> bool {
+        let waiting = self.redeliveries.lock();
+        waiting.as_ref().is_some_and(|waiting| !waiting.is_empty())
+    }
+
     /// Refuses further redeliveries, and counts those that were waiting as dropped.
     pub(crate) fn close(&self) {
         let (waiting, subscriber) = (self.redeliveries.lock().take(), &self.control.subscriber);
@@ -257,9 +274,10 @@ pub(crate) fn report_undecodable(
 }
 
 /// Whether a handler failed because a bus or a broker that it publishes to has been shut down.
-fn is_shutdown(error: &anyhow::Error) -> bool {
+pub(super) fn is_shutdown(error: &anyhow::Error) -> bool {
     error.chain().any(|cause| {
-        matches!(cause.downcast_ref(), Some(PublishErrorKind::Closed))
+        cause.is::<Halt>()
+            || matches!(cause.downcast_ref(), Some(PublishErrorKind::Closed))
             || matches!(cause.downcast_ref(), Some(TopicError::Closed))
     })
 }
@@ -287,9 +305,15 @@ impl StoreBackoff {
         self.failures % Self::FAILURES_PER_REPORT == 1
     }
 
-    pub(crate) async fn pause(&self, control: &ConsumerControl) {
+    pub(crate) fn pause(
+        &self,
+        control: &ConsumerControl,
+    ) -> impl Future<Output: Send> + Send + use<> {
         let pause = Duration::from_millis(5 << self.failures.min(8));
-        wait::until(wait::deadline(pause), wait::Listener::new(&control.changed)).await;
+        wait::until(
+            wait::deadline(pause),
+            wait::Listener::new(control.changed.clone()),
+        )
     }
 }
 

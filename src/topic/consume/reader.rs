@@ -8,7 +8,7 @@ use crate::event::Event;
 use crate::runtime::wait::{self, Listener};
 use crate::store::{Position, Record, Result, TopicError};
 use crate::topic::broker::state::BrokerState;
-use crate::topic::offload::{self, Offloaded};
+use crate::topic::offload::Offloaded;
 use crate::topic::{Start, Topic};
 
 /// Reads a topic when asked to, and commits only when told to.
@@ -86,7 +86,7 @@ impl<E: Event> Reader<E> {
     /// Dropping the future loses nothing. The next poll returns what it had read, and no commit
     /// passes those records before that.
     pub async fn poll_async(&mut self, max: usize, timeout: Duration) -> Result<Vec<Record<E>>> {
-        offload::cooperate().await;
+        wait::cooperate().await;
         let blocking = self.topic.log.blocking();
         poll(&mut self.state, &self.topic, blocking, max, timeout).await
     }
@@ -112,7 +112,7 @@ impl<E: Event> Reader<E> {
     /// If the future is dropped, the commit may or may not be stored. The next one covers it, and
     /// reports a `Fenced` that it met.
     pub async fn commit_async(&mut self) -> Result<()> {
-        offload::cooperate().await;
+        wait::cooperate().await;
         let blocking = self.topic.log.blocking().filter(|_| self.group.is_some());
         self.state.call(blocking, ReaderState::commit).await?;
         self.state.get().check_fenced()

@@ -1,490 +1,407 @@
-//! The loop behind a subscription: read a batch, call the handler, mark, and answer requests.
+//! A subscription as the source of a worker: it reads records, and hands them out as jobs.
 //!
-//! Between records it checks three cheap things: whether its control has changed, whether its group
-//! wants a partition, and whether it has reached an offset that a flush or a cancel cares about.
-//! Any of them sends it back to `review`.
+//! A handler that takes one record at a time is called right here, for as long as each delivery ends
+//! with that call. Any other record becomes a [`Job`], and stays in the [`Window`] until it is
+//! finished. All that is not about one record is in [`review`](super::review).
 
-use std::future::poll_fn;
 use std::pin::Pin;
+use std::slice;
 use std::sync::Arc;
-use std::task::Poll;
+use std::task::{Context, Poll, ready};
+use std::time::Duration;
 
 use super::control::{ConsumerControl, EndOffsets, FlushRequest};
-use super::failure::{Failures, Flow, StoreBackoff};
-use super::pace::Pace;
-use super::policy::{Commit, Gap};
-use super::retry::settle;
-use super::source::{Found, NO_TOPIC, Source};
+use super::cursors::Cursors;
+use super::failure::StoreBackoff;
+use super::job::{Call, Callee, Content, Fate, Job, Origin, Waiting};
+use super::relay::Relay;
+use super::review::{Closed, Reply};
+use super::window::Window;
 use crate::event::Event;
 use crate::runtime::sync::atomic::Ordering::Relaxed;
-use crate::runtime::wait::{self, Listener};
-use crate::store::{Fetched, Position, Record, Result, TopicError, WhenFull};
-use crate::topic::broker::state::BrokerState;
-use crate::topic::broker::unfinished::Fails;
+use crate::runtime::wait::graph::Actor;
+use crate::runtime::wait::{self, Listener, Signal};
+use crate::store::memory::MAX_CHUNK;
+use crate::store::{Fetched, Position, Result};
 use crate::topic::offload::Offloaded;
-use crate::worker::{CallResult, Control, Count, Ending};
+use crate::worker::{CallResult, Count, Draw, Permit, Source, Stamp, WorkerStatus};
 
-/// One try at a record.
-pub(crate) trait Call<E>: Fn(&Record<E>) -> CallResult + Send + Sync + 'static {}
-impl<E, F: Fn(&Record<E>) -> CallResult + Send + Sync + 'static> Call<E> for F {}
+/// A read of fewer records says that the subscriber is right behind the publisher.
+pub(super) const SMALL_READ: usize = 256;
+/// About what it costs to put a thread to sleep and wake it.
+const GATHER: Duration = Duration::from_micros(8);
+/// The size of a read under `concurrency`. It is small, so that many partitions fit in the window.
+#[cfg(feature = "tokio")]
+const CONCURRENT_READ: usize = 64;
+/// How far a feed may be ahead of its commits.
+const FEED_WINDOW: usize = 65_536;
 
-/// Waits until the work that a handler has only passed on is finished. `false` if it never will be.
-pub(crate) type Settle = Box<dyn Fn() -> Pin<Box<dyn Future<Output = bool> + Send>> + Send + Sync>;
-
-/// Where a handler passes its records on to.
-pub(crate) struct Relay {
-    pub(crate) bus: u64,
-    pub(crate) settle: Settle,
+/// How many records a subscription with `concurrency` may be ahead of its commits.
+#[cfg(feature = "tokio")]
+pub(super) fn read_ahead(calls: usize) -> usize {
+    (calls * CONCURRENT_READ).max(2048)
 }
 
-/// When records may be committed.
-#[derive(Default)]
-pub(crate) struct Commits {
-    pub(crate) when: Commit,
-    pub(crate) relay: Option<Relay>,
+/// A call to the store that is on another thread, or the pause after one that failed.
+pub(super) type StoreCall = Pin<Box<dyn Future<Output = Result<Reply>> + Send>>;
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Stage {
+    Reading,
+    /// The group wants a partition, so the jobs are being called back.
+    Releasing,
+    /// The jobs are being called back for good.
+    Ending,
+    Closed,
 }
 
-pub(crate) struct Runner<E, C> {
-    control: Arc<ConsumerControl>,
-    call: C,
-    failures: Failures<E>,
-    commits: Commits,
-    pace: Pace,
-    source: Offloaded<Source<E>>,
+pub(super) struct Runner<E: Event, C: Call<E>> {
+    pub(super) control: Arc<ConsumerControl>,
+    status: Arc<WorkerStatus>,
+    pub(super) cursors: Offloaded<Cursors<E>>,
+    pub(super) store_call: Option<StoreCall>,
+    pub(super) backoff: StoreBackoff,
+    pub(super) stage: Stage,
+    pub(super) closed: Option<Closed>,
+
+    /// Whether handlers are called here, with no job.
+    is_direct: bool,
+    read_size: usize,
+    pub(super) was_small_read: bool,
+    /// When progress was last marked.
+    pub(super) marked_at: Stamp,
+
+    pub(super) window: Window,
+    window_limit: usize,
+    pub(super) waiting: Waiting<E, C>,
+    /// The job whose record is being committed before it is handled, or has been.
+    pub(super) committing: Option<Job<E, C>>,
+    pub(super) relay: Option<Relay<Job<E, C>>>,
+    /// Jobs that the worker has, with the one that is `committing`.
+    pub(super) lent: usize,
+    /// Unfinished jobs that are redeliveries.
+    pub(super) redeliveries: usize,
+    /// Records that have been counted, and that the commits will not pass.
+    pub(super) counted: u64,
+
     /// The generation of the control's signal when its requests were last taken.
-    seen: u64,
-    flushes: Vec<FlushRequest>,
-    stop: Option<Arc<EndOffsets>>,
+    pub(super) seen: u64,
+    /// They listen to the control, and to the topics.
+    pub(super) news: [Listener<Arc<Signal>>; 2],
+    pub(super) stop: Option<Arc<EndOffsets>>,
     /// Records to handle before a flush or the stop is worth another look.
-    check_in: u64,
-    /// Whether `run` has left its loop, as opposed to being dropped.
-    has_ended: bool,
-    closed: Option<Closed>,
+    pub(super) check_in: u64,
+    /// It is dropped before the flushes, so that they find the subscription released.
+    pub(super) callee: Arc<Callee<E, C>>,
+    pub(super) flushes: Vec<FlushRequest>,
+    /// Flushes that wait only for the commit.
+    pub(super) caught_up: Vec<FlushRequest>,
 }
 
-/// What came of leaving the topics.
-struct Closed {
-    failed_commits: Vec<TopicError>,
-    backlog: u64,
-}
-
-impl Closed {
-    fn of<E: Event>(source: &mut Source<E>, control: &ConsumerControl, count: bool) -> Self {
-        Self {
-            failed_commits: source.close(),
-            backlog: if count { control.queued() } else { 0 },
-        }
-    }
+enum Step<J> {
+    Job(J),
+    Again,
+    Wait,
 }
 
 impl<E: Event, C: Call<E>> Runner<E, C> {
-    pub(crate) fn new(
-        control: Arc<ConsumerControl>,
-        call: C,
-        failures: Failures<E>,
-        commits: Commits,
-        pace: Pace,
-        source: Source<E>,
+    pub(super) fn new(
+        callee: Arc<Callee<E, C>>,
+        status: Arc<WorkerStatus>,
+        cursors: Cursors<E>,
+        draw: &Draw,
+        relay: Option<Relay<Job<E, C>>>,
     ) -> Self {
+        let (read_size, window_limit, is_by_key) = match draw {
+            Draw::OneByOne => (MAX_CHUNK, FEED_WINDOW, false),
+            Draw::Batches(_) => (MAX_CHUNK, usize::MAX, false),
+            #[cfg(feature = "tokio")]
+            Draw::ByKey(limits) => (CONCURRENT_READ, limits.jobs, true),
+        };
+        let control = callee.control.clone();
         Self {
+            news: [Listener::new(control.changed.clone()), cursors.woken()],
             control,
-            call,
-            failures,
-            commits,
-            pace,
-            source: Offloaded::new(source),
+            status,
+            cursors: Offloaded::new(cursors),
+            store_call: None,
+            backoff: StoreBackoff::default(),
+            stage: Stage::Reading,
+            closed: None,
+            is_direct: matches!(draw, Draw::OneByOne) && relay.is_none() && !callee.commits_first,
+            read_size,
+            was_small_read: false,
+            marked_at: Stamp::now(),
+            window: Window::default(),
+            window_limit,
+            waiting: Waiting::new(is_by_key),
+            committing: None,
+            relay,
+            lent: 0,
+            redeliveries: 0,
+            counted: 0,
             seen: 0,
-            flushes: Vec::new(),
             stop: None,
             check_in: 0,
-            has_ended: false,
-            closed: None,
+            callee,
+            flushes: Vec::new(),
+            caught_up: Vec::new(),
         }
     }
 
-    pub(crate) async fn run(&mut self, state: &BrokerState) {
-        let mut backoff = StoreBackoff::default();
-        loop {
-            let flow = match self.step().await {
-                Ok(flow) => flow,
-                Err(error) => self.recover(error, &mut backoff, state).await,
-            };
-            if flow == Flow::End {
-                break;
-            }
+    /// Takes one step towards the next job.
+    fn step(&mut self, cx: &mut Context<'_>) -> Step<Job<E, C>> {
+        if self.stage != Stage::Reading {
+            let is_due = self.lent == 0 && self.owes_redeliveries();
+            let job = is_due.then(|| self.take_redelivery()).flatten();
+            return job.map_or(Step::Wait, Step::Job);
         }
-        self.has_ended = true;
-        let control = self.control.clone();
-        let _leaving = control.group.as_ref().map(|_| state.follow_ups.begin(1));
-        let close = move |source: &mut _| Ok(Closed::of(source, &control, control.group.is_none()));
-        self.closed = self.with_store(close).await.ok();
-    }
-
-    /// Every call that may wait for the store goes through here.
-    async fn with_store<R: Send + 'static>(
-        &mut self,
-        call: impl FnOnce(&mut Source<E>) -> Result<R> + Send + 'static,
-    ) -> Result<R> {
-        self.source.call(self.failures.blocking(), call).await
-    }
-
-    /// Waits out a failure of the store that may pass, and reports one that lasts.
-    async fn recover(
-        &mut self,
-        error: TopicError,
-        backoff: &mut StoreBackoff,
-        state: &BrokerState,
-    ) -> Flow {
-        let topic = self.source.get().take_failed_topic();
-        match error {
-            TopicError::Unavailable { .. } | TopicError::Fenced { .. } => {
-                if backoff.is_news() {
-                    self.failures
-                        .notify("could not read or commit; trying again", error);
-                }
-                // Discovery keeps its own time, and the other topics are read meanwhile.
-                if topic != Some(NO_TOPIC) {
-                    backoff.pause(&self.control).await;
-                }
-                return Flow::Continue;
-            }
-            TopicError::UnknownTopic { topic: name } if topic.is_some() => {
-                self.source.get().forget(topic.unwrap_or(NO_TOPIC));
-                let subscriber = &self.control.subscriber.name;
-                tracing::info!(target: "typebus", ?subscriber, topic = name, "a topic of a pattern was deleted");
-            }
-            TopicError::UnknownTopic { .. } => self.failures.notify("a subscription ended", error),
-            error => self.failures.store_failed(error, topic.is_none()),
+        if let Some(job) = self.waiting.begin() {
+            return Step::Job(job);
         }
-        let Some(topic) = topic else {
-            return Flow::End;
+        let job = match self.take_redelivery() {
+            Some(job) => job,
+            None => match self.read(cx) {
+                Step::Job(job) => job,
+                other => return other,
+            },
         };
-        self.check_in = 0;
-        let _leaving = state.follow_ups.begin(1);
-        // The failure has been reported, and the group keeps whatever this cannot commit.
-        let _ = self.with_store(move |source| source.remove(topic)).await;
-        Flow::Continue
+        self.waiting.push(job);
+        self.waiting.begin().map_or(Step::Again, Step::Job)
     }
 
-    async fn step(&mut self) -> Result<Flow> {
-        if self.review().await? == Flow::End {
-            return Ok(Flow::End);
+    fn take_redelivery(&mut self) -> Option<Job<E, C>> {
+        let (record, cause) = self.callee.failures().next_redelivery()?;
+        let mut job = Job::new(&self.callee, Content::Record(record), None);
+        job.cause = cause;
+        self.redeliveries += 1;
+        Some(job)
+    }
+
+    /// Deals with the next records in hand, or reads more.
+    fn read(&mut self, cx: &mut Context<'_>) -> Step<Job<E, C>> {
+        if self.window.len() >= self.window_limit {
+            return Step::Wait;
         }
-        let Some(cursor) = self.source.get().current() else {
-            return self.fetch().await;
+        let front = self.cursors.get().current().and_then(|cursor| {
+            let front = cursor.batch.front()?;
+            // A record with a span needs a job, which looks the span up.
+            let is_plain = matches!(front, Fetched::Run(_)) && cursor.topic().spans.is_empty();
+            Some((cursor.topic().id, front.position(), is_plain))
+        });
+        let Some((topic, at, is_plain)) = front else {
+            return self.fetch();
         };
-        let Some(at) = cursor.batch.front().map(Fetched::position) else {
-            return self.fetch().await;
-        };
-        let end_of = |ends: &EndOffsets| ends.at(&cursor.progress.topic, at.partition);
-        if self
-            .stop
-            .as_deref()
-            .is_some_and(|stop| at.offset >= end_of(stop))
-        {
-            cursor.batch.pop_front();
+        let end_of = |ends: &EndOffsets| ends.at(topic, at.partition);
+        if (self.stop.as_deref()).is_some_and(|stop| at.offset >= end_of(stop)) {
+            let unwanted = self.cursors.get().in_hand().batch.pop_front();
+            self.control.subscriber.shared.discard(unwanted);
             self.check_in = self.check_in.saturating_sub(1);
-            return Ok(Flow::Continue);
+            return Step::Again;
+        }
+        if !(self.is_direct && is_plain) {
+            return Step::Job(self.take_front());
         }
         let flushes = self.flushes.iter().filter_map(|flush| flush.ends.upgrade());
         let ends = flushes.chain(self.stop.clone()).map(|ends| end_of(&ends));
-        let mut barrier = ends
-            .filter(|&end| end > at.offset)
-            .min()
-            .unwrap_or(u64::MAX);
-        if !cursor.unmarked.is_empty() {
-            self.with_store(Source::mark).await?;
-        }
-        if self.commits.when == Commit::BeforeHandling {
-            barrier = at.offset + 1;
-            let next = [Position {
-                offset: barrier,
-                ..at
-            }];
-            let commit = move |s: &mut Source<E>| s.with_current(|c| c.session.commit(&next));
-            self.with_store(commit).await?;
-        }
-        let flow = self.handle(at, barrier).await;
-        self.pace.share_thread().await;
-        Ok(flow)
-    }
-
-    fn must_end_now(&self) -> bool {
-        self.control.subscriber.aborted.is_open() || self.control.halted.is_open()
-    }
-
-    /// Does what has been asked of it, and says whether to go on.
-    async fn review(&mut self) -> Result<Flow> {
-        let generation = self.control.changed.generation();
-        if self.must_end_now() {
-            return Ok(Flow::End);
-        }
-        if self.seen != generation {
-            (self.seen, self.check_in) = (generation, 0);
-            self.stop = self.control.take_requests(&mut self.flushes);
-            self.source.get().look_again();
-            if self.redeliver().await == Flow::End {
-                return Ok(Flow::End);
-            }
-        }
-        if self.stop.is_some() && self.control.group.is_some() {
-            return Ok(Flow::End);
-        }
-        if self.source.get().is_discovery_due() {
-            self.with_store(Source::discover).await?;
-        }
-        if self.control.group.is_some() && self.source.get().is_revoked() {
-            self.check_in = 0;
-            self.with_store(Source::release).await?;
-        }
-        self.answer_requests().await
-    }
-
-    /// Answers each flush that it has caught up with, and says whether it has reached its stop.
-    async fn answer_requests(&mut self) -> Result<Flow> {
-        if self.check_in > 0 || (self.flushes.is_empty() && self.stop.is_none()) {
-            return Ok(Flow::Continue);
-        }
-        // A look costs a step for each partition, so it is not repeated before it can succeed. The
-        // bound is for offsets that hold no record, and for partitions that go to another member.
-        let (mut soonest, mut index) = (self.source.get().partitions() / 16, 0);
-        while let Some(flush) = self.flushes.get(index) {
-            match flush
-                .ends
-                .upgrade()
-                .map_or(0, |ends| self.source.get().left(&ends))
-            {
-                0 => {
-                    self.with_store(Source::commit).await?;
-                    self.flushes.swap_remove(index);
-                }
-                left => (soonest, index) = (soonest.min(left), index + 1),
-            }
-        }
-        let left = self.stop.as_ref().map(|ends| self.source.get().left(ends));
-        self.check_in = soonest.min(left.unwrap_or(u64::MAX));
-        Ok(if left == Some(0) {
-            Flow::End
-        } else {
-            Flow::Continue
-        })
-    }
-
-    /// Reads a batch, or waits until something may have changed.
-    async fn fetch(&mut self) -> Result<Flow> {
-        self.pace.gather();
-        let mut woken = self.source.get().woken();
-        let found = match self.source.get().is_ready() {
-            true => self.with_store(Source::poll).await?,
-            false => Found::Nothing,
+        let barrier = ends.filter(|&end| end > at.offset).min();
+        let Some(first) = self.call_run(at, barrier.unwrap_or(u64::MAX), cx) else {
+            return Step::Again;
         };
-        match found {
-            Found::Records(count) => self.pace.fetched(count),
-            Found::Revoked => {}
-            Found::Gap(topic, partition, mut missed) => {
-                self.check_in = 0;
-                if let Some(stop) = &self.stop {
-                    missed.end = missed.end.min(stop.at(&topic, partition));
-                }
-                if !missed.is_empty() {
-                    let topic = &topic.name;
-                    self.failures.gap(&Gap {
-                        topic,
-                        partition,
-                        missed,
-                    });
-                }
-            }
-            Found::Nothing => {
-                // A poll that hands out nothing can still move a session past offsets with no record.
-                self.check_in = 0;
-                if self.answer_requests().await? == Flow::End {
-                    return Ok(Flow::End);
-                }
-                let (source, signal) = (self.source.get(), &self.control.changed);
-                let mut changed = Listener::new(signal);
-                poll_fn(|cx| {
-                    let is_due = Pin::new(&mut woken).poll(cx).is_ready()
-                        || Pin::new(&mut changed).poll(cx).is_ready()
-                        || signal.generation() != self.seen
-                        || source.is_ready()
-                        || source.poll_discovery(cx);
-                    if is_due {
-                        Poll::Ready(())
-                    } else {
-                        Poll::Pending
-                    }
-                })
-                .await;
-                self.pace.resume();
-            }
-        }
-        Ok(Flow::Continue)
+        let mut job = self.take_front();
+        job.first = Some(first);
+        Step::Job(job)
     }
 
-    /// Handles the front of the batch, which begins `at`, as far as `barrier` at most.
-    async fn handle(&mut self, at: Position, barrier: u64) -> Flow {
-        let (control, cursor) = (&*self.control, self.source.get().current());
-        let cursor = cursor.expect("`at` is in its batch");
-        let (mut next, mut delivered) = (at.offset, 0);
-        let bus = self.commits.relay.as_ref().map(|relay| relay.bus);
-        // Each wait for the bus lets its forwarder pass the cap, so that one's own records cause none.
-        let mut must_settle = cursor.topic().log.when_full() != WhenFull::Block;
-        let flow = match cursor.batch.front_mut().expect("`at` is its position") {
-            Fetched::Undecodable(_) => {
-                let Some(Fetched::Undecodable(bad)) = cursor.batch.pop_front() else {
-                    unreachable!("it was at the front");
-                };
-                let (topic, letters) = (&cursor.progress.topic.name, cursor.letters.as_ref());
-                let flow = self.failures.undecodable(bad.into(), topic, letters).await;
-                next += u64::from(flow == Flow::Continue);
-                self.pace.count_record();
-                flow
+    fn fetch(&mut self) -> Step<Job<E, C>> {
+        // Reading each record as it is written, and being woken for it, would slow the publisher.
+        if std::mem::take(&mut self.was_small_read) {
+            wait::linger(GATHER);
+        }
+        if !self.cursors.get().is_ready() {
+            return Step::Wait;
+        }
+        let most = self.read_size;
+        self.call_store(move |cursors| cursors.poll(most).map(Reply::Found));
+        Step::Again
+    }
+
+    /// The hot loop: calls the handler with the run in hand, which begins `at`, until something else
+    /// needs a look or it reaches `barrier`. Returns the first attempt of a delivery that needs more.
+    #[inline(never)]
+    fn call_run(&mut self, at: Position, barrier: u64, cx: &mut Context<'_>) -> Option<CallResult> {
+        let (control, status, call) = (&*self.control, &*self.status, self.callee.call());
+        let (cursors, shares_thread) = (self.cursors.get(), !status.has_own_thread());
+        let cursor = cursors.in_hand();
+        let Some(Fetched::Run(run)) = cursor.batch.front_mut() else {
+            unreachable!("`at` is in a run");
+        };
+        let place = &cursor.progress.next_offsets[at.partition as usize];
+        let (mut next, mut delivered) = (at, 0);
+        let unfinished = loop {
+            match call(slice::from_ref(&run.first)).poll_once(cx) {
+                CallResult::Done => delivered += 1,
+                first => break Some(first),
             }
-            Fetched::Run(run) => loop {
-                let (record, place) = (
-                    &run.first,
-                    &cursor.progress.next_offsets[at.partition as usize],
-                );
-                match (self.call)(record) {
-                    CallResult::Done => delivered += 1,
-                    first => {
-                        let letters = cursor.letters.as_ref();
-                        must_settle |= !matches!(first, CallResult::Skipped);
-                        if bus.is_none() && next > at.offset {
-                            // The worker may be dropped while it waits, and then commits this much.
-                            cursor.unmarked.set(Position { offset: next, ..at });
-                            control
-                                .subscriber
-                                .count(Count::Delivered, std::mem::take(&mut delivered));
-                        }
-                        let again = || (self.call)(record);
-                        let settled = settle(control, self.commits.when, first, again);
-                        let Some(settled) = control.waiting_for(bus, settled).await else {
-                            break Flow::End;
-                        };
-                        let flow = match settled {
-                            Ending::Delivered | Ending::Consumed | Ending::Skipped => {
-                                Flow::Continue
-                            }
-                            Ending::Failed { error, attempts } => {
-                                self.failures.failed(record, letters, error, attempts).await
-                            }
-                            Ending::Aborted | Ending::Evicted => Flow::End,
-                        };
-                        if flow == Flow::End {
-                            // It has been counted, though it stays uncommitted.
-                            place.store(record.offset() + 1, Relaxed);
-                            break flow;
-                        }
-                    }
-                }
-                next = record.offset() + 1;
-                place.store(next, Relaxed);
-                if bus.is_none() {
-                    cursor.session.advance(Position { offset: next, ..at });
-                }
-                if !run.advance() {
-                    control.subscriber.shared.discard(cursor.batch.pop_front());
-                    self.pace.count_record();
-                    break Flow::Continue;
-                }
-                if self.pace.count_record()
-                    || run.first.offset() >= barrier
-                    || control.changed.generation() != self.seen
-                    || cursor.session.revoked()
-                {
-                    break Flow::Continue;
-                }
-            },
+            next.offset = run.first.offset() + 1;
+            place.store(next.offset, Relaxed);
+            cursor.session.advance(next);
+            status.begin_events(1);
+            if !run.advance() {
+                control.subscriber.shared.discard(cursor.batch.pop_front());
+                break None;
+            }
+            let now = Stamp::now();
+            if now != self.marked_at
+                || (shares_thread && status.turn_is_over(Some(now)))
+                || run.first.offset() >= barrier
+                || control.changed.generation() != self.seen
+                || cursor.session.revoked()
+            {
+                break None;
+            }
         };
         control.subscriber.count(Count::Delivered, delivered);
-        if let Some(relay) = self.commits.relay.as_ref().filter(|_| must_settle) {
-            let settled = control.waiting_for(bus, (relay.settle)());
-            if wait::unless(control.subscriber.aborted.opened(), settled).await != Some(true) {
-                return Flow::End;
-            }
+        self.check_in = self.check_in.saturating_sub(delivered);
+        if delivered > 0 {
+            let topic = cursor.topic().id;
+            cursors.passed(topic, next);
         }
-        self.check_in = self.check_in.saturating_sub(next - at.offset);
-        if next > at.offset {
-            cursor.passed(at.partition, next);
-        }
-        flow
+        unfinished
     }
 
-    async fn redeliver(&mut self) -> Flow {
-        while let Some((record, cause)) = self.failures.next_redelivery() {
-            let subscriber = &self.control.subscriber;
-            let outer = subscriber.shared.thread().cause();
-            subscriber.shared.thread().set_cause(cause);
-            let again = || (self.call)(&record);
-            let flow = match settle(&self.control, Commit::BeforeHandling, again(), again)
-                .await
-                .unwrap_or(Ending::Aborted)
-            {
-                Ending::Delivered | Ending::Consumed | Ending::Skipped => Flow::Continue,
-                Ending::Aborted | Ending::Evicted => Flow::End,
-                // Its record is in the dead-letter topic already.
-                Ending::Failed { error, attempts } => {
-                    self.failures.failed(&record, None, error, attempts).await
+    /// Makes a job of the first record in hand.
+    fn take_front(&mut self) -> Job<E, C> {
+        let cursor = self.cursors.get().in_hand();
+        let front = cursor.batch.pop_front().expect("a record is in hand");
+        let (at, topic) = (front.position(), cursor.topic().clone());
+        let content = match front {
+            Fetched::Undecodable(bad) => Content::Undecodable(bad.into()),
+            Fetched::Run(mut run) => {
+                let record = run.first.clone();
+                match run.advance() {
+                    true => cursor.batch.push_front(Fetched::Run(run)),
+                    false => self.control.subscriber.shared.discard([run]),
                 }
-            };
-            subscriber.shared.thread().set_cause(outer);
-            subscriber.shared.discard([record]);
-            if flow == Flow::End || self.must_end_now() {
-                return Flow::End;
+                Content::Record(record)
             }
-            self.pace.count_record();
-            self.pace.share_thread().await;
-        }
-        Flow::Continue
+        };
+        let origin = Origin {
+            slot: self.window.add((topic.id, at.partition), at.offset + 1),
+            letters: cursor.letters.clone(),
+            topic,
+        };
+        Job::new(&self.callee, content, Some(origin))
     }
 
-    /// Lets go of everything, and only then tells those who wait for it.
-    pub(crate) fn finish(mut self, state: &BrokerState) {
-        let control = self.control.clone();
-        let subscriber = &control.subscriber;
-        // Its partitions go to members that a flush may have seen catch up already.
-        let leaving = control.group.as_ref().map(|_| state.follow_ups.begin(1));
-        let is_member_leaving = control.group.is_some() && control.is_cancelled();
-        let was_dropped = !(self.has_ended || self.must_end_now() || is_member_leaving);
-        // A worker that is dropped cannot await, and its process may be about to exit.
-        let closed = self.closed.take().unwrap_or_else(|| {
-            Closed::of(
-                self.source.get(),
-                &control,
-                was_dropped || control.group.is_none(),
-            )
-        });
-        control.take_requests(&mut self.flushes);
-        let is_awaited = self.flushes.iter().any(|f| f.ends.strong_count() > 0);
-        for error in closed.failed_commits {
-            if !matches!(
-                error,
-                TopicError::UnknownTopic { .. } | TopicError::Fenced { .. }
-            ) {
-                self.failures.commit_failed(error, is_awaited);
+    /// Lets the commit pass the job's record.
+    pub(super) fn conclude(&mut self, job: Job<E, C>) {
+        match job.slot() {
+            Some(slot) => self.window.finish(slot),
+            None => self.redeliveries -= 1,
+        }
+        self.check_in = self.check_in.saturating_sub(1);
+        self.control.subscriber.shared.discard([job]);
+    }
+
+    /// Starts the commit that must come before the job's call, or else returns the job.
+    fn commit_first(&mut self, job: Job<E, C>) -> Option<Job<E, C>> {
+        let is_due = self.callee.commits_first && job.first.is_none();
+        let Some(slot) = job.slot().filter(|_| is_due) else {
+            return Some(job);
+        };
+        let (topic, mut next) = (slot.partition.0, job.position());
+        next.offset += 1;
+        self.committing = Some(job);
+        self.call_store(move |cursors| cursors.commit_at(topic, next).map(|()| Reply::Done));
+        None
+    }
+
+    /// Starts to mark progress, once in each tick of the clock, and says whether it did.
+    fn mark_at_tick(&mut self, now: Stamp) -> bool {
+        std::mem::replace(&mut self.marked_at, now) != now && self.mark()
+    }
+}
+
+impl<E: Event, C: Call<E>> Source for Runner<E, C> {
+    type Job = Job<E, C>;
+
+    fn poll_next(&mut self, cx: &mut Context<'_>, is_filling: bool) -> Poll<Option<Job<E, C>>> {
+        loop {
+            ready!(self.poll_review(cx));
+            if self.stage == Stage::Closed {
+                return Poll::Ready(None);
+            } else if let Some(job) = self.committing.take() {
+                return Poll::Ready(Some(job));
+            }
+            let now = Stamp::now();
+            if self.mark_at_tick(now) {
+                continue;
+            }
+            if !is_filling && !self.status.has_own_thread() && self.status.turn_is_over(Some(now)) {
+                cx.waker().wake_by_ref();
+                return Poll::Pending;
+            }
+            match self.step(cx) {
+                Step::Job(job) => {
+                    self.lent += 1;
+                    self.status.begin_events(1);
+                    if let Some(job) = self.commit_first(job) {
+                        return Poll::Ready(Some(job));
+                    }
+                }
+                Step::Again => {}
+                Step::Wait if self.mark() || self.poll_news(cx) => {}
+                Step::Wait => return Poll::Pending,
             }
         }
-        if control.group.is_none() {
-            subscriber.count(Count::Dropped, closed.backlog);
-        }
-        if was_dropped {
-            let reason = TopicError::other("its runtime or dispatcher dropped the subscription");
-            match closed.backlog {
-                0 => self.failures.notify("a subscription ended", reason),
-                _ => self.failures.ended_early(reason),
+    }
+
+    fn tend(&mut self, cx: &mut Context<'_>) {
+        while self.poll_review(cx).is_ready() && self.stage != Stage::Closed {
+            // A mark for every record would slow an async handler that takes them one by one.
+            let is_marking = match self.is_direct {
+                true => self.mark_at_tick(Stamp::now()),
+                false => self.mark(),
+            };
+            if !is_marking && !self.poll_news(cx) {
+                return;
             }
-        } else if is_awaited && control.halted.is_open() {
-            state.unfinished.add(None, Fails::Flush, TopicError::Closed);
         }
-        self.failures.close();
-        let unseen = control.end();
-        drop(leaving);
-        subscriber.shared.discard([(self.failures, self.commits)]);
-        subscriber.shared.discard([self.call]);
-        subscriber.release();
-        state.remove(&control);
-        drop((self.flushes, unseen));
+    }
+
+    async fn deliver(job: &mut Job<E, C>, permit: &mut Permit) {
+        Job::deliver(slice::from_mut(job), permit).await;
+    }
+
+    async fn deliver_batch(jobs: &mut [Job<E, C>]) {
+        Job::deliver(jobs, &mut Permit::default()).await;
+    }
+
+    fn finish(&mut self, mut job: Job<E, C>) {
+        self.lent -= 1;
+        self.waiting.end(&mut job);
+        match (job.fate, &mut self.relay) {
+            (Fate::Relayed, Some(relay)) => relay.push(job),
+            (Fate::Finished | Fate::Relayed, _) => self.conclude(job),
+            (Fate::Unhandled, _) => self.waiting.put_back(job),
+            (Fate::Last, _) => {
+                self.counted += u64::from(job.origin.is_some());
+                self.enter(Stage::Ending);
+                self.control.subscriber.shared.discard([job]);
+            }
+        }
+    }
+
+    fn is_awaited(&mut self, _: &Job<E, C>) -> bool {
+        let is_flushed = self.flushes.iter().any(FlushRequest::is_live);
+        let is_awaited = is_flushed || self.stop.is_some() || self.stage != Stage::Reading;
+        // A read that is under way may bring more for the batch.
+        is_awaited && self.store_call.is_none()
+    }
+
+    fn actor(&self, job: &Job<E, C>) -> Actor {
+        let worker = self.status.actor;
+        job.key.as_ref().map_or(worker, |key| worker.for_key(key))
     }
 }

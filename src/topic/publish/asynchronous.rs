@@ -7,7 +7,7 @@ use super::{Published, RETRY_SLICE, conclude, position, unsent};
 use crate::event::Event;
 use crate::runtime::wait;
 use crate::store::{Outgoing, Position, Result, TopicError};
-use crate::topic::offload::{self, Offloaded};
+use crate::topic::offload::Offloaded;
 use crate::topic::{Message, Topic};
 
 impl<E: Event> Topic<E> {
@@ -32,7 +32,7 @@ impl<E: Event> Topic<E> {
     /// # Cancel safety
     /// As for `publish_async`.
     pub async fn publish_message_async(&self, message: Message<E>) -> Published<E> {
-        offload::cooperate().await;
+        wait::cooperate().await;
         let mut entries = Offloaded::new([self.prepare(message)]);
         let sent = self.send_async(&mut entries).await;
         let [entry] = entries.into_inner();
@@ -49,7 +49,7 @@ impl<E: Event> Topic<E> {
     /// is under way on disk or on Kafka goes on with all of them, and nobody hears how it ends. If the
     /// topic can refuse some of them for lack of room, the drop waits for that one write instead.
     pub async fn publish_batch_async(&self, events: &mut Vec<E>) -> Result<Vec<Position>> {
-        offload::cooperate().await;
+        wait::cooperate().await;
         let mut batch = BorrowedBatch {
             entries: Offloaded::new(self.prepare_batch(events)),
             events,
@@ -65,7 +65,7 @@ impl<E: Event> Topic<E> {
     {
         let count = entries.get().as_mut().len();
         if self.log.entry.waitlists.is_empty() {
-            match self.try_send_async(entries, 0..count).await {
+            match self.try_send_async(entries, 0..count, 0).await {
                 Err(TopicError::Full { .. }) if self.waits() => {}
                 sent => return sent,
             }
@@ -76,9 +76,11 @@ impl<E: Event> Topic<E> {
             let waiting = &entries.get().as_mut()[slice.clone()];
             let mut room = RoomWait::new(&self.log, waiting, Caller::Task, deadline);
             loop {
-                room.turn().await?;
-                match self.try_send_async(entries, slice.clone()).await {
-                    Err(TopicError::Full { partition }) if self.waits() => room.refused(partition),
+                let headroom = room.turn().await?;
+                match self.try_send_async(entries, slice.clone(), headroom).await {
+                    Err(TopicError::Full { partition }) if self.waits() && headroom == 0 => {
+                        room.refused(partition)
+                    }
                     sent => break sent?,
                 }
             }
@@ -90,15 +92,19 @@ impl<E: Event> Topic<E> {
         &self,
         entries: &mut Offloaded<B>,
         slice: std::ops::Range<usize>,
+        headroom: u64,
     ) -> Result<()>
     where
         B: AsMut<[Outgoing<E>]> + Send + 'static,
     {
+        let span = self.log.current_span();
         let Some(broker) = self.log.blocking() else {
-            return self.try_send(&mut entries.get().as_mut()[slice]);
+            return self.try_send(&mut entries.get().as_mut()[slice], headroom, span.as_ref());
         };
         let topic = self.clone();
-        let send = move |entries: &mut B| topic.try_send(&mut entries.as_mut()[slice]);
+        let send = move |entries: &mut B| {
+            topic.try_send(&mut entries.as_mut()[slice], headroom, span.as_ref())
+        };
         entries.call(Some(broker), send).await
     }
 }

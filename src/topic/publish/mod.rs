@@ -10,7 +10,9 @@ use std::ops::Range;
 use std::slice;
 use std::time::Duration;
 
-use self::room::{Caller, RoomWait};
+use tracing::Span;
+
+use self::room::{Caller, HEADROOM, RoomWait};
 use crate::event::{Event, Key};
 use crate::runtime::wait;
 use crate::store::{
@@ -22,9 +24,6 @@ use crate::topic::{Message, Topic, TopicPublishError};
 
 /// How many records are offered again each time that a full partition has room.
 const RETRY_SLICE: usize = 256;
-
-/// How far a bus's forwarder may pass the cap of a partition that it cannot wait for.
-const HEADROOM: u64 = 1_000_000;
 
 /// How long a publish may wait for room. With `None` it does not wait.
 type WaitLimit = Option<Duration>;
@@ -40,15 +39,16 @@ impl<E: Event> Topic<E> {
     /// Only a topic with [`retain_until_read`](crate::topic::TopicBuilder::retain_until_read) can be full.
     /// Publishers get room in the order in which they began to wait. A topic's handler waits no
     /// longer than the broker's `timeout`, since it may be the reader that it waits for. A thread
-    /// that any of the broker's subscriptions needs, such as a runtime's, does not wait.
+    /// that any of the broker's subscriptions needs, such as a runtime's, does not wait. A bus's
+    /// handler that the topic's own feed is waiting for passes the cap.
     ///
     /// # Errors
     /// The broker is shut down, the topic is deleted or full, the event cannot be encoded or is too
     /// large, or the store fails. The event is handed back.
     #[inline]
     pub fn publish(&self, event: E) -> Published<E> {
-        let nobody_waits = self.log.entry.waitlists.is_empty();
-        let (Backend::Memory(log), true) = (&self.log.backend, nobody_waits) else {
+        let is_plain = self.log.entry.waitlists.is_empty() && self.log.current_span().is_none();
+        let (Backend::Memory(log), true) = (&self.log.backend, is_plain) else {
             return self.publish_one(Message::new(event), FOREVER);
         };
         // The usual case moves the event once, straight into its slot.
@@ -175,20 +175,21 @@ impl<E: Event> Topic<E> {
 
     /// As `publish`, for a handler of `bus`. Its publisher has been told `Ok`, so where it cannot
     /// wait for room it passes the cap, and fails only beyond the headroom.
-    pub(crate) fn publish_from_bus(&self, event: E, bus: u64) -> Result<()> {
+    pub(crate) fn publish_from_bus(&self, message: Message<E>, bus: u64) -> Result<()> {
         if !self.waits() {
-            return Ok(self.publish(event).map(drop)?);
+            return Ok(self.publish_message(message).map(drop)?);
         }
-        let mut entry = [self.prepare(Message::new(event))];
+        let mut entry = [self.prepare(message)];
         let deadline = wait::deadline(self.log.state.limit_in_handler(Duration::MAX));
         let mut room = RoomWait::new(&self.log, &entry, Caller::Forwarder(bus), deadline);
+        let span = self.log.current_span();
         loop {
-            match wait::block_on(room.turn()) {
-                Err(TopicError::Full { .. }) => return self.log.append_over(&mut entry, HEADROOM),
+            let headroom = match wait::block_on(room.turn()) {
+                Err(TopicError::Full { .. }) => HEADROOM,
                 waited => waited?,
-            }
-            match self.log.append(&mut entry) {
-                Err(TopicError::Full { partition }) => room.refused(partition),
+            };
+            match self.try_send(&mut entry, headroom, span.as_ref()) {
+                Err(TopicError::Full { partition }) if headroom == 0 => room.refused(partition),
                 sent => return sent,
             }
         }
@@ -246,26 +247,34 @@ impl<E: Event> Topic<E> {
     }
 
     fn send(&self, entries: &mut [Outgoing<E>], limit: WaitLimit) -> Result<()> {
+        let span = self.log.current_span();
         let Some(limit) = limit else {
-            return self.try_send(entries);
+            return self.try_send(entries, 0, span.as_ref());
         };
         if self.log.entry.waitlists.is_empty() {
-            match self.try_send(entries) {
+            match self.try_send(entries, 0, span.as_ref()) {
                 Err(TopicError::Full { .. }) if self.waits() => {}
                 sent => return sent,
             }
         }
-        self.send_in_turn(entries, limit)
+        self.send_in_turn(entries, limit, span.as_ref())
     }
 
     /// Appends as far as the first entry whose partition does not exist, without waiting for room.
-    fn try_send(&self, entries: &mut [Outgoing<E>]) -> Result<()> {
+    fn try_send(
+        &self,
+        entries: &mut [Outgoing<E>],
+        headroom: u64,
+        span: Option<&Span>,
+    ) -> Result<()> {
         let topic = &self.log.entry;
         let mut count = 0;
         let checked = entries
             .iter()
             .try_for_each(|entry| topic.check_partition(entry.partition).map(|()| count += 1));
-        self.log.append(&mut entries[..count]).and(checked)
+        self.log
+            .append_over(&mut entries[..count], headroom, span)
+            .and(checked)
     }
 
     fn waits(&self) -> bool {
@@ -274,14 +283,21 @@ impl<E: Event> Topic<E> {
 
     /// Each slice takes a new turn, so that a large batch does not keep other publishers waiting.
     #[cold]
-    fn send_in_turn(&self, entries: &mut [Outgoing<E>], limit: Duration) -> Result<()> {
+    fn send_in_turn(
+        &self,
+        entries: &mut [Outgoing<E>],
+        limit: Duration,
+        span: Option<&Span>,
+    ) -> Result<()> {
         let deadline = wait::deadline(self.log.state.limit_in_handler(limit));
         for slice in entries.chunks_mut(RETRY_SLICE) {
             let mut room = RoomWait::new(&self.log, slice, Caller::Thread, deadline);
             loop {
-                wait::block_on(room.turn())?;
-                match self.try_send(slice) {
-                    Err(TopicError::Full { partition }) if self.waits() => room.refused(partition),
+                let headroom = wait::block_on(room.turn())?;
+                match self.try_send(slice, headroom, span) {
+                    Err(TopicError::Full { partition }) if self.waits() && headroom == 0 => {
+                        room.refused(partition)
+                    }
                     sent => break sent?,
                 }
             }

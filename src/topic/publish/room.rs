@@ -9,6 +9,9 @@ use crate::runtime::wait::{self, Listener};
 use crate::store::{Outgoing, Result, TopicError};
 use crate::topic::log::TypedLog;
 
+/// How far a bus's handler may pass the cap of a partition that it cannot wait for.
+pub(super) const HEADROOM: u64 = 1_000_000;
+
 /// Who waits.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Caller {
@@ -61,28 +64,30 @@ impl<'a, E: Event> RoomWait<'a, E> {
         self.ticket.get_or_insert_with(|| lists.ticket(partition));
     }
 
-    /// Ready when it is worth trying the append. It fails as `Full` if waiting could keep the room
-    /// from being made.
-    pub(crate) async fn turn(&self) -> Result<()> {
+    /// Ready when it is worth trying the append, with how far that may pass the cap. It fails as
+    /// `Full` if waiting could keep the room from being made.
+    pub(crate) async fn turn(&self) -> Result<u64> {
         let Some(ticket) = &self.ticket else {
-            return Ok(());
+            return Ok(0);
         };
         let partition = ticket.partition;
         let free = || self.log.entry.log.free_slots(partition);
         let turn = ticket.turn(free, self.log.room(partition));
-        match wait::until(self.deadline, wait::unless(self.would_deadlock(), turn)).await {
+        let mut headroom = 0;
+        let deadlock = async { headroom = self.would_deadlock().await };
+        match wait::until(self.deadline, wait::unless(deadlock, turn)).await {
             None => Err(TopicError::PublishTimeout { partition }),
-            Some(None) if self.was_refused => Err(TopicError::Full { partition }),
+            Some(None) if self.was_refused && headroom == 0 => Err(TopicError::Full { partition }),
             // One who cannot wait at all goes before those who can.
-            Some(_) => Ok(()),
+            Some(_) => Ok(headroom),
         }
     }
 
-    /// Ready once the wait must end.
+    /// Ready once the wait must end, with the headroom that it may use instead.
     ///
     /// Until then the wait is in the graph, so that a subscriber of this topic that is blocked on
     /// the publisher's queue takes that queue's headroom.
-    async fn would_deadlock(&self) {
+    async fn would_deadlock(&self) -> u64 {
         let (state, blocks) = (&self.log.state, self.caller != Caller::Task);
         if !blocks && graph::playing().is_empty() {
             // Nobody can be waiting for a task that is not a handler.
@@ -96,7 +101,12 @@ impl<'a, E: Event> RoomWait<'a, E> {
             let is_feed_stalled = matches!(self.caller, Caller::Forwarder(bus)
                 if consumers.iter().any(|control| control.is_waiting_for(bus)));
             if is_feed_stalled || (blocks && (!HAS_THREADS || state.needs_current_thread())) {
-                return;
+                return 0;
+            }
+            // A wait with a deadline ends by itself, and its caller has asked to be told.
+            let is_endless_handler = self.deadline.is_none() && !graph::playing().is_empty();
+            if is_endless_handler && consumers.iter().any(|control| control.is_in_circle()) {
+                return HEADROOM;
             }
             // Only on a change: a new edge wakes every blocked `forward_to`, which wakes this in turn.
             let workers: Actors = consumers.into_iter().map(|c| c.worker).collect();

@@ -1,6 +1,6 @@
 //! The order in which publishers get room in a full partition.
 //!
-//! Each takes a [`Ticket`]. Only the first in the list listens to the store, so a free slot wakes
+//! Each takes a [`Ticket`] in a [`WaitList`]. Only the first in the list listens to the store, so a free slot wakes
 //! one publisher. It is then *admitted* until its append is over, and the next is woken when there
 //! is room for it as well.
 //!
@@ -8,7 +8,7 @@
 //! perhaps by a publisher further down the list. So if the list stands still for [`STALL`] while
 //! somebody has a turn, everybody is woken and taken off it. Those who do run come back in order.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::HashMap;
 use std::future::poll_fn;
 use std::mem;
 use std::pin::pin;
@@ -20,7 +20,7 @@ use crate::runtime::sync::atomic::AtomicUsize;
 use crate::runtime::sync::atomic::Ordering::Relaxed;
 use crate::runtime::sync::{Mutex, next_id};
 use crate::runtime::time::Instant;
-use crate::runtime::wait;
+use crate::runtime::wait::{self, WaitList};
 
 const STALL: Duration = Duration::from_millis(500);
 
@@ -41,7 +41,7 @@ impl Waitlists {
     /// How many publishers a newcomer to the partition would be behind.
     pub(crate) fn ahead(&self, partition: u32) -> usize {
         let list = self.by_partition.lock().get(&partition).cloned();
-        list.map_or(0, |list| list.0.lock().len())
+        list.map_or(0, |list| list.0.lock().list.len())
     }
 
     pub(crate) fn ticket(&self, partition: u32) -> Ticket<'_> {
@@ -62,8 +62,7 @@ struct Waitlist(Mutex<State>);
 
 #[derive(Default)]
 struct State {
-    waiting: BTreeMap<u64, Waker>,
-    admitted: BTreeSet<u64>,
+    list: WaitList,
     /// The first has been woken, and has not run since.
     first_is_due: bool,
     /// Whether the first has run, or anybody has left, since the stall timer was set.
@@ -72,18 +71,13 @@ struct State {
 }
 
 impl State {
-    fn len(&self) -> usize {
-        self.waiting.len() + self.admitted.len()
-    }
-
     fn is_first(&self, number: u64) -> bool {
-        self.waiting.keys().next() == Some(&number)
+        self.list.first().is_some_and(|(first, _)| first == number)
     }
 
     fn may_stall(&self) -> bool {
-        (self.first_is_due || !self.admitted.is_empty())
-            && !self.waiting.is_empty()
-            && self.len() > 1
+        let list = &self.list;
+        (self.first_is_due || list.granted() > 0) && list.has_waiting() && list.len() > 1
     }
 }
 
@@ -92,7 +86,7 @@ impl Waitlist {
     fn update<T>(self: &Arc<Self>, change: impl FnOnce(&mut State) -> (bool, T)) -> T {
         let mut state = self.0.lock();
         let (wake_first, output) = change(&mut state);
-        let first = state.waiting.values().next();
+        let first = state.list.first().and_then(|(_, waker)| waker);
         let first = first.filter(|_| wake_first).cloned();
         state.first_is_due |= first.is_some();
         let set_timer = state.may_stall() && !mem::replace(&mut state.timer_is_set, true);
@@ -128,11 +122,13 @@ impl Wake for StallTimer {
         let everybody = self.list.update(|state| {
             state.timer_is_set = false;
             if state.moved || !state.may_stall() {
-                return (false, BTreeMap::new());
+                return (false, Vec::new());
             }
-            (false, mem::take(state).waiting)
+            let mut everybody = Vec::new();
+            mem::take(state).list.wake_all(&mut everybody);
+            (false, everybody)
         });
-        everybody.into_values().for_each(wait::wake);
+        everybody.into_iter().for_each(wait::wake);
     }
 }
 
@@ -153,13 +149,17 @@ impl Ticket<'_> {
         poll_fn(|cx| {
             let waker = cx.waker().clone();
             let (admitted, _replaced) = self.list.update(|state| {
-                let was_admitted = state.admitted.remove(&self.number);
-                let replaced = state.waiting.insert(self.number, waker);
+                let was_admitted = state.list.is_granted(self.number);
+                if was_admitted {
+                    state.list.leave(self.number);
+                }
+                state.list.join(self.number);
+                let replaced = state.list.set_waker(self.number, waker);
                 if !state.is_first(self.number) {
                     return (was_admitted, (None, replaced));
                 }
                 (state.first_is_due, state.moved) = (false, true);
-                (false, (Some(state.admitted.len() as u64), replaced))
+                (false, (Some(state.list.granted() as u64), replaced))
             });
             let Some(admitted) = admitted else {
                 return Poll::Pending;
@@ -172,10 +172,8 @@ impl Ticket<'_> {
             if spare == 0 && (admitted > 0 || room.as_mut().poll(&mut cx).is_pending()) {
                 return Poll::Pending;
             }
-            self.list.update(|state| {
-                state.admitted.insert(self.number);
-                (spare > 1, state.waiting.remove(&self.number))
-            });
+            self.list
+                .update(|state| (spare > 1, state.list.grant_to(self.number)));
             Poll::Ready(())
         })
         .await;
@@ -185,9 +183,9 @@ impl Ticket<'_> {
 impl Drop for Ticket<'_> {
     fn drop(&mut self) {
         self.list.update(|state| {
-            let had_turn = state.admitted.remove(&self.number) || state.is_first(self.number);
+            let had_turn = state.list.is_granted(self.number) || state.is_first(self.number);
             state.moved |= had_turn;
-            (had_turn, state.waiting.remove(&self.number))
+            (had_turn, state.list.leave(self.number))
         });
         self.lists.tickets.fetch_sub(1, Relaxed);
     }

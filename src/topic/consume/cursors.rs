@@ -5,7 +5,7 @@
 //! Topics take turns through a queue. One joins it when its session wakes it, and again after each
 //! batch, so idle topics cost nothing and a busy one starves no other.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::ops::Range;
 use std::sync::Arc;
 use std::task::{Context, Wake, Waker};
@@ -13,13 +13,13 @@ use std::task::{Context, Wake, Waker};
 use super::control::{ConsumerControl, EndOffsets};
 use super::cursor::TopicCursor;
 use super::discovery::TopicDiscovery;
+use super::window::PartitionId;
 use crate::event::Event;
 use crate::runtime::sync::Mutex;
 use crate::runtime::sync::atomic::AtomicBool;
 use crate::runtime::sync::atomic::Ordering::SeqCst;
 use crate::runtime::wait::{Listener, Signal};
-use crate::store::memory::MAX_CHUNK;
-use crate::store::{Fetched, Polled, Result, TopicError};
+use crate::store::{Fetched, Polled, Position, Result, TopicError};
 use crate::topic::broker::entry::Entry;
 
 /// How many of the topics that wait for their turn are asked, at each step, whether the group wants
@@ -29,7 +29,7 @@ const REVOCATION_CHECKS: usize = 16;
 /// The id of no topic. An error about a topic that could not be opened has it.
 pub(crate) const NO_TOPIC: u64 = 0;
 
-pub(crate) struct Source<E> {
+pub(crate) struct Cursors<E> {
     control: Arc<ConsumerControl>,
     /// By the topic's id.
     cursors: BTreeMap<u64, (TopicCursor<E>, Arc<TopicWaker>)>,
@@ -41,9 +41,13 @@ pub(crate) struct Source<E> {
     last_checked: u64,
     /// The topic that the last error was about, unless it was about the whole subscription.
     failed: Option<u64>,
+    /// The topics that have progress to mark.
+    unmarked: Vec<u64>,
+    /// What `release` has given up, until it is taken.
+    lost: BTreeSet<PartitionId>,
 }
 
-/// What a [`Source::poll`] found.
+/// What a [`Cursors::poll`] found.
 pub(crate) enum Found {
     /// This many records are in the current topic's batch.
     Records(usize),
@@ -80,13 +84,13 @@ impl Wake for TopicWaker {
     }
 }
 
-impl<E: Event> Source<E> {
+impl<E: Event> Cursors<E> {
     pub(crate) fn new(
         control: Arc<ConsumerControl>,
         cursors: Vec<TopicCursor<E>>,
         discovery: Option<TopicDiscovery<E>>,
     ) -> Self {
-        let mut source = Self {
+        let mut all = Self {
             control,
             cursors: BTreeMap::new(),
             current: NO_TOPIC,
@@ -94,9 +98,11 @@ impl<E: Event> Source<E> {
             discovery,
             last_checked: NO_TOPIC,
             failed: None,
+            unmarked: Vec::new(),
+            lost: BTreeSet::new(),
         };
-        cursors.into_iter().for_each(|cursor| source.add(cursor));
-        source
+        cursors.into_iter().for_each(|cursor| all.add(cursor));
+        all
     }
 
     fn add(&mut self, cursor: TopicCursor<E>) {
@@ -115,6 +121,12 @@ impl<E: Event> Source<E> {
         Some(&mut self.cursors.get_mut(&self.current)?.0)
     }
 
+    /// The topic whose records are in hand.
+    #[inline]
+    pub(crate) fn in_hand(&mut self) -> &mut TopicCursor<E> {
+        self.current().expect("records are in hand")
+    }
+
     /// Ready when a topic has been woken from now on.
     pub(crate) fn woken(&self) -> Listener<Arc<Signal>> {
         Listener::new(self.ready.woken.clone())
@@ -126,7 +138,7 @@ impl<E: Event> Source<E> {
     }
 
     /// Marks what has been handled, and reads a batch from the next topic that has one.
-    pub(crate) fn poll(&mut self) -> Result<Found> {
+    pub(crate) fn poll(&mut self, most: usize) -> Result<Found> {
         self.mark()?;
         let turns = self.ready.queue.lock().len();
         for _ in 0..turns {
@@ -138,9 +150,7 @@ impl<E: Event> Source<E> {
             waker.is_queued.store(false, SeqCst);
             self.current = topic;
             let wakes_topic = Waker::from(waker.clone());
-            let polled = cursor
-                .session
-                .poll(&mut cursor.batch, MAX_CHUNK, &wakes_topic);
+            let polled = cursor.session.poll(&mut cursor.batch, most, &wakes_topic);
             if matches!(polled, Ok(Polled::Idle)) && !cursor.session.revoked() {
                 continue;
             }
@@ -149,7 +159,6 @@ impl<E: Event> Source<E> {
                 Polled::Idle => Found::Revoked,
                 Polled::Records => Found::Records(cursor.batch.iter().map(Fetched::len).sum()),
                 Polled::Gap { partition, missed } => {
-                    cursor.passed(partition, missed.end);
                     Found::Gap(cursor.topic().clone(), partition, missed)
                 }
             });
@@ -157,26 +166,48 @@ impl<E: Event> Source<E> {
         Ok(Found::Nothing)
     }
 
+    /// Everything in the partition below `next` has been dealt with.
+    pub(crate) fn passed(&mut self, topic: u64, next: Position) {
+        if let Some((cursor, _)) = self.cursors.get_mut(&topic) {
+            if cursor.unmarked.is_empty() {
+                self.unmarked.push(topic);
+            }
+            cursor.show_passed(next);
+            cursor.session.advance(next);
+            cursor.unmarked.set(next);
+        }
+    }
+
+    /// As `passed`, but the store is not told.
+    pub(crate) fn show_passed(&mut self, topic: u64, next: Position) {
+        let cursor = self.cursors.get(&topic);
+        cursor.inspect(|(cursor, _)| cursor.show_passed(next));
+    }
+
+    pub(crate) fn has_unmarked(&self) -> bool {
+        !self.unmarked.is_empty()
+    }
+
     pub(crate) fn mark(&mut self) -> Result<()> {
-        self.with_current(TopicCursor::mark)
-    }
-
-    pub(crate) fn with_current(
-        &mut self,
-        action: impl FnOnce(&mut TopicCursor<E>) -> Result<()>,
-    ) -> Result<()> {
-        let done = self.current().map_or(Ok(()), action);
-        done.inspect_err(|_| self.failed = Some(self.current))
-    }
-
-    fn with_each(
-        &mut self,
-        action: impl Fn(&mut TopicCursor<E>, &TopicWaker) -> Result<()>,
-    ) -> Result<()> {
-        for (&topic, (cursor, waker)) in &mut self.cursors {
-            action(cursor, waker).inspect_err(|_| self.failed = Some(topic))?;
+        while let Some(&topic) = self.unmarked.last() {
+            self.with_topic(topic, TopicCursor::mark)?;
+            self.unmarked.pop();
         }
         Ok(())
+    }
+
+    pub(crate) fn commit_at(&mut self, topic: u64, next: Position) -> Result<()> {
+        self.with_topic(topic, |cursor| cursor.session.commit(&[next]))
+    }
+
+    fn with_topic(
+        &mut self,
+        topic: u64,
+        action: impl FnOnce(&mut TopicCursor<E>) -> Result<()>,
+    ) -> Result<()> {
+        let cursor = self.cursors.get_mut(&topic);
+        let done = cursor.map_or(Ok(()), |(cursor, _)| action(cursor));
+        done.inspect_err(|_| self.failed = Some(topic))
     }
 
     /// Whether it is time to `release`.
@@ -193,18 +224,28 @@ impl<E: Event> Source<E> {
 
     /// Gives up the partitions that the group wants. Call it only between records.
     pub(crate) fn release(&mut self) -> Result<()> {
-        self.with_each(|cursor, waker| {
+        for (&topic, (cursor, waker)) in &mut self.cursors {
             if cursor.session.revoked() {
                 // It may have gained other partitions meanwhile.
                 waker.enqueue();
-                cursor.release()?;
+                let lost = cursor
+                    .release()
+                    .inspect_err(|_| self.failed = Some(topic))?;
+                self.lost.extend(lost.into_iter().map(|lost| (topic, lost)));
             }
-            Ok(())
-        })
+        }
+        Ok(())
+    }
+
+    pub(crate) fn take_lost(&mut self) -> BTreeSet<PartitionId> {
+        std::mem::take(&mut self.lost)
     }
 
     pub(crate) fn commit(&mut self) -> Result<()> {
-        self.with_each(|cursor, _| cursor.commit())
+        for (&topic, (cursor, _)) in &mut self.cursors {
+            cursor.commit().inspect_err(|_| self.failed = Some(topic))?;
+        }
+        Ok(())
     }
 
     /// How many records below `ends` have yet to be dealt with: at least 1 while it cannot tell.
