@@ -7,11 +7,11 @@ use std::{env, panic, process, thread};
 
 use proptest::prelude::Rng;
 use proptest::test_runner::{RngAlgorithm, TestRng};
-use typebus::{Broker, DiskDir, Fsync, Repair, TopicError};
+use typebus::{Broker, DiskDir, Fsync, Message, Repair, TopicError};
 
 use crate::child::{Child, hang, in_child, say, this_binary};
 use crate::files::{builder, notes, open_with, texts, write};
-use crate::suite::{assert_fails, at, earliest, take};
+use crate::suite::{assert_fails, at, earliest, list, runtime, sorted, take};
 use crate::support::{LONG, within_deadline};
 
 #[test]
@@ -29,6 +29,46 @@ fn a_directory_has_one_owner_and_is_free_once_that_is_killed() {
         assert_fails!(Broker::open(&dir), TopicError::Locked { path, .. } if path == dir.path());
         child.kill();
         assert_eq!(texts(&notes(&dir).1), ["held"]);
+    });
+}
+
+#[test]
+fn after_a_concurrent_consumer_is_killed_nothing_is_lost_and_only_what_was_read_ahead_repeats() {
+    const STUCK: u64 = 3000;
+    const READ_AHEAD: u64 = 2048;
+    in_child(|dir| {
+        let ((_broker, notes), (_runtime, tokio)) = (notes(dir), runtime());
+        let message = |n: u64| Message::new(n.to_string()).key(n);
+        notes
+            .publish_messages(&mut (0..10_000).map(message).collect())
+            .unwrap();
+        let member = earliest(&notes).group("g").dispatcher(tokio).concurrency(8);
+        let _handler = member.subscribe_async(|record| async move {
+            if record.offset() == STUCK {
+                std::future::pending::<()>().await;
+            }
+            say(&record);
+        });
+        hang()
+    });
+    within_deadline(|| {
+        let dir = tempfile::tempdir().unwrap();
+        let mut child = Child::start(this_binary(), dir.path());
+        let said = std::iter::from_fn(|| child.hear());
+        let mut handled: Vec<_> = said.take((STUCK + READ_AHEAD - 1) as usize).collect();
+        child.kill();
+        handled.extend(std::iter::from_fn(|| child.hear()));
+        let handled = sorted(handled.iter().map(|n| n.parse::<u64>().unwrap()).collect());
+        assert_eq!(
+            handled,
+            list((0..STUCK).chain(STUCK + 1..STUCK + READ_AHEAD))
+        );
+
+        let (_broker, notes) = notes(&dir);
+        let mut reader = earliest(&notes).group("g").reader().unwrap();
+        // The store writes a commit a moment after it is made, so it may be a little behind.
+        let resumed = take(&mut reader, 1)[0].offset();
+        assert!((STUCK - READ_AHEAD..=STUCK).contains(&resumed), "{resumed}");
     });
 }
 

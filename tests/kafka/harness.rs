@@ -3,7 +3,7 @@
 use std::io::Write;
 use std::process::{Command, Stdio};
 use std::sync::atomic::{AtomicU32, Ordering};
-use std::sync::{Condvar, Mutex, Once};
+use std::sync::{Condvar, Mutex};
 use std::time::{Duration, Instant};
 use std::{env, process, thread};
 
@@ -14,6 +14,7 @@ use rdkafka::{ClientConfig, Offset, TopicPartitionList};
 use serde::{Deserialize, Serialize};
 use typebus::{Broker, BrokerConfig, Event, Key, Reader, Record, Start, Topic};
 
+use crate::suite::traces;
 use crate::support::LONG;
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -56,11 +57,7 @@ impl Cluster {
 
     fn enter(alone: bool) -> Self {
         static NEXT: AtomicU32 = AtomicU32::new(0);
-        static CAPTURE: Once = Once::new();
-        CAPTURE.call_once(|| {
-            let subscriber = tracing_subscriber::fmt().with_max_level(tracing::Level::TRACE);
-            subscriber.with_writer(|| LogWriter).init();
-        });
+        traces::log();
         let taken = |&mut (count, exclusive): &mut _| exclusive || (alone && count > 0);
         let mut users = FREED.wait_while(USERS.lock().unwrap(), taken).unwrap();
         *users = (users.0 + 1, alone);
@@ -148,23 +145,9 @@ pub fn trusting() -> String {
     format!("'ssl.ca.location' = '{}'", variable("KAFKA_CA"))
 }
 
-static LOGS: Mutex<Vec<u8>> = Mutex::new(Vec::new());
-
-struct LogWriter;
-
-impl Write for LogWriter {
-    fn write(&mut self, bytes: &[u8]) -> std::io::Result<usize> {
-        LOGS.lock().unwrap().write(bytes)
-    }
-
-    fn flush(&mut self) -> std::io::Result<()> {
-        Ok(())
-    }
-}
-
 /// What all tests have logged so far.
 pub fn logs() -> String {
-    String::from_utf8_lossy(&LOGS.lock().unwrap()).into_owned()
+    traces::log().get().concat()
 }
 
 /// Whether a warning has been logged that holds all these words.

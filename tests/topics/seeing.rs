@@ -1,7 +1,5 @@
 //! Statistics, hooks, logs and metrics.
 
-use std::io;
-
 use metrics_exporter_prometheus::PrometheusBuilder;
 use typebus::dispatch::Manual;
 use typebus::{Broker, Subscription, Topic, TopicError, WaitError};
@@ -64,27 +62,9 @@ fn metrics_have_the_names_that_a_bus_uses() {
     }
 }
 
-struct Log(Seen<String>);
-
-impl io::Write for Log {
-    fn write(&mut self, line: &[u8]) -> io::Result<usize> {
-        self.0.push(String::from_utf8_lossy(line).into_owned());
-        Ok(line.len())
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
-        Ok(())
-    }
-}
-
 #[test]
 fn a_failure_is_logged_on_one_line() {
-    // Global, since a collector for one thread races with the other tests for the call site.
-    let lines = Seen::new();
-    let shared = lines.clone();
-    tracing_subscriber::fmt()
-        .with_writer(move || Log(shared.clone()))
-        .init();
+    let lines = crate::suite::traces::log();
     let _kept = one_of_each(&Broker::in_memory(), &Manual::new());
     let logged = |line: &String| line.contains("\"clerk\"") && line.contains(r"two\nlines");
     assert!(lines.get().iter().any(logged));

@@ -42,6 +42,48 @@ fn dead_letters(fx: &Fixture, orders: &Topic<Order>, count: usize) -> Vec<(Strin
 }
 
 #[test]
+fn a_flood_of_records_that_do_not_decode_is_logged_as_a_few_lines_and_then_counts() {
+    run(|fx| {
+        let (log, orders, name) = (traces::log(), picky(fx), fx.name("flooded"));
+        publish(&orders, std::iter::repeat_n(13, 20_000));
+        let sub = earliest(&orders).name(&name).subscribe(|_| ()).unwrap();
+        fx.flush();
+        sub.join(LONG).unwrap();
+        let mut lines = log.get();
+        lines.retain(|line| line.contains(&name));
+        let count = |line: &String| {
+            let unlogged = line.split_once("unlogged=").map(|(_, count)| count.trim());
+            let unlogged = unlogged.map_or(0, |count| count.parse::<u64>().unwrap());
+            unlogged + u64::from(line.contains("a delivery failed"))
+        };
+        assert!((10..60).contains(&lines.len()), "{lines:?}");
+        assert_eq!(
+            (lines.iter().map(count).sum(), sub.stats().failed),
+            (20_000u64, 20_000)
+        );
+    });
+}
+
+#[test]
+fn a_record_that_does_not_decode_fails_alone_in_a_batch() {
+    run(|fx| {
+        let (orders, seen) = (picky(fx), Seen::new());
+        publish(&orders, 11..16);
+        let noted = seen.clone();
+        let member = fx.member(&orders, "g");
+        let _member = member.subscribe_batch(9, HOUR, move |batch| {
+            ids(batch).into_iter().for_each(|id| noted.push(id))
+        });
+        fx.flush();
+        assert_eq!(
+            (seen.get(), fx.commits(&orders, "g")),
+            (vec![11, 12, 14, 15], vec![5])
+        );
+        assert!(dead_letters(fx, &orders, 1)[0].0.contains("13"));
+    });
+}
+
+#[test]
 fn a_missing_codec_is_an_error_that_names_the_fix_and_creates_nothing() {
     run(|fx| {
         let bare = fx.broker.topic::<Order>(fx.name("orders")).create();

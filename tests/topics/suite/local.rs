@@ -2,6 +2,8 @@
 
 #[path = "churn.rs"]
 mod churn;
+#[path = "circles.rs"]
+mod circles;
 #[path = "retention.rs"]
 mod retention;
 #[path = "waiting.rs"]

@@ -5,22 +5,29 @@
 //! and a store of bytes `bytes.rs`.
 #![allow(dead_code, reason = "each store uses its own part")]
 
+mod batches;
 mod bridge;
+mod concurrency;
 mod ending;
 mod failures;
+mod feeds;
 mod groups;
 mod lifecycle;
 mod patterns;
 mod publishing;
 mod reading;
 mod restarts;
+mod retries;
 mod subscribing;
 mod tasks;
+pub mod traces;
 
 use std::any::Any;
 use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
+use tokio::runtime::Runtime;
+use typebus::dispatch::Tokio;
 use typebus::{Broker, Consumer, Event, Key, Position, Reader, Record, Start, Topic, TopicBuilder};
 
 use crate::support::{LONG, Seen, within_deadline};
@@ -81,6 +88,18 @@ impl Fixture {
     pub fn commits<E: Event>(&self, topic: &Topic<E>, group: &str) -> Vec<u64> {
         let lag = topic.lag(&self.name(group)).unwrap();
         lag.iter().map(|lag| lag.committed).collect()
+    }
+
+    /// The id and the error of each order in the dead-letter topic of the group `g`.
+    pub fn letters(&self, topic: &Topic<Order>) -> Vec<(u64, String)> {
+        let letters = self
+            .broker
+            .topic::<Order>(self.dead_letter_topic(topic, "g"));
+        let letters = letters.json().open().unwrap();
+        let count = letters.offsets().unwrap()[0].end as usize;
+        let records = take(&mut earliest(&letters).reader().unwrap(), count);
+        let read = |letter: &Record<Order>| (letter.id, letter.origin().unwrap().error.to_owned());
+        records.iter().map(read).collect()
     }
 
     #[track_caller]
@@ -147,6 +166,17 @@ pub fn take<E: Event>(reader: &mut Reader<E>, count: usize) -> Vec<Record<E>> {
     }
     records
 }
+
+/// A runtime with threads of its own, and a dispatcher that puts handlers on it.
+pub fn runtime() -> (Runtime, Tokio) {
+    let mut builder = tokio::runtime::Builder::new_multi_thread();
+    let runtime = builder.worker_threads(2).enable_time().build().unwrap();
+    let dispatcher = Tokio::new(runtime.handle().clone());
+    (runtime, dispatcher)
+}
+
+/// A backoff or a linger that no test waits out.
+pub const HOUR: Duration = Duration::from_secs(3600);
 
 pub fn ids(records: &[Record<Order>]) -> Vec<u64> {
     records.iter().map(|record| record.id).collect()
