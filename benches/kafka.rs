@@ -182,6 +182,32 @@ fn consume_bare(servers: &str, topic: &str, group: &str, whole: bool) -> Result<
     Ok(first.context("no record")?.elapsed())
 }
 
+/// The time for each record of a handler that sleeps 10 ms, leaving out joining the group.
+fn slow_calls(topic: &Topic<Sample>, concurrency: Option<usize>) -> Result<Duration> {
+    let (runtime, (times, timed)) = (tokio::runtime::Runtime::new()?, mpsc::channel());
+    let (group, records) = (
+        format!("{}-group", topic.name()),
+        32 * concurrency.unwrap_or(1),
+    );
+    topic.reset_group(&group, Start::Earliest)?;
+    let mut member = topic.consumer().group(group);
+    if let Some(calls) = concurrency {
+        member = member.concurrency(calls);
+    }
+    let _inside = runtime.enter();
+    let subscription = member.subscribe_async(move |_| {
+        let (times, began) = (times.clone(), Instant::now());
+        async move {
+            tokio::time::sleep(Duration::from_millis(10)).await;
+            Ok(times.send(began..Instant::now())?)
+        }
+    })?;
+    let calls = (0..records).map(|_| timed.recv_timeout(LONG));
+    let calls = calls.collect::<Result<Vec<_>, _>>()?;
+    subscription.join(LONG)?;
+    Ok((calls[records - 1].end - calls[0].start) / records as u32)
+}
+
 fn race(
     name: &str,
     records: u64,
@@ -253,6 +279,17 @@ fn main() -> Result<()> {
         )?;
     }
 
+    let slow = broker.topic(format!("bench-{}-slow", std::process::id()));
+    let slow = slow.codec(Verbatim).create()?;
+    slow.publish_batch(&mut (0..3000).map(|n| Sample::new(n % 1000)).collect())?;
+    race(
+        "`concurrency(64)` on one partition, 10 ms a call; the peer is typebus without it",
+        1,
+        |_| slow_calls(&slow, Some(64)),
+        |_| slow_calls(&slow, None),
+    )?;
+
+    broker.delete_topic(slow.name())?;
     broker.delete_topic(written.name())?;
     Ok(broker.delete_topic(read.name())?)
 }

@@ -1,8 +1,11 @@
 //! Topics in memory. Each lap subscribes to a topic that is already as full as its default retention
 //! lets it be, so that it measures the steady state, with old records being dropped.
 
+use std::time::Duration;
+
+use tokio::runtime::Runtime;
 use typebus::dispatch::{Dispatcher, PerHandler, Pool};
-use typebus::{Broker, Position, Topic};
+use typebus::{Broker, Message, Position, Start, Topic};
 
 use crate::queued::{EVENTS, tokio_broadcast};
 use crate::race::{Lap, Row, Section};
@@ -10,6 +13,8 @@ use crate::work::{LONG, Sums, Tick};
 
 const KEPT: u64 = 1_000_000;
 const SHORT_LOG: u64 = KEPT / 10;
+const KEYS: u64 = 1000;
+const CALL: Duration = Duration::from_millis(10);
 
 pub fn section() -> Section {
     let fan_out = |consumers| {
@@ -26,6 +31,8 @@ pub fn section() -> Section {
         publishers_cpu_row("a pool", Pool::new(2)),
         Row::new("topic, seek in 1,000,000 records", None, on_log(KEPT, seek))
             .rival("typebus with 100,000", on_log(SHORT_LOG, seek)),
+        concurrency_row("in memory", false),
+        concurrency_row("on disk", true),
     ];
     Section {
         name: "topics",
@@ -98,6 +105,39 @@ fn publishers_cpu_row(place: &str, dispatcher: impl Dispatcher + Clone) -> Row {
     };
     let name = format!("topic, publisher's CPU, 100 subscribers on {place}");
     Row::new(name, Some(1.5), with(100)).rival("typebus with one", with(1))
+}
+
+/// The target is 50 times the rate. Each side gets records for about half a second.
+fn concurrency_row(place: &str, on_disk: bool) -> Row {
+    let name =
+        format!("topic {place}, `concurrency(64)` on one partition, 1,000 keys, 10 ms a call");
+    let ours = move |lap: &mut Lap| slow_calls(lap, on_disk, Some(64), 64 * 32);
+    Row::new(name, Some(1.0 / 50.0), ours).rival("typebus without it", move |lap| {
+        slow_calls(lap, on_disk, None, 32)
+    })
+}
+
+fn slow_calls(lap: &mut Lap, on_disk: bool, concurrency: Option<usize>, records: u64) {
+    let (dir, runtime) = (tempfile::tempdir().unwrap(), Runtime::new().unwrap());
+    let broker = match on_disk {
+        true => Broker::open(&dir).unwrap(),
+        false => Broker::in_memory(),
+    };
+    let topic = broker.topic::<String>("calls").raw().create().unwrap();
+    let records = lap.events(records).max(1);
+    let message = |n: u64| Message::new(n.to_string()).key(n % KEYS);
+    let mut messages = (0..records).map(message).collect();
+    let mut member = topic.consumer().group("race").start(Start::Earliest);
+    if let Some(calls) = concurrency {
+        member = member.concurrency(calls);
+    }
+    let subscribe = async { member.subscribe_async(|_| tokio::time::sleep(CALL)) };
+    let _member = runtime.block_on(subscribe).unwrap();
+    lap.time(records, || {
+        topic.publish_messages(&mut messages).unwrap();
+        broker.flush(LONG).unwrap();
+    });
+    assert_eq!(broker.stats().delivered, records);
 }
 
 /// A seek and a read, at 1,000 places spread over the whole log.
