@@ -4,15 +4,14 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::{
-    FOREVER, Notes, Number, aside, chain, check_on, check_queued, dawdle, publish, publish_aside,
-    stick,
+    FOREVER, Notes, Number, SCHEDULES, aside, chain, check, check_on, check_queued, dawdle,
+    publish, publish_aside, stick,
 };
 use crate::dispatch::{Inline, PerHandler};
 use crate::runtime::sync::thread;
-use crate::{EventBus, WaitError};
+use crate::{Event, EventBus, Middleware, WaitError};
 
-/// Guards `make_stale` in `Registry::cancel`, and the check for a closed queue in
-/// `Reservation::lock`.
+/// Guards `make_stale` in `Registry::cancel`.
 #[test]
 fn a_cancelled_subscriber_gets_earlier_events_and_no_later_one() {
     fn model(bus: &EventBus) {
@@ -33,6 +32,34 @@ fn a_cancelled_subscriber_gets_earlier_events_and_no_later_one() {
     }
     check_on(Inline, 2, model);
     check_queued(2, model);
+}
+
+/// Holds a publish up between finding its subscribers and locking their queues.
+struct Slow;
+
+impl Middleware for Slow {
+    type Context = ();
+
+    fn before_publish(&self, _: &dyn Event) -> anyhow::Result<()> {
+        dawdle(100);
+        Ok(())
+    }
+}
+
+/// Guards the check for a closed queue in `Reservation::lock`.
+#[test]
+fn a_publish_that_finds_its_queue_closed_looks_again() {
+    check(SCHEDULES, || {
+        let bus = EventBus::builder().dispatcher(PerHandler).middleware(Slow);
+        let (bus, seen) = (bus.on_error(|_| {}).build().unwrap(), Notes::default());
+        let subscription = bus.subscribe(seen.handler());
+        let publisher = publish_aside(&bus, 0..1);
+        dawdle(100);
+        subscription.cancel();
+        publisher.join().unwrap();
+        bus.shutdown(FOREVER).unwrap();
+        assert_eq!(seen.read().len() as u64 + bus.stats().dead_events, 1);
+    });
 }
 
 /// Guards the check of `end` in `Cursor::take`.

@@ -1,5 +1,7 @@
 //! A flush against the events that follow from those it waits for.
 
+use shuttle::rand::{Rng, thread_rng};
+
 use super::{
     FOREVER, FollowUp, Gate, Notes, Number, aside, chain, check_on, check_queued, dawdle, join_all,
     publish,
@@ -42,7 +44,7 @@ fn flush_waits_for_follow_ups_in_a_list() {
     });
 }
 
-/// Guards the epoch that `Core::count_nested` holds.
+/// Guards the epoch that a nested publish holds, in `inline.rs`.
 #[test]
 fn flush_waits_for_a_nested_publish_that_has_returned() {
     struct Outer;
@@ -55,6 +57,9 @@ fn flush_waits_for_a_nested_publish_that_has_returned() {
             weak.publish(Number(0)).unwrap();
             opener.open();
         });
+        // A type that has been looked up is published the fast way, and any other the general way.
+        assert!(thread_rng().gen_bool(0.5) || bus.has_subscribers::<Number>());
+        assert!(thread_rng().gen_bool(0.5) || bus.has_subscribers::<FollowUp>());
         let publisher = aside(bus, |bus| assert!(bus.publish(Outer).is_ok()));
         returned.wait();
         bus.flush(FOREVER).unwrap();

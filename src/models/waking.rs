@@ -52,7 +52,8 @@ fn meet(bus: &EventBus) {
         };
         bus.subscribe(handler).detach();
     }
-    dawdle(60);
+    // Long enough, often, for both to fall asleep.
+    dawdle(200);
     publish(bus, 0..1);
     called.iter().for_each(Gate::wait);
 }
