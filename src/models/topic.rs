@@ -4,7 +4,7 @@ use super::{FOREVER, Notes, Number, check};
 use crate::runtime::sync::thread;
 use crate::{Broker, Record};
 
-/// Guards `look_again` in `Closed::review`.
+/// Guards `look_again` in `topic/consume/review.rs`.
 #[test]
 fn a_flush_waits_for_a_pattern_to_read_a_topic_that_another_thread_is_creating() {
     check(1_000, || {
