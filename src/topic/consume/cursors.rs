@@ -255,13 +255,13 @@ impl<E: Event> Cursors<E> {
         each.sum::<u64>() + unopened
     }
 
-    /// How many partitions `left` has to look at.
-    pub(crate) fn partitions(&self) -> u64 {
+    /// How many partitions, and runs in hand, `left` has to look at.
+    pub(crate) fn cost_of_left(&self) -> u64 {
         let each = self
             .cursors
             .values()
-            .map(|(c, _)| c.topic().log.partitions());
-        each.map(u64::from).sum()
+            .map(|(c, _)| u64::from(c.topic().log.partitions()) + c.batch.len() as u64);
+        each.sum()
     }
 
     /// Has the next `discover` look, since a topic can be published to before it is announced.

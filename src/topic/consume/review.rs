@@ -216,9 +216,9 @@ impl<E: Event, C: Call<E>> Runner<E, C> {
     /// whether it did either.
     fn answer_requests(&mut self) -> bool {
         if self.check_in == 0 && (!self.flushes.is_empty() || self.stop.is_some()) {
-            // A look costs a step for each partition, so it is not repeated before it can succeed. The
+            // A look has a cost, so it is not repeated before it can succeed. The
             // bound is for offsets that hold no record, and for partitions that go to another member.
-            self.check_in = self.cursors.get().partitions() / 16;
+            self.check_in = self.cursors.get().cost_of_left() / 16;
             for mut flush in std::mem::take(&mut self.flushes) {
                 let ends = flush.ends.upgrade();
                 match ends.map_or(0, |ends| self.left(&ends, &mut flush.published)) {
@@ -386,7 +386,9 @@ impl<E: Event, C: Call<E>> Drop for Runner<E, C> {
             }
         }
         if !is_member {
-            let lost = closed.backlog.saturating_sub(counted);
+            // A remote store may have yet to say where the backlog ends.
+            let backlog = closed.backlog.max(self.window.len() as u64);
+            let lost = backlog.saturating_sub(counted);
             control.subscriber.count(Count::Dropped, lost);
         }
         if was_dropped {
