@@ -10,12 +10,13 @@ use crate::worker::{Deputy, ErasedMiddleware, ErrorHook, Shared, WaitError, Work
 
 /// What every handle of one bus points to. Each file of this module adds the methods of its job.
 pub(crate) struct Core {
+    /// First, so that it is dropped before what its leases point to.
+    pub(super) cascades: Cascades,
     pub(crate) shared: Arc<Shared>,
     pub(super) epochs: Arc<Epochs>,
     pub(super) registry: Registry,
     pub(super) config: BusConfig,
     pub(super) dispatcher: Arc<dyn Dispatcher>,
-    pub(super) cascades: Cascades,
     pub(super) dead_events: DeadEventQueue,
     pub(super) threads: Arc<WorkerThreads>,
     /// Set when a shutdown misses its deadline, before the backlog is dropped.

@@ -64,6 +64,19 @@ impl<E> PublishError<E> {
         Self { kind, event, veto }
     }
 
+    #[inline(always)]
+    pub(super) fn map<T>(self, convert: impl FnOnce(E) -> T) -> PublishError<T> {
+        let Self { kind, event, veto } = self;
+        // `convert` does not panic, and this spares each event type the code for that case.
+        let veto = std::mem::ManuallyDrop::new(veto);
+        let event = convert(event);
+        PublishError {
+            kind,
+            event,
+            veto: std::mem::ManuallyDrop::into_inner(veto),
+        }
+    }
+
     /// The event, and the same error without it.
     pub(super) fn split(self) -> (E, PublishError<()>) {
         let Self { kind, event, veto } = self;
@@ -90,9 +103,13 @@ impl<E> PublishError<E> {
 
 impl<E> fmt::Debug for PublishError<E> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("PublishError")
-            .field("kind", &self.kind)
-            .finish_non_exhaustive()
+        #[inline(never)]
+        fn of_any_event(kind: &PublishErrorKind, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+            f.debug_struct("PublishError")
+                .field("kind", kind)
+                .finish_non_exhaustive()
+        }
+        of_any_event(&self.kind, f)
     }
 }
 

@@ -171,34 +171,31 @@ macro_rules! publish_and_subscribe {
         /// # Errors
         /// If a queue or a middleware refuses it, the bus is shut down or a cascade is too long. No
         /// subscriber then gets the event, and the error holds it.
-        #[inline]
+        #[inline(always)]
         pub fn publish<E: Event>(&self, event: E) -> Result<(), PublishError<E>> {
-            self.core
-                .publish(self.core.route(), event, &WaitMode::Blocking)
+            self.core.publish(event, &WaitMode::Blocking)
         }
 
         /// As [`publish`](Self::publish), but never waits for room.
         ///
         /// # Errors
         /// Also `Full`, where `publish` would wait.
-        #[inline]
+        #[inline(always)]
         pub fn try_publish<E: Event>(&self, event: E) -> Result<(), PublishError<E>> {
-            self.core
-                .publish(self.core.route(), event, &WaitMode::Never)
+            self.core.publish(event, &WaitMode::Never)
         }
 
         /// As [`publish`](Self::publish), but waits for room for at most `timeout`.
         ///
         /// # Errors
         /// Also `Timeout`.
-        #[inline]
+        #[inline(always)]
         pub fn publish_timeout<E: Event>(
             &self,
             event: E,
             timeout: Duration,
         ) -> Result<(), PublishError<E>> {
-            self.core
-                .publish(self.core.route(), event, &WaitMode::BlockingFor(timeout))
+            self.core.publish(event, &WaitMode::BlockingFor(timeout))
         }
 
         /// As [`publish`](Self::publish), but waits for room without blocking the thread, on any runtime.
@@ -211,7 +208,7 @@ macro_rules! publish_and_subscribe {
         /// Dropping the future while it waits for room publishes nothing. Dropping it during an inline
         /// handler's backoff makes that failure final, and the other inline handlers still run.
         pub async fn publish_async<E: Event>(&self, event: E) -> Result<(), PublishError<E>> {
-            self.core.publish_async(self.core.route(), event).await
+            self.core.publish_async(event).await
         }
 
         /// As [`publish`](Self::publish), to the subscribers of the type that is in the box.

@@ -1,15 +1,15 @@
 use std::collections::VecDeque;
+use std::marker::PhantomData;
 use std::sync::Arc;
 use std::time::Duration;
 use std::{fmt, mem};
 
 use super::PublishError;
 use super::core::Core;
-use super::routing::Route;
-use crate::event::{Event, KindOf};
+use crate::event::Event;
 use crate::queue::WaitMode;
 
-/// Publishes one event type, with its route looked up once. It does not own the bus.
+/// Publishes one event type. It does not own the bus.
 ///
 /// It follows later subscriptions and cancellations, and is what a handler captures to publish.
 ///
@@ -24,17 +24,16 @@ use crate::queue::WaitMode;
 /// ```
 pub struct Publisher<E> {
     core: Arc<Core>,
-    route: Arc<Route>,
-    kind: KindOf<E>,
+    event: PhantomData<fn(E)>,
 }
 
 impl<E: Event> Publisher<E> {
     pub(super) fn new(core: &Arc<Core>) -> Self {
-        let (kind, route) = core.registry.route();
+        // So that the diagram shows the type.
+        core.route::<E>();
         Self {
             core: core.clone(),
-            route: route.clone(),
-            kind,
+            event: PhantomData,
         }
     }
 
@@ -42,33 +41,27 @@ impl<E: Event> Publisher<E> {
     ///
     /// # Errors
     /// As [`EventBus::publish`](crate::EventBus::publish).
-    #[inline]
+    #[inline(always)]
     pub fn publish(&self, event: E) -> Result<(), PublishError<E>> {
-        self.core
-            .publish((self.kind, &self.route), event, &WaitMode::Blocking)
+        self.core.publish(event, &WaitMode::Blocking)
     }
 
     /// Publishes, and never waits for room.
     ///
     /// # Errors
     /// As [`EventBus::try_publish`](crate::EventBus::try_publish).
-    #[inline]
+    #[inline(always)]
     pub fn try_publish(&self, event: E) -> Result<(), PublishError<E>> {
-        self.core
-            .publish((self.kind, &self.route), event, &WaitMode::Never)
+        self.core.publish(event, &WaitMode::Never)
     }
 
     /// Publishes, waiting for room for up to `timeout`.
     ///
     /// # Errors
     /// As [`EventBus::publish_timeout`](crate::EventBus::publish_timeout).
-    #[inline]
+    #[inline(always)]
     pub fn publish_timeout(&self, event: E, timeout: Duration) -> Result<(), PublishError<E>> {
-        self.core.publish(
-            (self.kind, &self.route),
-            event,
-            &WaitMode::BlockingFor(timeout),
-        )
+        self.core.publish(event, &WaitMode::BlockingFor(timeout))
     }
 
     /// Publishes, waiting for room without blocking the thread.
@@ -79,9 +72,7 @@ impl<E: Event> Publisher<E> {
     /// # Cancel safety
     /// As [`EventBus::publish_async`](crate::EventBus::publish_async).
     pub async fn publish_async(&self, event: E) -> Result<(), PublishError<E>> {
-        self.core
-            .publish_async((self.kind, &self.route), event)
-            .await
+        self.core.publish_async(event).await
     }
 
     /// Publishes `events` in order, as `publish` would, and takes each out of the `Vec`.
@@ -113,8 +104,7 @@ impl<E> Clone for Publisher<E> {
     fn clone(&self) -> Self {
         Self {
             core: self.core.clone(),
-            route: self.route.clone(),
-            kind: self.kind,
+            event: PhantomData,
         }
     }
 }
@@ -122,7 +112,7 @@ impl<E> Clone for Publisher<E> {
 impl<E> fmt::Debug for Publisher<E> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_tuple("Publisher")
-            .field(&self.route.kind.name())
+            .field(&std::any::type_name::<E>())
             .finish()
     }
 }

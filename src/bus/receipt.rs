@@ -2,7 +2,6 @@
 
 use std::fmt;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use anyhow::anyhow;
@@ -30,7 +29,9 @@ use crate::worker::{Report, Shared, Tracker, WaitError};
 /// ```
 ///
 /// It covers that event alone, and not what its handlers publish. A delivery to a receiver ends when
-/// it is read, and one to an inbox when it is pumped.
+/// it is read, one to an inbox when it is pumped, and one to a batch handler after the batch's linger.
+/// A wait for a receiver that this thread reads runs out its timeout, as another thread may read it.
+/// The report of an event that nobody heard is all zeros.
 pub struct Receipt {
     pub(crate) tracker: Arc<Tracker>,
     sent_to: Box<SentTo>,
@@ -163,7 +164,7 @@ impl Receipt {
             ..
         } = &*self.sent_to;
         let queues: Vec<_> = queues.iter().filter_map(std::sync::Weak::upgrade).collect();
-        if (*is_deferred && self.shared.thread().inline.load(Relaxed))
+        if (*is_deferred && self.shared.thread().is_inline())
             || (blocks && queues.iter().any(|queue| queue.needs_current_thread()))
         {
             return Err(graph::Circle);

@@ -12,7 +12,7 @@ use super::routing::Role;
 use super::subscribe::Form;
 use super::{PublishErrorKind, SubscribeError, SubscriptionBuilder};
 use crate::event::Event;
-use crate::queue::{self, Item, WaitMode};
+use crate::queue::{Item, WaitMode};
 use crate::runtime::{unwind, wait};
 use crate::worker::{CallResult, Subscription, Tracker};
 
@@ -49,13 +49,14 @@ pub enum RequestError {
     NoResponder,
     /// The responder returned this error, or panicked, in its last attempt.
     Failed(anyhow::Error),
-    /// It never reached the responder: a drop policy, a filter, an abort or a shutdown was in the way.
+    /// It never reached the responder: a drop policy, a filter, an abort or a shutdown was in the
+    /// way, or a newer request replaced it under `latest_per_key`.
     Dropped,
     /// The time ran out. The responder may still get the request.
     Timeout,
     /// The responder needs the calling thread, or waits for the handler that asks. It was not published.
     WouldDeadlock,
-    /// It could not be published.
+    /// It could not be published. A middleware's reason for a veto is logged as a warning.
     Refused(PublishErrorKind),
 }
 
@@ -112,12 +113,14 @@ impl<R: Request> SubscriptionBuilder<R> {
         self,
         responder: impl Fn(Arc<R>) -> F + Send + Sync + 'static,
     ) -> Result<Subscription, SubscribeError> {
-        self.start_responder(Form::Async, move |_, item, id| match queue::share(item) {
-            Ok(request) => CallResult::start(|| {
-                let (answer, tracker) = (responder(request), tracker_of(item).cloned());
-                async move { answer.await.map(|value| reply(tracker.as_ref(), id, value)) }
-            }),
-            Err(error) => CallResult::Refused(error),
+        self.start_responder(Form::Async, move |_, item, id| {
+            match crate::queue::share(item) {
+                Ok(request) => CallResult::start(|| {
+                    let (answer, tracker) = (responder(request), tracker_of(item).cloned());
+                    async move { answer.await.map(|value| reply(tracker.as_ref(), id, value)) }
+                }),
+                Err(error) => CallResult::Refused(error),
+            }
         })
     }
 
@@ -196,7 +199,9 @@ impl Core {
             (None, Some(Ok(()))) => Err(RequestError::Dropped),
             (None, Some(Err(Refusal::NoResponder))) => Err(RequestError::NoResponder),
             (None, Some(Err(Refusal::WouldDeadlock))) => Err(RequestError::WouldDeadlock),
-            (None, Some(Err(Refusal::Vetoed(_)))) => {
+            (None, Some(Err(Refusal::Vetoed(cause)))) => {
+                let (request, cause) = (std::any::type_name::<R>(), format!("{cause:#}"));
+                tracing::warn!(target: "typebus", request, ?cause, "a middleware vetoed a request");
                 Err(RequestError::Refused(PublishErrorKind::Vetoed))
             }
             (None, Some(Err(Refusal::Because(kind)))) => Err(RequestError::Refused(kind)),

@@ -187,9 +187,7 @@ impl Core {
         self.halted.get_or_init(|| error);
         let mut handlers = self.registry.entries();
         handlers.retain(|entry| entry.is_awaited);
-        handlers
-            .iter()
-            .for_each(|entry| entry.subscriber.aborted.open());
+        handlers.iter().for_each(|entry| entry.abort());
         self.close();
         handlers
             .iter()

@@ -5,7 +5,8 @@ use std::{fmt, io};
 use super::{Dispatcher, Layout, Pump, Sharing, Worker};
 use crate::runtime::time::Instant;
 
-/// Handlers run when a UI or game loop pumps them, in publish order. It starts no thread.
+/// Handlers run when a UI or game loop pumps them, in publish order. It starts a thread only to finish
+/// a backlog when the loop's own thread shuts the bus down or drops it.
 ///
 /// ```
 /// use typebus::{EventBus, dispatch::Manual};

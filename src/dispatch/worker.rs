@@ -94,7 +94,7 @@ impl Worker {
         first.schedule();
     }
 
-    pub(super) fn into_future(self) -> impl Future<Output = ()> + Send {
+    pub(crate) fn into_future(self) -> impl Future<Output = ()> + Send {
         let Self {
             status, mut job, ..
         } = self;

@@ -1,4 +1,4 @@
-//! Events with their type erased, so that the path of a publish is compiled once for all types.
+//! Events with their type erased, so that all but the fast path of a publish is compiled once for all types.
 //!
 //! Safe Rust cannot move a value of unknown type, downcast to an `E: ?Sized`, nor turn
 //! `fn(&E) -> &dyn Trait` into a cast of `Arc`s. The safe way round is an `Arc` for each event, and
@@ -17,7 +17,7 @@ use dashmap::DashMap;
 use once_cell::sync::Lazy;
 
 use super::supertypes::Casts;
-use super::{DeadEvent, Event, index};
+use super::{DeadEvent, Event, Key, index};
 use crate::runtime::unwind;
 
 /// What the crate knows of one concrete event type. There is one for each, for the process's life.
@@ -33,13 +33,14 @@ pub struct Kind {
     widen: fn(*mut ()) -> *mut dyn Event,
     move_to: unsafe fn(*mut (), *mut ()),
     move_to_arc: unsafe fn(*mut ()) -> Arc<dyn Event>,
-    shard_hash: unsafe fn(*mut ()) -> u32,
     casts: Casts,
 }
 
 static KINDS: Lazy<DashMap<TypeId, &'static Kind>> = Lazy::new(|| DashMap::with_shard_amount(4));
 
 impl Kind {
+    // Inlined, it would repeat these functions and the type's vtable in each codegen unit.
+    #[inline(never)]
     pub(crate) fn of<E: Event>() -> &'static Self {
         Self::intern(TypeId::of::<E>(), || Self {
             id: TypeId::of::<E>(),
@@ -51,11 +52,6 @@ impl Kind {
             move_to: |from, to| unsafe { ptr::copy_nonoverlapping::<E>(from.cast(), to.cast(), 1) },
             // SAFETY: the caller gives up the `E` at `from`.
             move_to_arc: |from| Arc::new(unsafe { from.cast::<E>().read() }),
-            // SAFETY: the caller passes a live `E`.
-            shard_hash: |event| match unsafe { &*event.cast::<E>() }.key() {
-                Some(key) => key.spread(),
-                None => index::bits(TypeId::of::<E>()) as u32,
-            },
             casts: Casts::of::<E>(),
         })
     }
@@ -109,6 +105,14 @@ impl Kind {
     }
 }
 
+/// A hash of the event's key or, if it has none, of its type. Its high bits choose a shard.
+#[inline(always)]
+pub(crate) fn shard_hash<E: Event>(event: &E) -> u32 {
+    event
+        .key()
+        .map_or_else(|| index::bits(TypeId::of::<E>()) as u32, Key::spread)
+}
+
 /// Finds the concrete type behind a `dyn` event, where `Event::supertypes` cannot be called.
 pub trait Concrete {
     #[doc(hidden)]
@@ -130,6 +134,13 @@ impl<E: Event> Concrete for E {
 
 /// The `Kind` of `E`, which spares each publish a check. Only `TypeIndex` makes one.
 pub(crate) struct KindOf<E>(pub(super) &'static Kind, pub(super) PhantomData<fn(E)>);
+
+impl<E: Event> KindOf<E> {
+    #[inline(always)]
+    pub(crate) fn erase(self) -> &'static Kind {
+        self.0
+    }
+}
 
 impl<E> Clone for KindOf<E> {
     fn clone(&self) -> Self {
@@ -183,11 +194,11 @@ impl<'a> View<'a> {
         unsafe { &*(self.kind.widen)(self.event.as_ptr()) }
     }
 
-    /// A hash of the event's key or, if it has none, of its type. Its high bits choose a shard.
+    /// See [`shard_hash`].
     #[inline(always)]
     pub(crate) fn shard_hash(self) -> u32 {
-        // SAFETY: by the invariant.
-        unsafe { (self.kind.shard_hash)(self.event.as_ptr()) }
+        let of_type = || index::bits(self.kind.id) as u32;
+        self.event().key().map_or_else(of_type, Key::spread)
     }
 
     /// The event as its own type, as a supertype or as a dead event, whichever `T` is. A supertype's
@@ -280,12 +291,8 @@ unsafe impl Send for Unsent<'_> {}
 
 impl<'a> Unsent<'a> {
     #[inline(always)]
-    pub(crate) fn new<E: Event>(place: &'a mut MaybeUninit<E>, event: E, kind: KindOf<E>) -> Self {
-        Self {
-            event: NonNull::from(place.write(event)).cast(),
-            kind: kind.0,
-            borrow: PhantomData,
-        }
+    pub(super) fn address(&self) -> NonNull<()> {
+        self.event
     }
 
     #[inline(always)]
@@ -316,13 +323,59 @@ impl<'a> Unsent<'a> {
     }
 
     /// # Panics
-    /// If `E` is not the event's type.
-    #[inline(always)]
-    pub(crate) fn into_inner<E: Event>(self) -> E {
+    /// If the event is not an `E`.
+    #[cold]
+    #[inline(never)]
+    pub(crate) fn downcast<E: Event>(self) -> UnsentOf<'a, E> {
         let this = ManuallyDrop::new(self);
-        assert!(this.kind.id == TypeId::of::<E>());
+        if this.kind.id() != TypeId::of::<E>() {
+            wrong_kind();
+        }
         // SAFETY: by the invariant and the check. `this` is not dropped.
-        unsafe { this.event.cast().read() }
+        UnsentOf(unsafe { this.event.cast().as_mut() })
+    }
+}
+
+#[cold]
+fn wrong_kind() -> ! {
+    unreachable!("a publish hands back the event that it was given")
+}
+
+/// An `Unsent` whose type is known. Invariant: it owns the value that it points to.
+pub(crate) struct UnsentOf<'a, E>(&'a mut ManuallyDrop<E>);
+
+impl<'a, E: Event> UnsentOf<'a, E> {
+    #[inline(always)]
+    pub(crate) fn new(place: &'a mut MaybeUninit<ManuallyDrop<E>>, event: E) -> Self {
+        Self(place.write(ManuallyDrop::new(event)))
+    }
+
+    #[inline(always)]
+    pub(crate) fn get(&self) -> &E {
+        self.0
+    }
+
+    #[inline(always)]
+    pub(crate) fn erase(self, kind: KindOf<E>) -> Unsent<'a> {
+        Unsent {
+            event: NonNull::from(&mut *ManuallyDrop::new(self).0).cast(),
+            kind: kind.0,
+            borrow: PhantomData,
+        }
+    }
+
+    #[inline(always)]
+    pub(crate) fn into_inner(self) -> E {
+        // SAFETY: by the invariant, and `self` is not dropped.
+        unsafe { ManuallyDrop::take(ManuallyDrop::new(self).0) }
+    }
+}
+
+impl<E> Drop for UnsentOf<'_, E> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        // SAFETY: by the invariant, and nothing follows a drop.
+        unwind::discard(unsafe { ManuallyDrop::take(self.0) });
     }
 }
 

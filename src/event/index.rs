@@ -8,7 +8,7 @@ use once_cell::race::OnceBox;
 
 use super::{Event, Kind, KindOf};
 
-const ROOT_BITS: u32 = 8;
+const ROOT_BITS: u32 = 9;
 const NODE_BITS: u32 = 2;
 
 pub(crate) struct TypeIndex<V>([OnceBox<Node<V>>; 1 << ROOT_BITS]);
@@ -27,18 +27,26 @@ impl<V> TypeIndex<V> {
     }
 
     /// The value of `E`. `make` gets `owner`, and runs with no lock held, perhaps on several threads at once.
-    #[inline(always)]
     pub(crate) fn get<E: Event, O>(
         &self,
         owner: &O,
         make: fn(&O, &'static Kind) -> V,
     ) -> (KindOf<E>, &V) {
-        let id = TypeId::of::<E>();
-        let node = match self.root(id).get() {
-            Some(node) if node.id == id => node,
-            _ => self.search(id, &(Kind::of::<E> as fn() -> _), owner, make),
-        };
+        let node = self.search(
+            TypeId::of::<E>(),
+            &(Kind::of::<E> as fn() -> _),
+            owner,
+            make,
+        );
         (KindOf(node.kind, PhantomData), &node.value)
+    }
+
+    /// The value of `E`, if it is in the first place to look. For most types it is.
+    #[inline(always)]
+    pub(crate) fn peek<E: Event>(&self) -> Option<(KindOf<E>, &V)> {
+        let id = TypeId::of::<E>();
+        let node = self.root(id).get().filter(|node| node.id == id)?;
+        Some((KindOf(node.kind, PhantomData), &node.value))
     }
 
     /// As `get`, for the concrete type of `event`.

@@ -52,12 +52,24 @@ impl Key<'_> {
     }
 
     /// A hash whose high bits choose a shard. Nothing stores it, so it is free to be quick.
-    #[inline]
-    pub(crate) fn spread(&self) -> u32 {
-        match self.as_bytes().try_into() {
-            Ok(word) => (u64::from_be_bytes(word).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 32) as u32,
-            Err(_) => self.slot(1 << 31) << 1,
+    #[inline(always)]
+    pub(crate) fn spread(self) -> u32 {
+        #[inline(never)]
+        fn of_bytes(key: Key<'_>) -> u32 {
+            key.as_bytes()
+                .try_into()
+                .map_or_else(|_| key.slot(1 << 31) << 1, of_word)
         }
+        #[inline(always)]
+        fn of_word(word: [u8; 8]) -> u32 {
+            (u64::from_be_bytes(word).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 32) as u32
+        }
+        let Repr::Word(word) = self.0 else {
+            return of_bytes(self);
+        };
+        // A word owns nothing, and dropping the key would be a call.
+        std::mem::forget(self);
+        of_word(word)
     }
 }
 

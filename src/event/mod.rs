@@ -4,15 +4,17 @@ mod dead_event;
 mod erased;
 mod index;
 mod key;
+mod movable;
 mod supertypes;
 
 use std::any::{Any, type_name};
 use std::fmt;
 
 pub use dead_event::DeadEvent;
-pub(crate) use erased::{Downcast, Kind, KindOf, Unsent, View, with_boxed};
+pub(crate) use erased::{Downcast, Kind, KindOf, Unsent, UnsentOf, View, shard_hash, with_boxed};
 pub(crate) use index::TypeIndex;
 pub use key::Key;
+pub(crate) use movable::{Movable, OfSize};
 pub use supertypes::Supertypes;
 
 /// A value that can be published.

@@ -77,7 +77,12 @@ impl Casts {
 
     #[inline]
     pub(super) fn apply<'a, T: Event + ?Sized>(&self, event: &'a dyn Event) -> Option<&'a T> {
-        let (_, cast) = self.0.iter().find(|(id, _)| *id == TypeId::of::<T>())?;
-        cast.downcast_ref::<Cast<T>>()?.0(event)
+        self.find(TypeId::of::<T>())?.downcast_ref::<Cast<T>>()?.0(event)
+    }
+
+    #[inline(never)]
+    fn find(&self, wanted: TypeId) -> Option<&(dyn Any + Send + Sync)> {
+        let (_, cast) = self.0.iter().find(|(id, _)| *id == wanted)?;
+        Some(&**cast)
     }
 }

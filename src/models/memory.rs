@@ -51,7 +51,7 @@ fn readers_follow_a_writer_from_chunk_to_chunk() {
     });
 }
 
-/// Guards `lend(more)` in `Tail::write_event`, and `return_borrowed` in `Batch::release`.
+/// Guards `lend(more)` in `Tail::write_event`, and `return_borrowed` in `Batch::give_back`.
 #[test]
 fn a_pointer_keeps_the_chunk_of_another_queue() {
     check_on(PerHandler, 8, |bus| {
@@ -148,8 +148,8 @@ fn a_replaced_value_lives_until_its_last_lease_ends_and_no_longer() {
             let (threads, cell, dropped) = (threads.clone(), cell.clone(), dropped.clone());
             thread::spawn(move || {
                 let thread = threads.current();
-                assert!(thread.lease(&cell).is_none(), "the first only prepares");
-                let (outer, inner) = (thread.lease(&cell), thread.lease_another(&cell));
+                thread.prepare(cell.threads());
+                let (outer, inner) = (thread.lease_first(&cell), thread.lease(&cell));
                 for lease in [inner, outer].into_iter().flatten() {
                     assert!(lease.0 <= 2 && survives(&lease, &dropped));
                 }
@@ -172,7 +172,7 @@ fn a_nested_publish_keeps_its_handlers_through_a_cancel() {
         let (seen, weak) = (Notes::default(), bus.downgrade());
         // With the outer one, more than a thread has leases for.
         let _outer = bus.subscribe(move |outer: &FollowUp| {
-            (0..4).for_each(|n| weak.publish(Number(4 * outer.0 + n)).unwrap());
+            (0..8).for_each(|n| weak.publish(Number(8 * outer.0 + n)).unwrap());
         });
         let leaver = bus.subscribe(seen.handler());
         let publisher = aside(bus, |bus| {
@@ -182,7 +182,7 @@ fn a_nested_publish_keeps_its_handlers_through_a_cancel() {
         leaver.join(FOREVER).unwrap();
         let at_release = seen.read();
         publisher.join().unwrap();
-        let heard = 8 - bus.stats().dead_events as u32;
+        let heard = 16 - bus.stats().dead_events as u32;
         assert_eq!(at_release, Vec::from_iter(0..heard));
     });
 }

@@ -1,9 +1,12 @@
 //! Sleeping and waking. No model here flushes before its last event, which could make up for a
 //! lost wake-up.
 
+use std::future::poll_fn;
 use std::io;
+use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::task::Poll;
 
 use super::{
     FOREVER, Gate, Notes, Number, SCHEDULES, check, check_on, check_queued, dawdle, join_all,
@@ -11,6 +14,7 @@ use super::{
 };
 use crate::dispatch::{Dispatcher, Layout, PerHandler, Ring, Worker};
 use crate::runtime::sync::thread;
+use crate::runtime::wait::block_on;
 use crate::{EventBus, Overflow};
 
 /// A handler, and a gate that it opens at the event `last`.
@@ -63,6 +67,39 @@ fn meet(bus: &EventBus) {
 fn a_woken_reader_wakes_the_rest_before_it_calls_its_handler() {
     check_on(PerHandler, 2, meet);
     check_on(Ring::default(), 2, meet);
+}
+
+/// Shares `PerHandler`'s logs. It polls a worker once more before it lets that sleep, as an
+/// executor may.
+#[derive(Clone)]
+struct Restless;
+
+impl Dispatcher for Restless {
+    fn layout(&self) -> Layout {
+        PerHandler.layout()
+    }
+
+    fn start(&self, worker: Worker) -> io::Result<()> {
+        thread::spawn(move || {
+            let mut work = pin!(worker.into_future());
+            block_on(poll_fn(|cx| {
+                if work.as_mut().poll(cx).is_ready() {
+                    return Poll::Ready(());
+                }
+                dawdle(200);
+                work.as_mut().poll(cx)
+            }));
+        });
+        Ok(())
+    }
+}
+
+/// Guards the check in `Log::wake_one` that the reader has yet to take the record.
+#[test]
+fn a_reader_that_is_awake_already_is_not_left_to_wake_the_rest() {
+    check(5 * SCHEDULES, || {
+        meet(&EventBus::builder().dispatcher(Restless).build().unwrap());
+    });
 }
 
 /// Guards the loop in `Log::next_sleeper`, which passes over a slot that has no waker.

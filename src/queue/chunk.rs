@@ -10,6 +10,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use crate::event::{DeadEvent, Event, Kind, Unsent, View};
+use crate::runtime::cold_path;
 use crate::runtime::sync::preemption_point;
 use crate::runtime::unwind;
 
@@ -233,7 +234,9 @@ impl Space {
     /// Uses up a record of `stride` bytes, a multiple of `ALIGN`, and returns its start.
     #[inline(always)]
     pub(super) fn take(&mut self, stride: usize) -> NonNull<u8> {
-        assert!(self.fits(stride));
+        if !self.fits(stride) {
+            no_space();
+        }
         let record = self.at;
         // SAFETY: by the invariant and the check, this stays within the chunk.
         (self.at, self.left) = (unsafe { record.add(stride) }, self.left - stride);
@@ -248,6 +251,11 @@ impl Space {
     }
 }
 
+#[cold]
+fn no_space() -> ! {
+    unreachable!("a writer asks whether its record fits")
+}
+
 impl Drop for Space {
     fn drop(&mut self) {
         // SAFETY: these are the shares that were not handed out.
@@ -255,12 +263,20 @@ impl Drop for Space {
     }
 }
 
-/// The length of a record that holds an event of this kind, if a record can.
+/// The length of a record that holds an event of this layout, if a record can.
 #[inline(always)]
-pub(super) fn stride_of(kind: &Kind) -> Option<usize> {
-    let owners = usize::from(kind.needs_drop()) * size_of::<AtomicUsize>();
-    let stride = (BODY + kind.layout().size() + owners).next_multiple_of(ALIGN);
-    (kind.layout().align() <= ALIGN && stride <= MAX_RECORD).then_some(stride)
+pub(super) const fn stride_of(event: Layout, needs_drop: bool) -> Option<usize> {
+    let owners = if needs_drop {
+        size_of::<AtomicUsize>()
+    } else {
+        0
+    };
+    let stride = (BODY + event.size() + owners).next_multiple_of(ALIGN);
+    if event.align() <= ALIGN && stride <= MAX_RECORD {
+        Some(stride)
+    } else {
+        None
+    }
 }
 
 /// An event in a record. If it has a destructor, the count of its owners follows it.
@@ -271,33 +287,31 @@ pub(super) struct Stored {
 }
 
 impl Stored {
+    /// Writes the count of owners of an event with this layout. The caller then writes the event.
+    ///
     /// # Safety
-    /// `record` is unused, in `chunk`, and as long as `stride_of` says for the event's kind.
+    /// `record` is unused, in `chunk`, and as long as `stride_of` says for that event.
     #[inline(always)]
-    pub(super) unsafe fn write(
+    pub(super) unsafe fn prepare(
         record: NonNull<u8>,
         chunk: Chunk,
-        event: Unsent<'_>,
-        owners: usize,
+        layout: Layout,
+        owners: Option<usize>,
     ) -> Self {
-        let kind = event.kind();
         // SAFETY: by the caller's promise there is room for both, and a body is aligned to `ALIGN`.
         unsafe {
-            let this = Self {
-                event: record.add(BODY).cast(),
-                chunk,
-            };
-            if kind.needs_drop() {
-                this.owners(kind).write(AtomicUsize::new(owners));
+            let event = record.add(BODY).cast();
+            let this = Self { event, chunk };
+            if let Some(owners) = owners {
+                this.owners(layout).write(AtomicUsize::new(owners));
             }
-            event.move_to(this.event);
             this
         }
     }
 
     #[inline(always)]
-    fn owners(self, kind: &Kind) -> *mut AtomicUsize {
-        let offset = kind.layout().size().next_multiple_of(size_of::<usize>());
+    fn owners(self, event: Layout) -> *mut AtomicUsize {
+        let offset = event.size().next_multiple_of(size_of::<usize>());
         self.event.as_ptr().wrapping_byte_add(offset).cast()
     }
 
@@ -310,7 +324,7 @@ impl Stored {
     pub(super) unsafe fn release_event(self, kind: &Kind) {
         // SAFETY: by the caller's promise, and an event with a destructor has the count.
         unsafe {
-            if kind.needs_drop() && is_last_owner(&*self.owners(kind)) {
+            if kind.needs_drop() && is_last_owner(&*self.owners(kind.layout())) {
                 kind.drop_in_place(self.event);
             }
         }
@@ -322,7 +336,7 @@ impl Stored {
         // SAFETY: by the caller's promise. The count cannot overflow before the chunk's does.
         unsafe {
             if kind.needs_drop() {
-                (*self.owners(kind)).fetch_add(1, Ordering::Relaxed);
+                (*self.owners(kind.layout())).fetch_add(1, Ordering::Relaxed);
             }
             self.chunk.add_share();
         }
@@ -434,17 +448,29 @@ impl Storage {
     #[inline(always)]
     pub(crate) fn store(&mut self, event: Unsent<'_>) -> EventRef {
         let kind = event.kind();
-        let Some(stride) = stride_of(kind) else {
+        let Some(stride) = stride_of(kind.layout(), kind.needs_drop()) else {
+            cold_path();
             return EventRef::in_arc(event);
         };
-        let space = match &mut self.0 {
-            Some(space) if space.fits(stride) => space,
-            full => full.insert(Space::new(Size::Large)),
+        let Some(space) = self.0.as_mut().filter(|space| space.fits(stride)) else {
+            return self.renew_and_store(event);
         };
         // SAFETY: the record is new and of this kind's stride. The reference gets the share that is
         // lent here, and is the one owner.
-        let stored = unsafe { Stored::write(space.take(stride), space.lend(1), event, 1) };
+        let stored = unsafe {
+            let owners = kind.needs_drop().then_some(1);
+            let stored = Stored::prepare(space.take(stride), space.lend(1), kind.layout(), owners);
+            event.move_to(stored.event);
+            stored
+        };
         EventRef::new(stored.event, kind, Owner::Chunk(stored.chunk))
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn renew_and_store(&mut self, event: Unsent<'_>) -> EventRef {
+        self.0 = Some(Space::new(Size::Large));
+        self.store(event)
     }
 
     /// Drops a reference with no atomic step, if that runs no user code and it is to this thread's
@@ -461,7 +487,10 @@ impl Storage {
                 std::mem::forget(event);
                 None
             }
-            _ => Some(event),
+            _ => {
+                cold_path();
+                Some(event)
+            }
         }
     }
 }

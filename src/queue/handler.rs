@@ -2,18 +2,19 @@
 
 use std::any::type_name;
 use std::cmp::Reverse;
-use std::mem::{self, ManuallyDrop};
+use std::mem;
 use std::pin::pin;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
-use std::task::{Context, Waker};
 
 use anyhow::anyhow;
 
 use super::{EventRef, Item, Queues};
 use crate::event::{DeadEvent, Downcast, Event, View};
+use crate::runtime::cold_path;
 use crate::runtime::unwind;
 use crate::worker::{
-    CallResult, Cause, Count, Delivery, Ending, Layers, Permit, RedeliverError, Subscriber,
+    Activity, CallResult, Cause, Delivery, Ending, Layers, Permit, RedeliverError, Subscriber,
     Undelivered,
 };
 
@@ -35,8 +36,8 @@ pub(crate) trait HandlerOwner: Send + Sync {
 
 /// A subscriber with its handler, which is released when the last list or event lets go of it.
 pub(crate) struct ErasedHandler {
-    /// A copy of the subscriber's, to spare the hot loops a load.
-    pub(crate) id: u64,
+    /// The subscriber's id, or 0 once it has been aborted. The hot loops need both, and load one word.
+    pub(crate) live_id: AtomicU64,
     pub(crate) subscriber: Arc<Subscriber>,
     pub(crate) function: Box<dyn Function>,
     pub(crate) priority: i32,
@@ -52,77 +53,33 @@ pub(crate) struct ErasedHandler {
 
 /// A user's closure, with the cast to the type that it takes.
 pub(crate) trait Function: Send + Sync {
-    /// Returns true if the result is `Done`. Any other is left in `call`.
-    fn call(&self, event: View<'_>, call: &mut Call<'_>) -> bool;
+    /// There is no `item` if the event is still on the publisher's stack, or is in a queue's own memory.
+    fn call(&self, event: View<'_>, item: Option<&Item>) -> CallResult;
 
-    /// Whether its filter keeps the event.
-    fn keeps(&self, _: &Item) -> anyhow::Result<bool> {
-        Ok(true)
+    /// `call` with no item, which is the usual case.
+    fn call_bare(&self, event: View<'_>) -> CallResult {
+        self.call(event, None)
     }
 
-    /// One attempt of a batch handler.
-    fn call_batch(&self, _: &mut dyn Iterator<Item = &Item>) -> CallResult {
-        CallResult::Aborted
+    /// One method serves both kinds, since each adds code for every handler of a program.
+    fn extras(&self) -> Extras<'_> {
+        Extras::None
     }
 }
 
-/// What goes into a call beside the event, and what comes out if that is not `Done`.
-pub(crate) struct Call<'a> {
-    /// `None` if the event is still on the publisher's stack, or is in a queue's own memory.
-    pub(crate) item: Option<&'a Item>,
-    /// With one, an async handler's future is polled once on the spot.
-    waker: Option<&'a Waker>,
-    /// Whether the filter has kept the event already.
-    is_kept: bool,
-    /// Whoever is told that there is a result takes it, so the hot loops need not drop it.
-    result: ManuallyDrop<CallResult>,
+/// What a `Function` can do besides a call.
+pub(crate) enum Extras<'a> {
+    None,
+    Filter(&'a Filtered),
+    Batch(&'a dyn BatchFunction),
 }
 
-impl<'a> Call<'a> {
-    #[inline(always)]
-    pub(crate) fn new(item: Option<&'a Item>, waker: Option<&'a Waker>) -> Self {
-        Self {
-            item,
-            waker,
-            is_kept: false,
-            result: ManuallyDrop::new(CallResult::Done),
-        }
-    }
+pub(crate) trait BatchFunction {
+    /// Whether the event can be part of a batch.
+    fn check(&self, item: &Item) -> anyhow::Result<()>;
 
-    /// What `Function::call` returns for this result.
-    #[inline(always)]
-    pub(crate) fn finish(&mut self, result: CallResult) -> bool {
-        let is_done = matches!(result, CallResult::Done);
-        if is_done {
-            // It owns nothing, and dropping it would be a call.
-            mem::forget(result);
-        } else {
-            self.result = ManuallyDrop::new(result);
-        }
-        is_done
-    }
-
-    pub(crate) fn take_result(&mut self) -> CallResult {
-        mem::replace(&mut self.result, CallResult::Done)
-    }
-
-    /// How to count the result, if it ends the delivery with no more to do. If not, it stays.
-    #[inline]
-    pub(super) fn settle(&mut self) -> Option<Count> {
-        let mut result = self.take_result();
-        if let Some(waker) = self.waker {
-            result = result.poll_once(&mut Context::from_waker(waker));
-        }
-        match result {
-            CallResult::Done => Some(Count::Delivered),
-            CallResult::Skipped => Some(Count::Skipped),
-            CallResult::Aborted => Some(Count::Dropped),
-            other => {
-                self.finish(other);
-                None
-            }
-        }
-    }
+    /// One attempt.
+    fn call_batch(&self, items: &mut dyn Iterator<Item = &Item>) -> CallResult;
 }
 
 /// A `Function` that gives `handler` the event as an `E`.
@@ -141,22 +98,20 @@ struct Typed<E: ?Sized, F> {
 impl<E: Event + ?Sized, F: Fn(&E, Option<&Item>) -> CallResult + Send + Sync> Function
     for Typed<E, F>
 {
-    fn call(&self, event: View<'_>, call: &mut Call<'_>) -> bool {
+    fn call_bare(&self, event: View<'_>) -> CallResult {
         match self.downcast.known(event) {
-            Some(event) => call.finish((self.handler)(event, call.item)),
-            None => self.cast_and_call(event, call),
+            Some(event) => (self.handler)(event, None),
+            None => self.call(event, None),
         }
     }
-}
 
-impl<E: Event + ?Sized, F: Fn(&E, Option<&Item>) -> CallResult> Typed<E, F> {
     #[inline(never)]
-    fn cast_and_call(&self, event: View<'_>, call: &mut Call<'_>) -> bool {
-        let result = match cast_slowly(&self.downcast, event, call.item) {
-            Ok(event) => (self.handler)(event, call.item),
+    fn call(&self, event: View<'_>, item: Option<&Item>) -> CallResult {
+        let known = self.downcast.known(event);
+        match known.map_or_else(|| cast_slowly(&self.downcast, event, item), Ok) {
+            Ok(event) => (self.handler)(event, item),
             Err(result) => result,
-        };
-        call.finish(result)
+        }
     }
 }
 
@@ -214,20 +169,35 @@ pub(crate) struct Filtered {
 }
 
 impl Function for Filtered {
-    fn call(&self, event: View<'_>, call: &mut Call<'_>) -> bool {
-        match unwind::catch(|| call.is_kept || (self.filter)(event, call.item)) {
-            Ok(true) => self.inner.call(event, call),
-            other => call.finish(failed_cast(other.err())),
+    fn call(&self, event: View<'_>, item: Option<&Item>) -> CallResult {
+        match unwind::catch(|| (self.filter)(event, item)) {
+            Ok(true) => self.inner.call(event, item),
+            other => failed_cast(other.err()),
         }
     }
 
-    fn keeps(&self, item: &Item) -> anyhow::Result<bool> {
-        let kept = unwind::catch(|| (self.filter)(item.event.view(), Some(item)));
-        Ok(kept.map_err(explain)? && self.inner.keeps(item)?)
+    fn extras(&self) -> Extras<'_> {
+        Extras::Filter(self)
     }
+}
 
-    fn call_batch(&self, items: &mut dyn Iterator<Item = &Item>) -> CallResult {
-        self.inner.call_batch(items)
+/// Whether the function's filters, if it has any, keep the event.
+fn keeps(function: &dyn Function, item: &Item) -> anyhow::Result<bool> {
+    match function.extras() {
+        Extras::None => Ok(true),
+        Extras::Batch(batch) => batch.check(item).map(|()| true),
+        Extras::Filter(Filtered { filter, inner }) => {
+            let kept = unwind::catch(|| filter(item.event.view(), Some(item)));
+            Ok(kept.map_err(explain)? && keeps(&**inner, item)?)
+        }
+    }
+}
+
+fn call_batch(function: &dyn Function, items: &mut dyn Iterator<Item = &Item>) -> CallResult {
+    match function.extras() {
+        Extras::None => CallResult::Aborted,
+        Extras::Batch(batch) => batch.call_batch(items),
+        Extras::Filter(filtered) => call_batch(&*filtered.inner, items),
     }
 }
 
@@ -240,23 +210,42 @@ impl Drop for Filtered {
 
 /// The function of a subscriber that has no handler, such as a receiver.
 impl Function for () {
-    fn call(&self, _: View<'_>, call: &mut Call<'_>) -> bool {
-        call.finish(CallResult::Aborted)
+    fn call(&self, _: View<'_>, _: Option<&Item>) -> CallResult {
+        CallResult::Aborted
     }
 }
 
 impl ErasedHandler {
     #[inline]
+    pub(crate) fn id(&self) -> u64 {
+        self.subscriber.id
+    }
+
+    #[inline]
     pub(crate) fn rank(&self) -> Rank {
-        (Reverse(self.priority), self.id)
+        (Reverse(self.priority), self.id())
     }
 
     #[inline(always)]
-    pub(super) fn call(&self, event: View<'_>, call: &mut Call<'_>) -> bool {
-        if self.subscriber.aborted.is_open() {
-            return call.finish(CallResult::Aborted);
+    pub(super) fn call(
+        &self,
+        event: View<'_>,
+        item: Option<&Item>,
+        activity: &Activity,
+    ) -> CallResult {
+        match self.live_id.load(Relaxed) {
+            0 => {
+                cold_path();
+                CallResult::Aborted
+            }
+            id => {
+                activity.call(id);
+                match item {
+                    None => self.function.call_bare(event),
+                    item => self.function.call(event, item),
+                }
+            }
         }
-        self.function.call(event, call)
     }
 
     /// How the delivery ends, if the handler is not to get this event.
@@ -272,7 +261,7 @@ impl ErasedHandler {
         match if is_echo {
             Ok(false)
         } else {
-            self.function.keeps(item)
+            keeps(&*self.function, item)
         } {
             Ok(true) => None,
             Ok(false) => Some(Ending::Skipped),
@@ -295,12 +284,11 @@ impl ErasedHandler {
             self.end(item, ending);
             return false;
         }
-        let call = || {
-            let mut call = Call::new(Some(item), None);
-            call.is_kept = true;
-            self.function.call(item.event.view(), &mut call);
-            call.take_result()
+        let function = match self.function.extras() {
+            Extras::Filter(filtered) => &filtered.inner,
+            _ => &self.function,
         };
+        let call = || function.call(item.event.view(), Some(item));
         let delivery = pin!(async {
             let delivery = self.delivery(item, 1, permit);
             let ending = self.subscriber.attempt(delivery, first, call).await;
@@ -327,7 +315,7 @@ impl ErasedHandler {
         let delivery = pin!(async {
             let mut permit = Permit::default();
             let delivery = self.delivery(first, items.len() as u64, &mut permit);
-            let call = || self.function.call_batch(&mut items.clone());
+            let call = || call_batch(&*self.function, &mut items.clone());
             let ending = self.subscriber.attempt(delivery, None, call).await;
             items
                 .clone()
@@ -363,7 +351,7 @@ impl ErasedHandler {
             event: item.event.clone(),
             layers: item.layers().cloned(),
             as_dead_event: self.hears_dead_events,
-            subscriber: self.id,
+            subscriber: self.id(),
             owner: self.owner.clone(),
         };
         if matches!(ending, Ending::Failed { .. }) {
@@ -383,7 +371,7 @@ impl Drop for ErasedHandler {
         self.subscriber.shared.discard(self.queues.take());
         self.subscriber.release();
         if let Some(owner) = self.owner.upgrade() {
-            owner.release(self.id);
+            owner.release(self.id());
         }
     }
 }

@@ -2,13 +2,11 @@
 
 use std::pin::pin;
 use std::sync::Arc;
-use std::task::Waker;
 
 use tracing::Span;
 
-use super::handler::Call;
-use super::{Epoch, EventRef, Recipients};
-use crate::worker::{Activity, CallResult, Ending, EventContext, Layers, Permit, ThreadState};
+use super::{Caller, Epoch, EventRef, Recipients, Stopped};
+use crate::worker::{CallResult, Ending, EventContext, Layers, Permit};
 
 /// An event with all that may travel beside it.
 ///
@@ -69,29 +67,26 @@ impl Job {
         }
     }
 
-    /// A job that goes on where `Recipients::call_each` has stopped.
-    pub(crate) fn resume(item: Item, epoch: u64, stopped: usize, result: CallResult) -> Self {
+    /// A job that goes on where a `Caller` has stopped.
+    pub(crate) fn resume(item: Item, epoch: u64, (done, result): Stopped) -> Self {
         let mut job = Self::new(item, epoch);
-        (job.done, job.first) = (stopped, Some(result));
+        (job.done, job.first) = (done, Some(result));
         job
     }
 
     /// Makes the deliveries that need only a call. Returns true if that was all of them.
-    pub(crate) fn call_ready(
-        &mut self,
-        activity: &Activity,
-        thread: &ThreadState,
-        waker: Option<&Waker>,
-    ) -> bool {
+    #[inline]
+    pub(crate) fn call_ready(&mut self, caller: Caller<'_>) -> bool {
         let item = &self.item;
         if item.context.is_some() || self.first.is_some() {
             return item.recipients.is_empty();
         }
-        let mut call = Call::new(Some(item), waker);
-        let stopped = (item.recipients).call_each(item.event.view(), &mut call, activity, thread);
-        self.first = stopped.map(|_| call.take_result());
-        self.done = stopped.unwrap_or(item.recipients.len());
-        stopped.is_none()
+        (self.done, self.first) =
+            match caller.call_each(&item.recipients, item.event.view(), Some(item)) {
+                Some((done, result)) => (done, Some(result)),
+                None => (item.recipients.len(), None),
+            };
+        self.first.is_none()
     }
 
     /// Sees every delivery through. `calling` is told the id of each subscriber in turn.
@@ -117,7 +112,7 @@ impl Job {
                 if is_consumed {
                     handler.end(item, Ending::Skipped);
                 } else {
-                    calling(handler.id);
+                    calling(handler.id());
                     is_consumed = handler.deliver(item, first.take(), permit).await;
                 }
                 *done += 1;

@@ -11,15 +11,15 @@ use super::record::{Batch, Cursor, EPOCH_STRIDE, ITEM_STRIDE, Tail};
 use super::{AfterUnlock, Epoch, Epochs, Item, Recipients};
 use crate::runtime::sync::BriefLock;
 use crate::runtime::sync::atomic::{AtomicBool, AtomicU64, Ordering};
-use crate::worker::{Tally, WorkerStatus};
+use crate::worker::WorkerStatus;
 
 // Publishers write to it at every event, so it shares its cache lines with nothing.
 #[repr(align(64))]
 pub(super) struct Log {
     pub(super) tail: Tail,
-    /// How many events have been written.
-    written: u64,
-    /// Up to here a publisher need not look at the readers. 0 sends the next one to `prepare`.
+    /// How many more events may be written before a publisher must `prepare` again.
+    credit: u64,
+    /// How many events will have been written by then.
     limit: u64,
     /// The current flush epoch, and that of the last record.
     epoch: u64,
@@ -47,15 +47,11 @@ struct Slot {
 }
 
 /// One worker's place in a log.
-// The worker writes to it at every event, so it shares its cache lines with nothing.
-#[repr(align(64))]
 pub(crate) struct Reader {
     index: usize,
     pub(super) status: Arc<WorkerStatus>,
     /// The number of its next event, or `CLOSED`. It is written under `state`.
     taken: AtomicU64,
-    /// The number of the first event that it has not finished.
-    pub(super) finished: Tally,
     /// Tells a worker that is watching for records to come and look at `state`.
     pub(super) is_called: AtomicBool,
     pub(super) state: BriefLock<ReaderState>,
@@ -84,7 +80,7 @@ impl Log {
     pub(super) fn new(epoch: u64, preallocated: Option<usize>) -> Self {
         Self {
             tail: Tail::new(preallocated),
-            written: 0,
+            credit: 0,
             limit: 0,
             epoch,
             written_epoch: epoch,
@@ -101,7 +97,33 @@ impl Log {
     /// Whether a record of `stride` bytes may be written with no more ado, by a thread in `epoch`.
     #[inline(always)]
     pub(super) fn is_ready(&self, stride: usize, epoch: u64) -> bool {
-        self.written < self.limit && self.tail.fits(stride) && self.is_current(epoch)
+        self.credit > 0 && self.tail.fits(stride) && self.is_current(epoch)
+    }
+
+    /// Counts a record as written, if `is_ready`. The caller then writes it, and asks `must_wake`.
+    #[inline(always)]
+    pub(super) fn take_credit(&mut self, stride: usize, epoch: u64) -> bool {
+        if !(self.tail.fits(stride) && self.is_current(epoch)) {
+            return false;
+        }
+        // Subtracting first makes the test part of the same instruction.
+        self.credit = self.credit.wrapping_sub(1);
+        if self.credit.cast_signed() < 0 {
+            self.undo_overdraft();
+            return false;
+        }
+        true
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn undo_overdraft(&mut self) {
+        self.credit = self.credit.wrapping_add(1);
+    }
+
+    #[inline(always)]
+    pub(super) fn must_wake(&self) -> bool {
+        self.must_wake
     }
 
     /// Outside a handler a thread's epoch is 0, which means the current one.
@@ -116,13 +138,14 @@ impl Log {
             self.tail.readers() > 0 && self.is_current(epoch) && self.has_room(places);
         if is_possible {
             self.make_room(stride, self.epoch);
-            self.limit = self.slowest + places as u64;
+            let limit = self.slowest + places as u64;
+            (self.credit, self.limit) = (limit - self.written(), limit);
         }
         is_possible
     }
 
     pub(super) fn revoke_credit(&mut self) {
-        self.limit = 0;
+        (self.credit, self.limit) = (0, self.written());
     }
 
     fn make_room(&mut self, stride: usize, epoch: u64) {
@@ -137,7 +160,7 @@ impl Log {
     /// Whether fewer than `places` events wait for the slowest reader.
     #[inline]
     pub(super) fn has_room(&mut self, places: usize) -> bool {
-        self.written - self.slowest < places as u64 || self.waiting() < places
+        self.written() - self.slowest < places as u64 || self.waiting() < places
     }
 
     /// Events that some open reader has not taken.
@@ -145,14 +168,20 @@ impl Log {
         let taken = self
             .readers()
             .map(|reader| reader.taken.load(Ordering::Relaxed));
-        self.slowest = taken.fold(self.written, u64::min);
-        (self.written - self.slowest) as usize
+        self.slowest = taken.fold(self.written(), u64::min);
+        (self.written() - self.slowest) as usize
     }
 
-    /// Counts a record that has been written. Returns true if `wake_one` is due.
+    /// How many events have been written.
+    #[inline]
+    fn written(&self) -> u64 {
+        self.limit - self.credit
+    }
+
+    /// Counts a record that has been written with credit. Returns true if `wake_one` is due.
     #[inline(always)]
     pub(super) fn count_written(&mut self) -> bool {
-        self.written += 1;
+        self.credit -= 1;
         self.must_wake
     }
 
@@ -172,7 +201,9 @@ impl Log {
             .map_or(self.epoch, |held| held.id.min(self.epoch));
         self.make_room(ITEM_STRIDE, epoch);
         self.tail.write_item(item);
-        if self.count_written() {
+        self.revoke_credit();
+        self.limit += 1;
+        if self.must_wake {
             after.wakers.extend(self.wake_one());
         }
         if let Some(awaited) = awaited {
@@ -185,12 +216,13 @@ impl Log {
 
     /// Has every reader hold `epoch` until it has finished what has been written so far.
     pub(super) fn mark(&mut self, epoch: &Arc<Epoch>) {
-        (self.epoch, self.limit) = (self.epoch.max(epoch.id + 1), 0);
+        self.epoch = self.epoch.max(epoch.id + 1);
+        self.revoke_credit();
         for reader in self.readers() {
             let mut state = reader.state.lock();
-            let end = state.end.unwrap_or(self.written);
+            let end = state.end.unwrap_or(self.written());
             match state.marks.back_mut() {
-                _ if reader.finished.get() >= end => {}
+                _ if reader.status.finished.get() >= end => {}
                 Some((until, last)) if last.id == epoch.id => *until = end,
                 _ => state.marks.push_back((end, epoch.clone())),
             }
@@ -204,15 +236,17 @@ impl Log {
     /// The open readers that are at least `events` behind.
     pub(super) fn laggards(&self, events: usize) -> impl Iterator<Item = &Arc<Reader>> {
         self.readers()
-            .filter(move |reader| reader.lags(self.written, events))
+            .filter(move |reader| reader.lags(self.written(), events))
     }
 
     /// Asks those readers to report their next take. Returns false if none is that far behind.
     pub(super) fn watch_laggards(&mut self, events: usize) -> bool {
-        let mut found = false;
+        let (mut found, written) = (false, self.written());
         for slot in &mut self.slots {
-            let lags = |reader: &&Arc<Reader>| reader.lags(self.written, events);
+            let lags = |reader: &&Arc<Reader>| reader.lags(written, events);
             let Some(reader) = slot.reader.as_ref().filter(lags) else {
+                // It may have been in the way of a waiter that has left.
+                self.watched -= usize::from(mem::take(&mut slot.is_watched));
                 continue;
             };
             // Under its lock it cannot take, so it either has moved or will see the request.
@@ -236,12 +270,11 @@ impl Log {
         let reader = Arc::new(Reader {
             index,
             status,
-            taken: AtomicU64::new(self.written),
-            finished: Tally::new(),
+            taken: AtomicU64::new(self.written()),
             is_called: AtomicBool::new(false),
             state: BriefLock::new(ReaderState {
                 cursor: Some(self.tail.open(self.written_epoch)),
-                position: self.written,
+                position: self.written(),
                 end: None,
                 handler,
                 own: VecDeque::new(),
@@ -249,7 +282,7 @@ impl Log {
                 needs_review: false,
             }),
         });
-        reader.finished.add(self.written);
+        reader.status.finished.add(self.written());
         self.slots[index].reader.insert(reader).clone()
     }
 
@@ -260,9 +293,10 @@ impl Log {
             return;
         };
         self.tail.close(cursor);
-        (state.end, self.limit) = (Some(self.written), 0);
+        state.end = Some(self.written());
+        self.revoke_credit();
         reader.taken.store(CLOSED, Ordering::Relaxed);
-        if state.position == self.written && state.own.is_empty() {
+        if state.position == self.written() && state.own.is_empty() {
             after.handlers.push(mem::take(&mut state.handler));
         }
         self.call(reader, after);
@@ -316,14 +350,22 @@ impl Log {
     #[cold]
     pub(super) fn wake_one(&mut self) -> Option<Waker> {
         self.must_wake = false;
-        let (index, waker) = self.next_sleeper()?;
-        if let Some(reader) = &self.slots[index].reader
-            && !self.sleepers.is_empty()
-        {
-            reader.state.lock().needs_review = true;
-            self.is_waking = true;
+        loop {
+            let (index, waker) = self.next_sleeper()?;
+            let (written, slot) = (self.written(), &mut self.slots[index]);
+            let Some(reader) = slot.reader.as_ref().filter(|_| !self.sleepers.is_empty()) else {
+                return Some(waker);
+            };
+            let mut state = reader.state.lock();
+            if state.position < written {
+                (state.needs_review, self.is_waking) = (true, true);
+                return Some(waker);
+            }
+            // Something else has woken it, and it has the record already. It might not review
+            // until its handler returns, so another must wake the rest.
+            drop(state);
+            slot.waker = Some(waker);
         }
-        Some(waker)
     }
 
     fn next_sleeper(&mut self) -> Option<(usize, Waker)> {
@@ -339,8 +381,8 @@ impl Log {
 
     /// The records that the reader has not finished, taken or not.
     pub(super) fn unfinished(&self, reader: &Reader) -> u64 {
-        let end = reader.state.lock().end.unwrap_or(self.written);
-        end.saturating_sub(reader.finished.get())
+        let end = reader.state.lock().end.unwrap_or(self.written());
+        end.saturating_sub(reader.status.finished.get())
     }
 }
 
@@ -367,7 +409,7 @@ impl Reader {
     #[inline]
     pub(super) fn pass_marks(&self, state: &mut ReaderState, passed: &mut Vec<Arc<Epoch>>) {
         while let Some((until, _)) = state.marks.front()
-            && self.finished.get() >= state.end.map_or(*until, |end| end.min(*until))
+            && self.status.finished.get() >= state.end.map_or(*until, |end| end.min(*until))
         {
             passed.extend(state.marks.pop_front().map(|(_, epoch)| epoch));
         }

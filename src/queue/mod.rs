@@ -3,6 +3,7 @@
 #![doc = include_str!("README.md")]
 
 mod admit;
+mod caller;
 mod chunk;
 mod epoch;
 mod handler;
@@ -15,20 +16,22 @@ mod room;
 mod source;
 #[cfg(all(test, not(shuttle)))]
 mod tests;
+mod writer;
 
 use std::sync::Arc;
 use std::task::Waker;
 
 use smallvec::SmallVec;
 
-pub(crate) use admit::{Destination, Direct, Refusal, Reservation};
+pub(crate) use admit::{Destination, Refusal, Reservation};
+pub(crate) use caller::{Caller, Stopped};
 #[cfg(all(test, shuttle))]
 pub(crate) use chunk::IN_USE as CHUNKS_IN_USE;
 pub(crate) use chunk::{EventRef, Storage};
 pub(crate) use epoch::{Epoch, Epochs};
 pub(crate) use handler::{
-    Call, ErasedHandler, Filter, Filtered, Function, HandlerOwner, Rank, cast, cast_slowly, share,
-    typed,
+    BatchFunction, ErasedHandler, Extras, Filter, Filtered, Function, HandlerOwner, Rank, cast,
+    cast_slowly, share, typed,
 };
 pub(crate) use job::{Item, Job};
 use list::{List, ListReader};
@@ -39,6 +42,7 @@ use record::{Batch, Header};
 use room::{LastRead, Waiters};
 pub(crate) use room::{NoRoom, RoomRequest, WaitMode};
 pub(crate) use source::{Pull, Pulled, QueueSource};
+pub(crate) use writer::{PairWriter, Writers};
 
 use crate::dispatch::{Dispatcher, WaitStrategy};
 use crate::runtime::sync::{BriefGuard, BriefLock, next_id};
@@ -124,7 +128,13 @@ pub(crate) type Queues = Arc<[Arc<Queue>]>;
 /// Which of `shards` has an event with this `View::shard_hash`.
 #[inline(always)]
 pub(crate) fn shard_for<T>(shards: &[T], hash: u32) -> &T {
-    &shards[((u64::from(hash) * shards.len() as u64) >> 32) as usize]
+    &shards[shard_index(shards.len(), hash)]
+}
+
+/// Less than `shards`, if that is not 0.
+#[inline(always)]
+fn shard_index(shards: usize, hash: u32) -> usize {
+    (u64::from(hash).wrapping_mul(shards as u64) >> 32) as usize
 }
 
 pub(crate) struct Queue {

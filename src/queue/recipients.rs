@@ -9,9 +9,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use smallvec::SmallVec;
 
-use super::handler::{Call, ErasedHandler, Rank};
-use crate::event::View;
-use crate::worker::{Activity, Count, ThreadState};
+use super::handler::{ErasedHandler, Rank};
 
 const MAX_WIDTH: usize = 32;
 
@@ -62,7 +60,7 @@ impl Recipients {
 
     /// The handlers, unless there are so many that they are in a tree.
     #[inline(always)]
-    fn as_slice(&self) -> Result<&[Arc<ErasedHandler>], &[Arc<Node>]> {
+    pub(super) fn as_slice(&self) -> Result<&[Arc<ErasedHandler>], &[Arc<Node>]> {
         match self {
             Self::One(handler) => Ok(slice::from_ref(handler)),
             Self::Many(root) => root.split(),
@@ -153,65 +151,17 @@ impl Recipients {
         }
     }
 
-    /// Calls the handlers in order and counts their deliveries, until one needs more than a call.
-    /// Then it returns that one's place, and `call` has its result. The event has no context.
     #[inline(always)]
-    pub(crate) fn call_each(
-        &self,
-        event: View<'_>,
-        call: &mut Call<'_>,
-        activity: &Activity,
-        thread: &ThreadState,
-    ) -> Option<usize> {
-        let Ok(handlers) = self.as_slice() else {
-            return self.call_rest(None, event, call, activity, thread);
-        };
-        for handler in handlers {
-            activity.call(handler.id);
-            if !handler.call(event, call) {
-                let stopped = handlers
-                    .iter()
-                    .position(|other| Arc::ptr_eq(other, handler));
-                return self.call_rest(stopped, event, call, activity, thread);
-            }
+    pub(crate) fn only(&self) -> Option<&ErasedHandler> {
+        match self {
+            Self::One(handler) => Some(handler),
+            _ => None,
         }
-        thread.add(Count::Delivered, handlers.len() as u64);
-        None
     }
 
-    /// Goes on from the handler at `stopped`, whose result is in `call`, or else from the first.
-    #[inline(never)]
-    fn call_rest(
-        &self,
-        stopped: Option<usize>,
-        event: View<'_>,
-        call: &mut Call<'_>,
-        activity: &Activity,
-        thread: &ThreadState,
-    ) -> Option<usize> {
-        let first = stopped.unwrap_or(0);
-        thread.add(Count::Delivered, first as u64);
-        let mut is_settled = |(index, handler): (usize, &Arc<ErasedHandler>)| {
-            activity.call(handler.id);
-            let is_done = Some(index) != stopped && handler.call(event, call);
-            match if is_done {
-                Some(Count::Delivered)
-            } else {
-                call.settle()
-            } {
-                Some(Count::Delivered) => thread.add(Count::Delivered, 1),
-                Some(count) => handler.subscriber.count(count, 1),
-                None => return false,
-            }
-            true
-        };
-        let unsettled = match self.as_slice() {
-            Ok(handlers) => (first..)
-                .zip(&handlers[first..])
-                .find(|&at| !is_settled(at)),
-            Err(_) => self.iter().enumerate().find(|&at| !is_settled(at)),
-        };
-        unsettled.map(|(index, _)| index)
+    /// The handlers as a list of their own, if they are few.
+    pub(crate) fn flatten(&self) -> Option<Box<[Arc<ErasedHandler>]>> {
+        self.as_slice().ok().map(Box::from)
     }
 }
 

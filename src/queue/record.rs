@@ -8,6 +8,7 @@
 
 use std::any::TypeId;
 use std::collections::BTreeMap;
+use std::ops::ControlFlow;
 use std::ptr::{self, NonNull};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicPtr, AtomicU64, AtomicUsize, Ordering};
@@ -19,8 +20,8 @@ use once_cell::sync::Lazy;
 use super::chunk::{
     ALIGN, BODY, Chunk, Preallocated, Size, Space, Stored, is_last_owner, stride_of,
 };
-use super::{Item, Recipients};
-use crate::event::{Kind, Unsent, View};
+use super::{ErasedHandler, Item, Recipients};
+use crate::event::{Kind, Movable, View};
 use crate::runtime::sync::preemption_point;
 use crate::worker::Tally;
 
@@ -34,7 +35,14 @@ const fn stride_for<T>() -> usize {
 }
 
 pub(super) const EPOCH_STRIDE: usize = stride_for::<u64>();
+pub(super) const POINTER_STRIDE: usize = stride_for::<Stored>();
 pub(super) const ITEM_STRIDE: usize = stride_for::<SharedItem>();
+
+/// The length of a record that holds this event, if it has a header.
+#[inline(always)]
+pub(super) fn event_stride(event: &impl Movable) -> usize {
+    stride_of(event.bytes(), event.needs_drop()).unwrap_or(usize::MAX)
+}
 
 /// What the body of a record is.
 #[derive(Clone, Copy)]
@@ -56,25 +64,53 @@ struct SharedItem {
 pub(super) struct Header {
     stride: usize,
     form: Form,
-    /// Whether a reader has nothing to release when it passes such a record.
-    is_plain: bool,
+    release: Release,
     /// On a shard, who gets the event. Elsewhere it is empty, and each reader has its own handler.
     recipients: Recipients,
+    /// How many more those are than one, which is how many readers a shard has.
+    more_named: usize,
+    /// The kind, under its form, if the worker's hot loop may take the record: if it is not an item,
+    /// and names at most one recipient.
+    hot_event: Option<&'static Kind>,
+    hot_pointer: Option<&'static Kind>,
     /// On a shard, how many records have this header, and how many of them are over.
     written: CachePadded<Tally>,
     finished: CachePadded<Tally>,
     discarded: AtomicU64,
 }
 
-static ITEM: Header = Header::new(ITEM_STRIDE, Form::Item, false, Recipients::None);
+/// What a reader gives up when it passes a record.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Release {
+    Nothing,
+    /// A share of the chunk that the record points into.
+    Share,
+    /// Its part of something that has a destructor, and any such share.
+    Owner,
+}
+
+static ITEM: Lazy<Header> = Lazy::new(|| Header::new(ITEM_STRIDE, Form::Item, Recipients::None));
 
 impl Header {
-    const fn new(stride: usize, form: Form, is_plain: bool, recipients: Recipients) -> Self {
+    fn new(stride: usize, form: Form, recipients: Recipients) -> Self {
+        let (event, pointer) = match form {
+            Form::Event(kind) => (Some(kind), None),
+            Form::Pointer(kind) => (None, Some(kind)),
+            Form::Item => (None, None),
+        };
+        let named = recipients.len();
         Self {
             stride,
             form,
-            is_plain,
+            release: match form {
+                Form::Event(kind) if !kind.needs_drop() => Release::Nothing,
+                Form::Pointer(kind) if !kind.needs_drop() => Release::Share,
+                _ => Release::Owner,
+            },
             recipients,
+            more_named: named.saturating_sub(1),
+            hot_event: event.filter(|_| named <= 1),
+            hot_pointer: pointer.filter(|_| named <= 1),
             written: CachePadded::new(Tally::new()),
             finished: CachePadded::new(Tally::new()),
             discarded: AtomicU64::new(0),
@@ -83,25 +119,16 @@ impl Header {
 
     /// Whether events of this kind can be written into a queue.
     pub(super) fn fits(kind: &Kind) -> bool {
-        stride_of(kind).is_some()
+        stride_of(kind.layout(), kind.needs_drop()).is_some()
     }
 
     fn of(kind: &'static Kind, is_pointer: bool, recipients: Recipients) -> Arc<Self> {
-        let stride = stride_of(kind).expect("the caller has asked `fits`");
+        let stride =
+            stride_of(kind.layout(), kind.needs_drop()).expect("the caller has asked `fits`");
         Arc::new(match is_pointer {
-            true => Self::new(
-                stride_for::<Stored>(),
-                Form::Pointer(kind),
-                false,
-                recipients,
-            ),
-            false => Self::new(stride, Form::Event(kind), !kind.needs_drop(), recipients),
+            true => Self::new(POINTER_STRIDE, Form::Pointer(kind), recipients),
+            false => Self::new(stride, Form::Event(kind), recipients),
         })
-    }
-
-    #[inline(always)]
-    pub(super) fn stride(&self) -> usize {
-        self.stride
     }
 
     pub(super) fn recipients(&self) -> &Recipients {
@@ -285,41 +312,49 @@ impl Tail {
         }
     }
 
+    /// Returns the deliveries that the record is for.
     #[inline(always)]
-    fn complete_with(&mut self, record: NonNull<u8>, header: &Header) {
-        if !header.recipients.is_empty() {
-            header.written.add(1);
-        }
+    fn complete_with(&mut self, record: NonNull<u8>, header: &Header) -> usize {
         self.complete(record, header);
+        // Only a shard needs the count, but a test would cost more.
+        header.written.add(1);
+        self.readers + header.more_named
     }
 
-    /// Writes the event, and gives `second`, if there is one, a pointer to it.
+    /// Writes the event, and gives `second`, if there is one, a pointer to it. Returns the deliveries.
     ///
-    /// Each header is from its tail's `header` and is not retired. Each tail has a reader.
+    /// It panics if a record does not fit.
     ///
-    /// # Panics
-    /// If a record does not fit, or a header is for another kind or form.
+    /// # Safety
+    /// Each header is from its tail's `header`, for the event's kind, and is not retired. Only the second is a
+    /// pointer's. If there are two, neither names recipients.
     #[inline(always)]
-    pub(super) fn write_event(
+    pub(super) unsafe fn write_event(
         &mut self,
         header: &Header,
-        event: Unsent<'_>,
+        event: impl Movable,
         second: Option<(&mut Self, &Header)>,
-    ) {
-        let kind = event.kind();
-        assert!(matches!(header.form, Form::Event(own) if ptr::eq(own, kind)));
+    ) -> usize {
+        debug_assert!(matches!(header.form, Form::Event(own) if own.id() == event.kind().id()));
         let more = second.as_ref().map_or(0, |(tail, _)| tail.readers);
-        let (record, chunk) = (self.space.take(header.stride), self.space.lend(more));
-        // SAFETY: the record is new, and the header's stride is that of the event's kind.
-        let stored = unsafe { Stored::write(record, chunk, event, self.readers + more) };
-        self.complete_with(record, header);
-        if let Some((tail, header)) = second {
-            assert!(matches!(header.form, Form::Pointer(own) if ptr::eq(own, kind)));
-            let record = tail.space.take(stride_for::<Stored>());
-            // SAFETY: the record is new and long enough. Its readers were counted above.
-            unsafe { body::<Stored>(record).write(stored) };
-            tail.complete_with(record, header);
-        }
+        let owners = event.needs_drop().then_some(self.readers + more);
+        let (record, chunk) = (self.space.take(event_stride(&event)), self.space.lend(more));
+        // SAFETY: the record is new, and of this type's stride.
+        let stored = unsafe {
+            let stored = Stored::prepare(record, chunk, event.bytes(), owners);
+            event.move_to(stored.event);
+            stored
+        };
+        let Some((tail, pointer)) = second else {
+            return self.complete_with(record, header);
+        };
+        debug_assert!(header.recipients.is_empty() && pointer.recipients.is_empty());
+        let other = tail.space.take(POINTER_STRIDE);
+        // SAFETY: the record is new and long enough. Its readers were counted above.
+        unsafe { body::<Stored>(other).write(stored) };
+        self.complete(record, header);
+        tail.complete(other, pointer);
+        self.readers + more
     }
 
     /// The tail has a reader. Panics if `ITEM_STRIDE` does not fit.
@@ -328,7 +363,7 @@ impl Tail {
         let (record, owners) = (self.space.take(ITEM_STRIDE), AtomicUsize::new(self.readers));
         // SAFETY: the record is new and long enough.
         unsafe { body::<SharedItem>(record).write(SharedItem { item, owners }) };
-        self.complete(record, &raw const ITEM);
+        self.complete(record, &raw const *ITEM);
     }
 
     /// Panics if `EPOCH_STRIDE` does not fit.
@@ -359,25 +394,35 @@ impl Cursor {
         self.end.is_some()
     }
 
-    /// Moves up to `max` records into the empty `batch`, and returns how many. They are all in one
+    /// Moves up to `max` records, at least 1, into the empty `batch`, and returns how many. They are all in one
     /// chunk and one epoch.
     #[inline]
     pub(super) fn take(&mut self, batch: &mut Batch, max: usize) -> usize {
         assert!(batch.left == 0);
+        let stop = self.end.map_or(ptr::null_mut(), NonNull::as_ptr);
+        // Acquire: pairs with the stores in `Tail`.
+        let word_at = |at: NonNull<u8>| match at.as_ptr() == stop {
+            true => ptr::null_mut(),
+            false => first_word(at).load(Ordering::Acquire),
+        };
+        let mut word = word_at(self.at);
+        while word == JUMP || word == EPOCH {
+            self.pass_control(word);
+            word = word_at(self.at);
+        }
         let (mut end, mut count) = (self.at, 0);
-        while count < max && Some(end) != self.end {
-            // Acquire: pairs with the stores in `Tail`.
-            let word = first_word(end).load(Ordering::Acquire);
-            if word > EPOCH {
-                // SAFETY: the tail keeps a header for as long as a record points to it, and the next
-                // record starts a stride on, in the same chunk.
-                (end, count) = (unsafe { end.add((*word).stride) }, count + 1);
-            } else if word.is_null() || count > 0 {
-                break;
-            } else {
-                self.pass_control(word);
-                end = self.at;
+        // SAFETY: the tail keeps a header for as long as a record points to it, and the next record
+        // starts a stride on, in the same chunk.
+        let after = |at: NonNull<u8>, word: *mut Header| unsafe { at.add((*word).stride) };
+        if stop.is_null() {
+            while count < max && word > EPOCH {
+                (end, count) = (after(end, word), count + 1);
+                word = first_word(end).load(Ordering::Acquire);
             }
+        }
+        while count < max && word > EPOCH {
+            (end, count) = (after(end, word), count + 1);
+            word = word_at(end);
         }
         batch.begin(self, count);
         self.at = end;
@@ -495,6 +540,55 @@ impl Batch {
         })
     }
 
+    /// The worker's hot loop. Gives `deliver` each of up to `max` events, and passes it as `pop` does.
+    /// It stops at a record that needs `first`, and at one that `deliver` returns `Break` for, which
+    /// stays the first.
+    ///
+    /// The records of a shard name their recipient. Any other log must give its reader's `own`.
+    #[inline(always)]
+    pub(super) fn pop_while<B>(
+        &mut self,
+        max: usize,
+        own: Option<&ErasedHandler>,
+        mut deliver: impl FnMut(View<'_>, &ErasedHandler) -> ControlFlow<B>,
+        mut passed: impl FnMut(),
+    ) -> Option<B> {
+        // Kept in registers meanwhile. If `deliver` panicked, the rest of the batch would leak.
+        let (mut record, all) = (self.at, std::mem::take(&mut self.left));
+        let (mut left, mut stopped) = (max.min(all), None);
+        let untouched = all - left;
+        while left > 0 {
+            // SAFETY: as in `first`, `contents` and `pop`.
+            unsafe {
+                let header = record.cast::<*const Header>().read();
+                let (kind, event) = match ((*header).hot_event, (*header).hot_pointer) {
+                    (Some(kind), _) => (kind, record.add(BODY).cast()),
+                    (_, Some(kind)) => (kind, (*body::<Stored>(record)).event),
+                    _ => break,
+                };
+                let Some(handler) = own.or_else(|| (*header).recipients.only()) else {
+                    break;
+                };
+                if let ControlFlow::Break(value) = deliver(View::from_raw(event, kind), handler) {
+                    stopped = Some(value);
+                    break;
+                }
+                match (*header).release {
+                    Release::Nothing => {}
+                    Release::Share => self.give_back((*body::<Stored>(record)).chunk),
+                    Release::Owner => self.release((*header).form, record),
+                }
+                (record, left) = (record.add((*header).stride), left - 1);
+                if own.is_none() {
+                    (*header).finished.add(1);
+                }
+            }
+            passed();
+        }
+        (self.at, self.left) = (record, untouched + left);
+        stopped
+    }
+
     /// Passes the first record, and drops its event if nobody else has yet to. That is user code.
     ///
     /// Only the queue's worker may pass a record that it has `finished`; anyone may discard one.
@@ -506,7 +600,7 @@ impl Batch {
         unsafe {
             let header = record.cast::<*const Header>().read();
             (self.at, self.left) = (record.add((*header).stride), self.left - 1);
-            if !(*header).is_plain {
+            if (*header).release != Release::Nothing {
                 self.release((*header).form, record);
             }
             if (*header).recipients.is_empty() {
@@ -520,7 +614,6 @@ impl Batch {
 
     /// # Safety
     /// The batch owns a part of `record`, which has this form, and does not use it afterwards.
-    #[inline(always)]
     unsafe fn release(&mut self, form: Form, record: NonNull<u8>) {
         // SAFETY: the form says what the body is, and the caller gives up its part.
         unsafe {
@@ -529,13 +622,7 @@ impl Batch {
                 Form::Pointer(kind) => {
                     let stored = body::<Stored>(record).read();
                     stored.release_event(kind);
-                    match &mut self.borrowed {
-                        Some((chunk, shares)) if *chunk == stored.chunk => *shares += 1,
-                        _ => {
-                            self.return_borrowed();
-                            self.borrowed = Some((stored.chunk, 1));
-                        }
-                    }
+                    self.give_back(stored.chunk);
                 }
                 Form::Item => {
                     let shared = body::<SharedItem>(record);
@@ -543,6 +630,19 @@ impl Batch {
                         (&raw mut (*shared).item).drop_in_place();
                     }
                 }
+            }
+        }
+    }
+
+    /// # Safety
+    /// The batch has a share of `chunk`, from a pointer that it has passed.
+    #[inline(always)]
+    unsafe fn give_back(&mut self, chunk: Chunk) {
+        match &mut self.borrowed {
+            Some((run, shares)) if *run == chunk => *shares += 1,
+            _ => {
+                self.return_borrowed();
+                self.borrowed = Some((chunk, 1));
             }
         }
     }
@@ -573,6 +673,11 @@ fn own_event(record: NonNull<u8>, chunk: &Option<Chunk>) -> Stored {
 }
 
 impl<'a> Record<'a> {
+    /// Whether `pop_while` takes it.
+    pub(super) fn is_hot(self) -> bool {
+        self.header.hot_event.or(self.header.hot_pointer).is_some()
+    }
+
     /// The event, who gets it if the record says so, and its item if it is in one.
     #[inline(always)]
     pub(super) fn contents(self) -> (View<'a>, &'a Recipients, Option<&'a Item>) {

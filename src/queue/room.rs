@@ -2,6 +2,7 @@
 
 use std::cell::Cell;
 use std::future::poll_fn;
+use std::pin::pin;
 use std::sync::Arc;
 use std::task::{Poll, Waker};
 use std::time::Duration;
@@ -14,6 +15,11 @@ use crate::runtime::sync::{next_id, patience, thread, thread_local};
 use crate::runtime::time::Instant;
 use crate::runtime::wait::graph::{self, Actor, Actors};
 use crate::runtime::wait::{self, Latch, Listener, Signal, WaitList};
+
+/// How long an empty queue keeps its places for futures that have been woken and are not polled.
+const GRANT_KEPT_FOR: Duration = Duration::from_secs(1);
+/// How often a publisher gives up its place in one full queue to wait for another.
+const MOST_CHANGES: u8 = 3;
 
 /// How a publisher waits for room.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -38,6 +44,8 @@ pub(super) struct Waiters {
     /// reader moves, so they are told of that.
     moved: Arc<Signal>,
     is_listened_to: bool,
+    /// Whether a future has ever waited here.
+    has_had_futures: bool,
 }
 
 /// Who reads a receiver, as far as the bus knows.
@@ -87,6 +95,13 @@ thread_local! {
 }
 
 impl Store {
+    fn used(&mut self) -> usize {
+        match self {
+            Self::Log(log) => log.waiting(),
+            Self::List(list) => list.len(),
+        }
+    }
+
     #[inline]
     pub(super) fn is_closed(&self) -> bool {
         match self {
@@ -151,10 +166,7 @@ impl Queue {
                 .settings
                 .capacity
                 .saturating_sub(waiters.list.granted());
-            let used = match store {
-                Store::Log(log) => log.waiting(),
-                Store::List(list) => list.len(),
-            };
+            let used = store.used();
             waiters
                 .list
                 .grant(places.saturating_sub(used), &mut after.wakers);
@@ -182,6 +194,16 @@ impl Queue {
             Some(waiters) if !was_last => waiters.tell_of_move(after),
             _ => self.grant_room(state, after),
         }
+    }
+
+    /// Takes back the grants of an empty queue. Their holders join again when they run, as old as before.
+    fn revoke_unused_grants(&self) {
+        self.locked(|state, after| {
+            if let (0, Some(waiters)) = (state.store.used(), &mut state.waiters) {
+                waiters.list.revoke_grants();
+                self.grant_room(state, after);
+            }
+        });
     }
 
     fn has_only_granted_waiters(&self) -> bool {
@@ -232,6 +254,8 @@ pub(crate) struct RoomRequest {
     gives_way: bool,
     /// Whether it has let its task's other futures run, in case one of them reads the queue.
     has_yielded: bool,
+    /// How often it has left one queue to wait for another.
+    changes: u8,
 }
 
 /// What a publisher finds when it joins the wait list.
@@ -246,6 +270,8 @@ enum Joined {
         moved: Option<Listener<Arc<Signal>>>,
         awaited: Actors,
         is_brief: bool,
+        /// Whether futures that nobody polls could come to hold every place.
+        may_stall: bool,
     },
 }
 
@@ -261,6 +287,7 @@ impl RoomRequest {
             goes_first: false,
             gives_way: mode == WaitMode::Async,
             has_yielded: false,
+            changes: 0,
         }
     }
 
@@ -317,6 +344,7 @@ impl RoomRequest {
             moved,
             awaited,
             is_brief,
+            may_stall,
         } = joined
         else {
             return match joined {
@@ -355,7 +383,7 @@ impl RoomRequest {
         let is_over = |waker: Option<Waker>| {
             let mut state = queue.state.lock();
             let waiters = state.waiters.as_mut().expect("it has joined them");
-            let is_over = waiters.list.is_granted(ticket) || waiters.interrupts != interrupts;
+            let is_over = !waiters.list.is_waiting(ticket) || waiters.interrupts != interrupts;
             let _dropped_unlocked = waker.and_then(|waker| waiters.list.set_waker(ticket, waker));
             drop(state);
             is_over
@@ -377,9 +405,18 @@ impl RoomRequest {
                 false => Poll::Pending,
             }
         });
-        wait::until(self.deadline, room)
-            .await
-            .ok_or(NoRoom::Timeout)
+        let mut room = pin!(room);
+        while let Some(review) = wait::deadline(GRANT_KEPT_FOR)
+            && may_stall
+            && self.deadline.is_none_or(|own| review < own)
+        {
+            if wait::until(Some(review), &mut room).await.is_some() {
+                return Ok(());
+            }
+            queue.revoke_unused_grants();
+        }
+        let waited = wait::until(self.deadline, room).await;
+        waited.ok_or(NoRoom::Timeout)
     }
 
     fn begin(&mut self) {
@@ -416,6 +453,14 @@ impl RoomRequest {
             .as_ref()
             .is_none_or(|held| held.id != queue.id)
         {
+            self.changes = self
+                .changes
+                .saturating_add(self.waiting_in.is_some().into());
+            // Two busy queues may never have a place for it at the same moment.
+            if self.changes > MOST_CHANGES && !self.has_overdrawn(queue) {
+                self.overdrawn.push(queue.id);
+                return Joined::Over;
+            }
             self.leave();
             self.waiting_in = Some(queue.clone());
         }
@@ -423,6 +468,7 @@ impl RoomRequest {
         queue.locked(|state, after| {
             let waiters = state.waiters.get_or_insert_default();
             waiters.list.join(self.ticket);
+            waiters.has_had_futures |= !blocks;
             // Nobody has moved, and two handlers that told each other so would never sleep.
             let was_listened_to = std::mem::take(&mut waiters.is_listened_to);
             let granted = waiters.list.granted();
@@ -466,6 +512,7 @@ impl RoomRequest {
                 moved,
                 awaited,
                 is_brief: blocks && readers <= 8,
+                may_stall: waiters.has_had_futures && waiters.list.len() > queue.settings.capacity,
             }
         })
     }

@@ -5,18 +5,20 @@ use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
 use std::time::Duration;
 
-use super::handler::Call;
 use super::list::ListReader;
 use super::record::Batch;
 use super::room::LastRead;
 use super::{
     AfterUnlock, Item, Job, Queue, Reader, Reading, Recipients, State, Store, discard_batch,
 };
+use super::{Caller, ErasedHandler, Stopped};
 use crate::dispatch::WaitStrategy;
+use crate::event::View;
 use crate::runtime::sync::atomic::Ordering::Relaxed;
 use crate::runtime::sync::{next_id, patience, spin_loop, thread};
 use crate::runtime::wait::{self, graph::Actor};
 use crate::worker::{OrderKey, Permit, Source, ThreadState, WorkerStatus};
+use std::ops::ControlFlow;
 
 /// The most records that a worker takes at once.
 pub(super) const MAX_BATCH: usize = 256;
@@ -96,17 +98,21 @@ impl QueueSource {
         status.has_own_thread() || !status.turn_is_over(Some(crate::worker::Stamp::now()))
     }
 
-    /// The hot loop: calls the batch's handlers for as long as each delivery ends with that call.
-    /// Returns false if the turn is over, and a job if a delivery needs more.
+    /// Calls the batch's handlers for as long as each delivery ends with that call. Returns false if
+    /// the turn is over, and a job if a delivery needs more.
     #[inline(never)]
+    #[expect(
+        clippy::result_large_err,
+        reason = "a box would cost each job an allocation"
+    )]
     fn call_batch<const SHARES_THREAD: bool>(&mut self, waker: &Waker) -> Result<bool, QueuedJob> {
-        let (status, batch) = (&*self.status, &mut self.batch);
+        let (status, batch, own) = (&*self.status, &mut self.batch, &self.handler);
         let (thread, activity) = (self.queue.shared.thread(), &status.activity);
-        let finished = &self
-            .reader
-            .as_ref()
-            .expect("only a log has batches")
-            .finished;
+        let caller = &Caller {
+            thread,
+            activity,
+            waker: Some(waker),
+        };
         thread.set_epoch(batch.epoch());
         while batch.len() > 0 {
             let now = activity.begin();
@@ -114,55 +120,44 @@ impl QueueSource {
                 return Ok(false);
             }
             // In a burst, the clock is read once for many events.
-            let rest = batch.len() - 1 - activity.claim_unclocked(batch.len() - 1);
-            while let Some(record) = batch.first() {
-                if SHARES_THREAD {
-                    status.begin_events(1);
-                }
-                let (event, named, item) = record.contents();
-                let recipients = if named.is_empty() {
-                    &self.handler
-                } else {
-                    named
+            let (before, unclocked) = (batch.len(), activity.claim_unclocked(batch.len() - 1));
+            let stopped =
+                match call_hot::<SHARES_THREAD>(batch, 1 + unclocked, own.only(), caller, status) {
+                    Some(None) => return Ok(false),
+                    Some(stopped) => stopped,
+                    None if batch.len() < before => continue,
+                    None => {
+                        match call_items::<SHARES_THREAD>(batch, 1 + unclocked, own, caller, status)
+                        {
+                            ControlFlow::Continue(()) => continue,
+                            ControlFlow::Break(stopped) => stopped,
+                        }
+                    }
                 };
-                let mut call = Call::new(item, Some(waker));
-                let stopped = match item {
-                    Some(Item {
-                        context: Some(_), ..
-                    }) => Some(None),
-                    _ => recipients
-                        .call_each(event, &mut call, activity, thread)
-                        .map(Some),
-                };
-                if let Some(stopped) = stopped {
-                    let (mut copy, epoch) = (record.to_item(), batch.epoch());
-                    let is_addressed = item.is_some() && !named.is_empty();
-                    copy.recipients = recipients.clone();
-                    self.is_lent = true;
-                    return Err(QueuedJob {
-                        job: match stopped {
-                            Some(at) => Job::resume(copy, epoch, at, call.take_result()),
-                            None => Job::new(copy, epoch),
-                        },
-                        is_addressed,
-                        key: None,
-                        status: Some(self.status.clone()),
-                    });
-                }
-                if item.is_some() {
-                    named.count_addressed(false);
-                }
-                batch.pop(true);
-                finished.add(1);
-                if batch.len() == rest {
-                    break;
-                } else if SHARES_THREAD && status.turn_is_over(None) {
-                    return Ok(false);
-                }
-                activity.begin_unclocked();
-            }
+            return Err(self.lend(stopped));
         }
         Ok(true)
+    }
+
+    /// Makes a job of the batch's first record, which stays there until the job is finished.
+    #[inline(never)]
+    fn lend(&mut self, stopped: Option<Stopped>) -> QueuedJob {
+        let record = self.batch.first().expect("a delivery has stopped at it");
+        let (mut item, epoch) = (record.to_item(), self.batch.epoch());
+        let is_addressed = record.contents().2.is_some() && !item.recipients.is_empty();
+        if item.recipients.is_empty() {
+            item.recipients = self.handler.clone();
+        }
+        self.is_lent = true;
+        QueuedJob {
+            job: match stopped {
+                Some(stopped) => Job::resume(item, epoch, stopped),
+                None => Job::new(item, epoch),
+            },
+            is_addressed,
+            key: None,
+            status: Some(self.status.clone()),
+        }
     }
 
     /// Fills the empty batch from the log, or finds out why not.
@@ -314,7 +309,11 @@ impl QueueSource {
             Reading::Batches => screen(&mut job),
             _ => {
                 status.activity.begin();
-                job.call_ready(&status.activity, thread, Some(waker))
+                job.call_ready(Caller {
+                    thread,
+                    activity: &status.activity,
+                    waker: Some(waker),
+                })
             }
         };
         let queued = QueuedJob {
@@ -336,6 +335,77 @@ impl QueueSource {
             self.status.activity.rest();
         }
     }
+}
+
+/// Delivers up to `max` records, each with one call. It stops at one that needs more, with its result,
+/// or with `None` at the end of the turn.
+#[inline(always)]
+fn call_hot<const SHARES_THREAD: bool>(
+    batch: &mut Batch,
+    max: usize,
+    own: Option<&ErasedHandler>,
+    caller: &Caller<'_>,
+    status: &WorkerStatus,
+) -> Option<Option<Stopped>> {
+    let deliver = |event: View<'_>, handler: &ErasedHandler| {
+        if SHARES_THREAD {
+            if status.turn_is_over(None) {
+                return ControlFlow::Break(None);
+            }
+            status.begin_events(1);
+        }
+        let result = handler.call(event, None, &status.activity);
+        match caller.count(handler, result) {
+            None => ControlFlow::Continue(()),
+            Some(result) => ControlFlow::Break(Some((0, result))),
+        }
+    };
+    let passed = || {
+        status.finished.add(1);
+        status.activity.begin_unclocked();
+    };
+    // Two copies of the loop, each without the other's steps.
+    match own {
+        Some(own) => batch.pop_while(max, Some(own), deliver, passed),
+        None => batch.pop_while(max, None, deliver, passed),
+    }
+}
+
+/// Delivers up to `max` records that the hot loop does not take. It stops at one that needs a job: with
+/// the result of its handler's call or, if it has a context, before any call.
+#[inline(never)]
+fn call_items<const SHARES_THREAD: bool>(
+    batch: &mut Batch,
+    max: usize,
+    own: &Recipients,
+    caller: &Caller<'_>,
+    status: &WorkerStatus,
+) -> ControlFlow<Option<Stopped>> {
+    for _ in 0..max {
+        let Some(record) = batch
+            .first()
+            .filter(|record| !(record.is_hot() || (SHARES_THREAD && status.turn_is_over(None))))
+        else {
+            break;
+        };
+        status.begin_events(1);
+        let (event, named, item) = record.contents();
+        if item.is_some_and(|item| item.context.is_some()) {
+            return ControlFlow::Break(None);
+        }
+        if let stopped @ Some(_) =
+            caller.call_each(if named.is_empty() { own } else { named }, event, item)
+        {
+            return ControlFlow::Break(stopped);
+        }
+        if item.is_some() {
+            named.count_addressed(false);
+        }
+        batch.pop(true);
+        status.finished.add(1);
+        caller.activity.begin_unclocked();
+    }
+    ControlFlow::Continue(())
 }
 
 /// Ends the job of a batch handler that is not to get the event, and says whether it did.
@@ -396,7 +466,7 @@ impl Source for QueueSource {
             .map(|first| (&first.status, &first.job.item.recipients));
         if let Some((Some(status), Recipients::One(handler))) = first {
             status.activity.begin();
-            status.activity.call(handler.id);
+            status.activity.call(handler.id());
         }
         Job::run_batch(jobs).await;
     }
@@ -406,10 +476,10 @@ impl Source for QueueSource {
         self.queue.shared.thread().set_epoch(queued.job.epoch);
         let key = queued.key.take();
         match &self.reader {
-            Some(reader) if mem::take(&mut self.is_lent) => {
+            Some(_) if mem::take(&mut self.is_lent) => {
                 drop(queued);
                 self.batch.pop(true);
-                reader.finished.add(1);
+                self.status.finished.add(1);
             }
             Some(_) => {}
             None => {

@@ -7,6 +7,7 @@
 //!
 //! Each side writes, then reads what the other writes, which needs a fence between. Where the kernel
 //! can fence every running thread on request (Linux's `membarrier`), writers pay for both sides.
+//! If Linux refuses that call, nothing is leased, and readers take the `ArcSwap`'s guard.
 #![allow(unsafe_code)]
 
 use std::marker::PhantomData;
@@ -17,12 +18,13 @@ use std::sync::Arc;
 use arc_swap::{ArcSwapOption, Guard};
 use crossbeam::utils::CachePadded;
 
+use crate::runtime::cold_path;
 use crate::runtime::sync::atomic::{AtomicBool, AtomicPtr, AtomicUsize, Ordering, fence};
 use crate::runtime::sync::{Mutex, ThreadLocal};
 
 /// How many leases one thread can hold at a time.
-const NOTES: usize = 4;
-/// The note of a thread that has never leased. It is not 0, so the first lease takes the slow branch.
+const NOTES: usize = 8;
+/// The notes of a thread that does not lease, or not yet. They are not 0, so none is free.
 const NEVER_USED: usize = 1;
 
 /// Each thread's notes, beside its state `S`, so that one look-up finds both.
@@ -32,11 +34,13 @@ pub(crate) struct Threads<S> {
     retired: Mutex<Vec<Arc<dyn Send + Sync>>>,
 }
 
+/// The state comes first, so that a publish needs one register for both addresses.
+#[repr(C)]
 struct Slot<S> {
+    state: S,
     notes: [AtomicUsize; NOTES],
     /// Whether the thread relies on the kernel's fence, so that only that makes its notes visible.
     skips_fences: AtomicBool,
-    state: S,
 }
 
 impl<S: Default> Default for Slot<S> {
@@ -61,10 +65,19 @@ impl<S: Default> Threads<S> {
     #[inline(always)]
     pub(crate) fn current(&self) -> Current<'_, S> {
         Current {
-            threads: self,
             slot: self.slots.get_or_default(),
             on_this_thread: PhantomData,
         }
+    }
+
+    /// As `current`, if that takes no call.
+    #[inline(always)]
+    pub(crate) fn peek(&self) -> Option<Current<'_, S>> {
+        let (slot, on_this_thread) = (&**self.slots.peek()?, PhantomData);
+        Some(Current {
+            slot,
+            on_this_thread,
+        })
     }
 
     pub(crate) fn states(&self) -> impl Iterator<Item = &S> {
@@ -97,16 +110,20 @@ impl<S: Default> Threads<S> {
             !ptr::eq(slot, own) && slot.skips_fences.load(Ordering::Acquire)
         };
         // A sandbox may forbid the kernel's fence after threads have begun to rely on it. Values then
-        // stay until each of those threads has ended, or has ended a lease with a fence of its own.
+        // stay until each of those threads has ended, or has noticed that in `prepare`.
         !self.slots.iter().any(is_hidden)
             || kernel::fence_all_threads()
             || !self.slots.iter_live().any(is_hidden)
     }
 }
 
+#[inline(always)]
+fn is_free(note: &&AtomicUsize) -> bool {
+    note.load(Ordering::Relaxed) == 0
+}
+
 /// The calling thread's slot. It derefs to that thread's state.
 pub(crate) struct Current<'a, S> {
-    threads: &'a Threads<S>,
     slot: &'a Slot<S>,
     on_this_thread: PhantomData<*const ()>,
 }
@@ -117,22 +134,39 @@ impl<'a, S: Default> Current<'a, S> {
         &self.slot.state
     }
 
-    /// The value, unless there is none, it is being replaced, or this thread holds a lease already.
+    /// As `lease`, with no search for a note. It fails if the first is in use.
     #[inline(always)]
-    pub(crate) fn lease<T>(&self, cell: &'a Leased<T, S>) -> Option<Lease<'a, T, S>> {
-        let note = &self.slot.notes[0];
-        if note.load(Ordering::Relaxed) != 0 {
-            self.prepare();
-            return None;
-        }
-        self.lease_with(note, cell)
+    pub(crate) fn lease_first<T>(&self, cell: &'a Leased<T, S>) -> Option<Lease<'a, T, S>> {
+        self.lease_with(self.free_note(0)?, cell)
     }
 
-    /// As `lease`, for a thread that may hold others. It fails if the thread has no note left.
+    /// As `lease_first`, with the last note, for a lease that may be taken inside that one.
     #[inline(always)]
-    pub(crate) fn lease_another<T>(&self, cell: &'a Leased<T, S>) -> Option<Lease<'a, T, S>> {
+    pub(crate) fn lease_last<T>(&self, cell: &'a Leased<T, S>) -> Option<Lease<'a, T, S>> {
+        self.lease_with(self.free_note(NOTES - 1)?, cell)
+    }
+
+    /// As `lease_first`, with a third note, for a lease that outlives those inside it.
+    #[inline(always)]
+    pub(crate) fn lease_apart<T>(&self, cell: &'a Leased<T, S>) -> Option<Lease<'a, T, S>> {
+        self.lease_with(self.free_note(NOTES - 2)?, cell)
+    }
+
+    #[inline(always)]
+    fn free_note(&self, index: usize) -> Option<&'a AtomicUsize> {
+        let note = &self.slot.notes[index];
+        if !is_free(&note) {
+            cold_path();
+            return None;
+        }
+        Some(note)
+    }
+
+    /// The value, unless there is none, it is being replaced, or this thread has no note left.
+    #[inline(always)]
+    pub(crate) fn lease<T>(&self, cell: &'a Leased<T, S>) -> Option<Lease<'a, T, S>> {
         let mut notes = self.slot.notes[1..].iter();
-        self.lease_with(notes.find(|note| note.load(Ordering::Relaxed) == 0)?, cell)
+        self.lease_with(notes.find(is_free)?, cell)
     }
 
     #[inline(always)]
@@ -141,40 +175,62 @@ impl<'a, S: Default> Current<'a, S> {
         note: &'a AtomicUsize,
         cell: &'a Leased<T, S>,
     ) -> Option<Lease<'a, T, S>> {
-        debug_assert!(ptr::eq(self.threads, &*cell.threads));
-        let noted = NonNull::new(cell.current.load(Ordering::Relaxed))?;
-        note.store(noted.addr().get(), Ordering::Release);
-        let mut lease = Lease {
-            value: noted,
-            cell,
-            note,
+        debug_assert!(ptr::eq(self.slot, cell.threads.current().slot));
+        let Some(noted) = NonNull::new(cell.current.load(Ordering::Relaxed)) else {
+            cold_path();
+            return None;
         };
-        if !kernel::fences_for_us() {
-            fence(Ordering::SeqCst);
-        }
+        note.store(noted.addr().get(), Ordering::Release);
+        kernel::reader_fence();
         // Acquire: pairs with the store in `replace`.
-        lease.value =
-            NonNull::new(cell.current.load(Ordering::Acquire)).filter(|&now| now == noted)?;
-        Some(lease)
+        match NonNull::new(cell.current.load(Ordering::Acquire)) {
+            Some(value) if value == noted => Some(Lease { value, cell, note }),
+            _ => {
+                note.store(0, Ordering::Release);
+                kernel::reader_fence();
+                cell.collect();
+                None
+            }
+        }
     }
 
-    /// Before a thread's first lease, tells writers that it will rely on the kernel's fence.
+    /// Lets this thread lease from now on or, if the kernel has begun to refuse its fence, stops that.
+    /// Call it whenever a lease has failed.
+    #[inline]
+    pub(crate) fn prepare(&self, threads: &Threads<S>) {
+        let leases = self.slot.notes[0].load(Ordering::Relaxed) != NEVER_USED;
+        if leases != kernel::allows_leases() {
+            self.set_leasing(!leases, threads);
+        }
+    }
+
     #[cold]
-    fn prepare(&self) {
-        let Slot {
-            notes,
-            skips_fences,
-            ..
-        } = self.slot;
-        if notes[0].load(Ordering::Relaxed) == NEVER_USED {
-            skips_fences.store(kernel::fences_for_us(), Ordering::Relaxed);
-            fence(Ordering::SeqCst);
+    fn set_leasing(&self, leases: bool, threads: &Threads<S>) {
+        let (notes, skips_fences) = (&self.slot.notes, &self.slot.skips_fences);
+        let set_notes = |to| {
             notes
                 .iter()
-                .for_each(|note| note.store(0, Ordering::Release));
+                .for_each(|note| note.store(to, Ordering::Release))
+        };
+        if leases {
+            skips_fences.store(kernel::FENCES_FOR_READERS, Ordering::Relaxed);
+            fence(Ordering::SeqCst);
+            set_notes(0);
+        } else if notes.iter().all(|note| note.load(Ordering::Relaxed) == 0) {
+            set_notes(NEVER_USED);
+            skips_fences.store(false, Ordering::Release);
+            threads.collect();
         }
     }
 }
+
+impl<S> Clone for Current<'_, S> {
+    fn clone(&self) -> Self {
+        *self
+    }
+}
+
+impl<S> Copy for Current<'_, S> {}
 
 impl<S> Deref for Current<'_, S> {
     type Target = S;
@@ -203,6 +259,11 @@ impl<T: Send + Sync + 'static, S> Leased<T, S> {
         }
     }
 
+    #[inline(always)]
+    pub(crate) fn threads(&self) -> &Threads<S> {
+        &self.threads
+    }
+
     /// The slower way to read, which always works.
     pub(crate) fn load(&self) -> Guard<Option<Arc<T>>> {
         self.owner.load()
@@ -220,6 +281,14 @@ impl<T: Send + Sync + 'static, S> Leased<T, S> {
         let address = value.as_ref().map_or(ptr::null(), Arc::as_ptr).cast_mut();
         retired.extend(self.owner.swap(value).map(|old| old as _));
         self.current.store(address, Ordering::Release);
+    }
+}
+
+impl<T, S: Default> Leased<T, S> {
+    #[cold]
+    #[inline(never)]
+    fn collect(&self) {
+        self.threads.collect();
     }
 }
 
@@ -244,22 +313,10 @@ impl<T, S: Default> Drop for Lease<'_, T, S> {
     #[inline(always)]
     fn drop(&mut self) {
         self.note.store(0, Ordering::Release);
-        if !kernel::fences_for_us() {
-            fence_after_lease(&self.cell.threads);
-        }
+        kernel::reader_fence();
         if self.cell.current.load(Ordering::Relaxed) != self.value.as_ptr() {
-            self.cell.threads.collect();
+            self.cell.collect();
         }
-    }
-}
-
-#[cfg_attr(target_os = "linux", cold)]
-fn fence_after_lease<S: Default>(threads: &Threads<S>) {
-    fence(Ordering::SeqCst);
-    let skips_fences = &threads.slots.get_or_default().skips_fences;
-    if skips_fences.load(Ordering::Relaxed) {
-        skips_fences.store(false, Ordering::Release);
-        threads.collect();
     }
 }
 
@@ -281,14 +338,19 @@ mod kernel {
         });
     }
 
-    /// If true, this call and a `fence_all_threads` order memory as two `SeqCst` fences would.
-    #[inline(always)]
-    pub(super) fn fences_for_us() -> bool {
-        compiler_fence(Ordering::SeqCst);
+    pub(super) const FENCES_FOR_READERS: bool = true;
+
+    #[inline]
+    pub(super) fn allows_leases() -> bool {
         AVAILABLE.load(Ordering::Relaxed)
     }
 
-    /// Once it has failed, readers fence for themselves.
+    /// This and a `fence_all_threads` order memory as two `SeqCst` fences would.
+    #[inline(always)]
+    pub(super) fn reader_fence() {
+        compiler_fence(Ordering::SeqCst);
+    }
+
     pub(super) fn fence_all_threads() -> bool {
         let fenced = membarrier(MembarrierCommand::PrivateExpedited).is_ok();
         if !fenced {
@@ -303,9 +365,16 @@ mod kernel {
 mod kernel {
     pub(super) fn register() {}
 
+    pub(super) const FENCES_FOR_READERS: bool = false;
+
+    #[inline]
+    pub(super) fn allows_leases() -> bool {
+        true
+    }
+
     #[inline(always)]
-    pub(super) fn fences_for_us() -> bool {
-        false
+    pub(super) fn reader_fence() {
+        super::fence(super::Ordering::SeqCst);
     }
 
     pub(super) fn fence_all_threads() -> bool {

@@ -8,3 +8,8 @@ mod tests;
 pub(crate) mod time;
 pub(crate) mod unwind;
 pub(crate) mod wait;
+
+/// Marks a branch as seldom taken, so that the compiler keeps its registers for the other.
+#[cold]
+#[inline]
+pub(crate) fn cold_path() {}

@@ -28,14 +28,15 @@ fn set(threads: &Threads<()>, cell: &Cell, number: u32) -> Weak<Box<u32>> {
 fn each_replaced_value_goes_with_its_own_lease() {
     let (threads, cell) = new_cell();
     let thread = threads.current();
-    let mut held = vec![(set(&threads, &cell, 0), thread.lease(&cell).unwrap())];
-    assert!(thread.lease(&cell).is_none());
-    for number in 1..4 {
+    thread.prepare(&threads);
+    let mut held = vec![(set(&threads, &cell, 0), thread.lease_first(&cell).unwrap())];
+    assert!(thread.lease_first(&cell).is_none());
+    for number in 1..8 {
         let value = set(&threads, &cell, number);
-        held.push((value, thread.lease_another(&cell).unwrap()));
+        held.push((value, thread.lease(&cell).unwrap()));
     }
-    let last = set(&threads, &cell, 4);
-    assert!(thread.lease_another(&cell).is_none(), "no note is left");
+    let last = set(&threads, &cell, 8);
+    assert!(thread.lease(&cell).is_none(), "no note is left");
     for (number, (value, lease)) in (0..).zip(held) {
         assert_eq!((**lease, value.strong_count()), (number, 1));
         drop(lease);
@@ -52,6 +53,7 @@ fn readers_never_see_a_dropped_value_and_leave_none_behind() {
         for _ in 0..2 {
             scope.spawn(|| {
                 let (thread, mut newest) = (threads.current(), 0);
+                thread.prepare(&threads);
                 while !is_over.load(Relaxed) {
                     if let Some(lease) = thread.lease(&cell) {
                         thread::yield_now();

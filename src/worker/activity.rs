@@ -4,8 +4,9 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicU32, AtomicU64};
 use std::time::Duration;
 
-/// After this many events within one tick, the clock is read only at every this many.
-const BURST: u32 = 64;
+/// After `BURST` events within one tick, the clock is read only at every `CLOCKED_EVERY`th.
+const BURST: u32 = 16;
+const CLOCKED_EVERY: u32 = 64;
 const UNKNOWN: u64 = 0;
 
 /// A reading of a cheap clock that ticks every few milliseconds.
@@ -46,36 +47,35 @@ pub(crate) struct Activity {
     subscriber: AtomicU64,
     since: AtomicU64,
     last_reading: AtomicU64,
-    /// Events since the readings last differed.
-    burst: AtomicU32,
+    /// Readings since they last differed.
+    equal_readings: AtomicU32,
+    /// How many more events are due no reading.
+    unclocked: AtomicU32,
 }
 
 impl Activity {
     /// Notes that an event is being taken up. Returns the time, if the clock was read.
     #[inline(always)]
     pub(crate) fn begin(&self) -> Option<Stamp> {
-        let burst = self.burst.load(Relaxed).wrapping_add(1);
-        self.burst.store(burst, Relaxed);
-        if burst > BURST && !burst.is_multiple_of(BURST) {
-            self.since.store(UNKNOWN, Relaxed);
-            return None;
-        }
-        Some(self.read_clock())
+        (!self.skip_clock()).then(|| self.read_clock())
+    }
+
+    /// Takes up an event with no reading of the clock, unless one is due.
+    #[inline(always)]
+    pub(super) fn skip_clock(&self) -> bool {
+        self.begin_unclocked();
+        let left = self.unclocked.load(Relaxed).wrapping_sub(1);
+        self.unclocked.store(left, Relaxed);
+        left.cast_signed() >= 0
     }
 
     /// Claims the next events that are due no reading of the clock, up to `most`, and says how many.
     /// Each then needs only `begin_unclocked`.
     #[inline]
     pub(crate) fn claim_unclocked(&self, most: usize) -> usize {
-        let burst = self.burst.load(Relaxed);
-        let due = if burst < BURST {
-            0
-        } else {
-            BURST - 1 - burst % BURST
-        };
-        let claimed = most.min(due as usize);
-        self.burst
-            .store(burst.wrapping_add(claimed as u32), Relaxed);
+        let left = self.unclocked.load(Relaxed);
+        let claimed = most.min(left as usize);
+        self.unclocked.store(left - claimed as u32, Relaxed);
         claimed
     }
 
@@ -91,13 +91,17 @@ impl Activity {
         self.call(since.map_or(0, |_| subscriber));
     }
 
-    #[inline(never)]
-    fn read_clock(&self) -> Stamp {
+    #[cold]
+    pub(super) fn read_clock(&self) -> Stamp {
         let now = Stamp::now();
-        if self.last_reading.load(Relaxed) != now.0 {
-            self.last_reading.store(now.0, Relaxed);
-            self.burst.store(0, Relaxed);
-        }
+        let equal = match self.last_reading.load(Relaxed) == now.0 {
+            true => BURST.min(self.equal_readings.load(Relaxed) + 1),
+            false => 0,
+        };
+        self.last_reading.store(now.0, Relaxed);
+        self.equal_readings.store(equal, Relaxed);
+        self.unclocked
+            .store(if equal == BURST { CLOCKED_EVERY - 1 } else { 0 }, Relaxed);
         self.since.store(now.0, Relaxed);
         now
     }

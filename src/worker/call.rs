@@ -12,7 +12,8 @@ use crate::runtime::sync::Mutex;
 use crate::runtime::unwind;
 use crate::runtime::wait::graph::{self, Actor};
 
-/// How one call of a handler went.
+/// How one call of a handler went. No variant holds more than a thin pointer, so that a call returns
+/// it in two registers.
 pub(crate) enum CallResult {
     Done,
     /// Done, and the handlers after it on this queue skip the event.
@@ -31,8 +32,15 @@ impl CallResult {
     pub(crate) fn call<O: Outcome>(handler: impl FnOnce() -> O) -> Self {
         match unwind::catch(|| handler().into_result()) {
             Ok(Ok(())) => Self::Done,
-            Ok(Err(error)) | Err(error) => Self::Failed(error),
+            Ok(Err(error)) | Err(error) => Self::failed(error),
         }
+    }
+
+    /// Out of line, so that a call that succeeds sets only one register.
+    #[cold]
+    #[inline(never)]
+    fn failed(error: anyhow::Error) -> Self {
+        Self::Failed(error)
     }
 
     /// Calls an async handler.
@@ -63,7 +71,9 @@ impl CallResult {
 /// An async handler's future, which may panic when it is polled and when it is dropped.
 ///
 /// Its memory is kept for the thread's next future of the same type.
-pub(crate) struct Running(Option<Box<dyn FutureSlot>>);
+pub(crate) struct Running(Option<Slot>);
+
+type Slot = Box<Box<dyn FutureSlot>>;
 
 trait FutureSlot: Any + Send {
     fn poll(&mut self, cx: &mut Context<'_>) -> Poll<anyhow::Result<()>>;
@@ -85,7 +95,7 @@ const MAX_SPARE_SLOTS: usize = 8;
 
 thread_local! {
     /// Empty slots, the most recently used last.
-    static SPARE_SLOTS: RefCell<Vec<Box<dyn FutureSlot>>> = const { RefCell::new(Vec::new()) };
+    static SPARE_SLOTS: RefCell<Vec<Slot>> = const { RefCell::new(Vec::new()) };
 }
 
 impl Running {
@@ -94,12 +104,12 @@ impl Running {
         let spare = SPARE_SLOTS.try_with(|spares| {
             let mut spares = spares.borrow_mut();
             let fits = |slot: &dyn Any| slot.is::<Pin<Box<Option<F>>>>();
-            let at = spares.iter().rposition(|slot| fits(&**slot))?;
+            let at = spares.iter().rposition(|slot| fits(&***slot))?;
             Some(spares.swap_remove(at))
         });
-        let new = || Box::new(Box::pin(None::<F>)) as _;
+        let new = || Box::new(Box::new(Box::pin(None::<F>)) as _);
         let mut slot = spare.ok().flatten().unwrap_or_else(new);
-        let typed = (&mut *slot as &mut dyn Any).downcast_mut::<Pin<Box<Option<F>>>>();
+        let typed = (&mut **slot as &mut dyn Any).downcast_mut::<Pin<Box<Option<F>>>>();
         typed.expect("it was chosen by type").set(Some(future));
         Self(Some(slot))
     }

@@ -45,7 +45,7 @@ pub(crate) use middleware::{ErasedMiddleware, Layers};
 pub use retry::Clock;
 pub(crate) use retry::{Retry, only_async, retry_methods};
 pub(crate) use run::{Batches, Draw, Source, run};
-pub(crate) use shared::{ErrorHook, Shared, ThreadState};
+pub(crate) use shared::{ErrorHook, INLINE, Shared, ThreadState};
 pub(crate) use stats::Count;
 pub use stats::{BusStats, SubscriptionStats};
 pub(crate) use status::WorkerStatus;

@@ -120,7 +120,12 @@ impl Clock {
 
 /// Refuses a setting that only an async handler can have.
 pub(crate) fn only_async<T>(key: &str, setting: Option<T>) -> Result<(), ConfigError> {
-    let refusal = || ConfigError::new(key, "it applies only to `subscribe_async`");
+    let refusal = || {
+        ConfigError::new(
+            key,
+            "it applies only to an async handler, as of `subscribe_async`",
+        )
+    };
     setting.map_or(Ok(()), |_| Err(refusal()))
 }
 
@@ -153,7 +158,7 @@ macro_rules! retry_methods {
         }
 
         /// Tries again only after the errors that `retry` accepts. Any other, or a panic in `retry`,
-        /// makes the dead letter at once.
+        /// makes the dead letter at once. It takes effect only with more than one of `attempts`.
         pub fn retry_if(
             mut self,
             retry: impl Fn(&anyhow::Error) -> bool + Send + Sync + 'static,

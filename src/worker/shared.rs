@@ -123,13 +123,13 @@ impl Shared {
     }
 }
 
+pub(crate) const INLINE: u8 = 0x80;
+
 /// One thread's counters and context. Only that thread writes, so no write is an atomic addition.
 #[derive(Default)]
 pub(crate) struct ThreadState {
     counts: [Tally; Count::ALL],
     pub(crate) activity: Activity,
-    /// Whether the thread is running the handlers of an inline publish.
-    pub(crate) inline: AtomicBool,
     /// Inline publishes nested in the current one.
     pub(crate) cascade: AtomicU64,
     /// Requests to inline responders that are nested on its stack.
@@ -137,7 +137,8 @@ pub(crate) struct ThreadState {
     /// Set while it finishes inline handlers for a future that was dropped, and so cannot wait.
     pub(crate) hurried: AtomicBool,
     inside: AtomicBool,
-    cause: AtomicU8,
+    /// The `Cause`, and `INLINE`. They share a word so that the fast path tests both at once.
+    flags: AtomicU8,
     epoch: AtomicU64,
 }
 
@@ -176,13 +177,58 @@ impl ThreadState {
     }
 
     #[inline(always)]
+    pub(crate) fn count_publish(&self, deliveries: usize) {
+        self.add(Count::Published, 1);
+        self.add(Count::Accepted, deliveries as u64);
+    }
+
+    #[inline(always)]
     fn tally(&self, count: Count) -> &Tally {
         &self.counts[count as usize]
     }
 
     /// Whether the thread is in a handler, a hook or a destructor that this bus or broker runs.
     pub(crate) fn is_inside(&self) -> bool {
-        self.inside.load(Relaxed) || self.inline.load(Relaxed)
+        self.inside.load(Relaxed) || self.is_inline()
+    }
+
+    /// Its `Cause`, and `INLINE`.
+    #[inline(always)]
+    pub(crate) fn flags(&self) -> u8 {
+        self.flags.load(Relaxed)
+    }
+
+    /// `Activity::begin`, for the thread's own.
+    #[inline(always)]
+    pub(crate) fn begin(&self) {
+        if !self.activity.skip_clock() {
+            self.read_clock();
+        }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn read_clock(&self) {
+        self.activity.read_clock();
+    }
+
+    /// Whether the thread is running the handlers of an inline publish.
+    #[inline(always)]
+    pub(crate) fn is_inline(&self) -> bool {
+        self.flags.load(Relaxed) & INLINE != 0
+    }
+
+    #[inline(always)]
+    pub(crate) fn set_inline(&self, is_inline: bool) {
+        let flags = self.flags.load(Relaxed);
+        self.flags.store(
+            if is_inline {
+                flags | INLINE
+            } else {
+                flags & !INLINE
+            },
+            Relaxed,
+        );
     }
 
     pub(super) fn is_hurried(&self) -> bool {
@@ -191,11 +237,12 @@ impl ThreadState {
 
     #[inline(always)]
     pub(crate) fn cause(&self) -> Cause {
-        Cause(self.cause.load(Relaxed))
+        Cause(self.flags.load(Relaxed) & !INLINE)
     }
 
     pub(crate) fn set_cause(&self, cause: Cause) {
-        self.cause.store(cause.0, Relaxed);
+        self.flags
+            .store(self.flags.load(Relaxed) & INLINE | cause.0, Relaxed);
     }
 
     /// The flush epoch of the event being handled, or 0.

@@ -17,6 +17,8 @@ const EVENTS_PER_TURN: u64 = 4096;
 pub(crate) struct WorkerStatus {
     pub(crate) actor: Actor,
     pub(crate) activity: Activity,
+    /// In a log, the number of the first event that it has not finished.
+    pub(crate) finished: Tally,
     /// Events that it has begun, if it shares its thread.
     begun: Tally,
     /// What `begun` may reach in this turn. It orders nothing, so a model checker need not see it.
@@ -37,6 +39,7 @@ impl WorkerStatus {
         Arc::new(Self {
             actor: Actor::new(),
             activity: Activity::default(),
+            finished: Tally::default(),
             begun: Tally::default(),
             turn_limit: Default::default(),
             turn_began: Default::default(),

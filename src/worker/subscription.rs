@@ -10,6 +10,8 @@ use crate::runtime::wait::graph::{self, Actors};
 pub(crate) trait Control: Send + Sync + 'static {
     /// May be called many times, from anywhere, and never waits for a handler.
     fn cancel(&self);
+    /// The first step of an abort, before the subscriber's `aborted` opens.
+    fn stop_calls(&self) {}
     /// Drops the backlog at once, where that is possible. The subscriber is aborted and cancelled.
     fn discard(&self) {}
     fn queued(&self) -> u64;
@@ -64,6 +66,7 @@ impl Subscription {
     ///
     /// A call under way finishes, but a backoff or an async handler's future is cut short.
     pub fn abort(&self) {
+        self.control.stop_calls();
         self.subscriber.aborted.open();
         self.control.cancel();
         self.control.discard();

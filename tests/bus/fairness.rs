@@ -7,7 +7,8 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use futures_lite::StreamExt;
-use typebus::{Broker, EventBus};
+use futures_lite::future::block_on;
+use typebus::{Broker, Event, EventBus, Supertypes};
 
 use crate::rig::*;
 use crate::support::{eventually, within_deadline};
@@ -199,3 +200,73 @@ fn a_loop_of_a_topics_publish_async_yields() {
         assert_yields(async || _ = topic.publish_async(A(0)).await.unwrap());
     });
 }
+
+#[test]
+fn a_publish_that_is_no_longer_polled_does_not_hold_up_an_empty_queue() {
+    within_deadline(|| {
+        let bus = EventBus::new();
+        let receiver = bus.on::<A>().capacity(1).receiver().unwrap();
+        publish_all(&bus, [0]);
+        let mut neglected = pin!(bus.publish_async(A(1)));
+        assert!(try_finish(neglected.as_mut()).is_none());
+        assert_eq!(receiver.try_recv().unwrap().0, 0);
+        block_on(bus.publish_async(A(2))).unwrap();
+        assert!(try_finish(neglected.as_mut()).is_none(), "it is full again");
+        assert_eq!(receiver.try_recv().unwrap().0, 2);
+        block_on(neglected).unwrap();
+        assert_eq!(receiver.try_recv().unwrap().0, 1);
+    });
+}
+
+#[test]
+fn a_publish_to_two_queues_gets_through_while_others_flood_each() {
+    within_deadline(|| {
+        let bus = EventBus::builder().capacity(2).build().unwrap();
+        let (left, right) = (bus.receiver::<dyn Left>(), bus.receiver::<dyn Right>());
+        let flood = |to_left| {
+            let bus = &bus;
+            Box::pin(async move {
+                loop {
+                    match to_left {
+                        true => bus.publish_async(ToLeft).await.unwrap(),
+                        false => bus.publish_async(ToRight).await.unwrap(),
+                    }
+                }
+            })
+        };
+        let mut floods = [true, false]
+            .repeat(4)
+            .into_iter()
+            .map(flood)
+            .collect::<Vec<_>>();
+        let mut to_both = pin!(bus.publish_async(ToBoth));
+        let gets_through = (0..100).any(|_| {
+            floods
+                .iter_mut()
+                .for_each(|flood| _ = try_finish(flood.as_mut()));
+            let published = try_finish(to_both.as_mut());
+            let _room = (left.try_recv(), right.try_recv());
+            published.is_some_and(|published| published.is_ok())
+        });
+        assert!(gets_through);
+    });
+}
+
+trait Left: Event {}
+trait Right: Event {}
+
+macro_rules! event_of {
+    ($name:ident: $($family:ident),+) => {
+        struct $name;
+        $(impl $family for $name {})+
+        impl Event for $name {
+            fn supertypes(types: &mut Supertypes<Self>) {
+                $(types.add::<dyn $family>(|event| event);)+
+            }
+        }
+    };
+}
+
+event_of!(ToLeft: Left);
+event_of!(ToRight: Right);
+event_of!(ToBoth: Left, Right);

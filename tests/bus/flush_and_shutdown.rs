@@ -213,3 +213,25 @@ suite! {
         assert_eq!([missed, futures_lite::future::block_on(flush)], [Err(WaitError::Timeout { left: 2 }); 2]);
     }
 }
+
+#[test]
+fn a_missed_deadline_drops_the_backlog_of_a_shard_whose_other_subscriber_has_left() {
+    crate::support::within_deadline(|| {
+        let sharded = typebus::dispatch::Sharded::new(1);
+        let (bus, stall) = (
+            typebus::EventBus::builder()
+                .dispatcher(sharded)
+                .build()
+                .unwrap(),
+            Stall::new(),
+        );
+        let (stuck, other) = (bus.subscribe(stall.handler()), bus.subscribe(|_: &B| {}));
+        stall.begin(&bus);
+        publish_all(&bus, [1]);
+        stuck.abort();
+        other.join(LONG).unwrap();
+        bus.shutdown(Duration::ZERO).unwrap_err();
+        assert_eq!(bus.stats().dropped, 1);
+        stall.go.open();
+    });
+}

@@ -171,3 +171,16 @@ fn a_limit_of_no_keys_or_of_too_many_is_refused() {
         assert!(said.contains("1 to "), "{said}");
     }
 }
+
+#[test]
+fn nested_publishes_that_are_only_retained_do_not_count_as_a_cascade() {
+    let bus = EventBus::builder().max_cascade(5).build().unwrap();
+    let (_retained, (_recording, seen)) = (bus.retain::<B>(1), record(&bus));
+    let publisher = bus.downgrade();
+    let _outer = bus.subscribe(move |_: &Keyed| {
+        (0..9).for_each(|n| publisher.publish(B(n)).unwrap());
+        publisher.publish(A(1)).unwrap();
+    });
+    bus.publish(Keyed(0, 0)).unwrap();
+    assert_eq!(seen.get(), [1]);
+}

@@ -8,7 +8,7 @@ use std::ops::ControlFlow;
 use std::rc::Rc;
 
 use crate::event::{Downcast, Event, View};
-use crate::queue::{self, Call, Function};
+use crate::queue::{self, Function, Item};
 use crate::runtime::unwind;
 use crate::worker::{CallResult, Outcome, Subscription};
 
@@ -64,24 +64,21 @@ impl<App, E: ?Sized, F: FnMut(&mut App, &E) -> O + 'static, O: LocalOutcome> Loc
     type Out = O;
 }
 
-type Erased<App> = Rc<RefCell<dyn FnMut(&mut App, View<'_>, &mut Call<'_>) -> bool>>;
+type Erased<App> = Rc<RefCell<dyn FnMut(&mut App, View<'_>, Option<&Item>) -> CallResult>>;
 
 pub(super) fn erase<App, E: Event + ?Sized>(mut handler: impl LocalHandler<App, E>) -> Erased<App> {
     let downcast = Downcast::<E>::new();
     Rc::new(RefCell::new(
-        move |app: &mut App, view: View<'_>, call: &mut Call<'_>| {
-            let result = match downcast
-                .known(view)
-                .map_or_else(|| queue::cast_slowly(&downcast, view, call.item), Ok)
-            {
-                Ok(event) => match unwind::catch(|| handler(app, event).into_flow()) {
-                    Ok(Ok(ControlFlow::Continue(()))) => CallResult::Done,
-                    Ok(Ok(ControlFlow::Break(()))) => CallResult::Consumed,
-                    Ok(Err(error)) | Err(error) => CallResult::Failed(error),
-                },
-                Err(result) => result,
-            };
-            call.finish(result)
+        move |app: &mut App, view: View<'_>, item: Option<&Item>| match downcast
+            .known(view)
+            .map_or_else(|| queue::cast_slowly(&downcast, view, item), Ok)
+        {
+            Ok(event) => match unwind::catch(|| handler(app, event).into_flow()) {
+                Ok(Ok(ControlFlow::Continue(()))) => CallResult::Done,
+                Ok(Ok(ControlFlow::Break(()))) => CallResult::Consumed,
+                Ok(Err(error)) | Err(error) => CallResult::Failed(error),
+            },
+            Err(result) => result,
         },
     ))
 }
@@ -128,7 +125,7 @@ impl<App> Handlers<App> {
     }
 }
 
-type CallByNumber<'a> = dyn FnMut(usize, View<'_>, &mut Call<'_>) -> bool + 'a;
+type CallByNumber<'a> = dyn FnMut(usize, View<'_>, Option<&Item>) -> CallResult + 'a;
 
 scoped_tls_hkt::scoped_thread_local!(static mut PUMPING: for<'a> &'a mut CallByNumber<'a>);
 
@@ -138,17 +135,17 @@ pub(super) fn lending<App, R>(
     app: &mut App,
     pump: impl FnOnce() -> R,
 ) -> R {
-    let mut call_by_number = |number: usize, event: View<'_>, call: &mut Call<'_>| {
+    let mut call_by_number = |number: usize, event: View<'_>, item: Option<&Item>| {
         // A clone, so that the handler may subscribe, and may drop its own subscription.
         let slot = handlers.borrow().slots[number]
             .as_ref()
             .map(|slot| slot.handler.clone());
         let Some(handler) = slot else {
-            return call.finish(CallResult::Aborted);
+            return CallResult::Aborted;
         };
-        let is_done = handler.borrow_mut()(app, event, call);
+        let result = handler.borrow_mut()(app, event, item);
         unwind::discard(handler);
-        is_done
+        result
     };
     PUMPING.set(&mut call_by_number, pump)
 }
@@ -157,7 +154,7 @@ pub(super) fn lending<App, R>(
 pub(super) struct Proxy(pub(super) usize);
 
 impl Function for Proxy {
-    fn call(&self, event: View<'_>, call: &mut Call<'_>) -> bool {
-        PUMPING.with(|call_by_number| call_by_number(self.0, event, call))
+    fn call(&self, event: View<'_>, item: Option<&Item>) -> CallResult {
+        PUMPING.with(|call_by_number| call_by_number(self.0, event, item))
     }
 }

@@ -28,7 +28,7 @@ pub struct SubscriberInfo {
     /// How long its oldest current call has run, to within a few milliseconds; `None` if it is idle.
     ///
     /// It counts from when the thread took up the event, so it includes retries, and handlers that
-    /// ran before it on that thread for the same event. A call that began in a burst of more than 64
+    /// ran before it on that thread for the same event. A call that began in a burst of more than 16
     /// events within those milliseconds counts from the first time that it is looked at.
     pub running_for: Option<Duration>,
 }
@@ -40,7 +40,7 @@ impl Core {
         let queues = groups.iter().flat_map(|queues| queues.iter());
         for (list, events) in queues.flat_map(|queue| queue.unfinished_by_list()) {
             list.iter()
-                .for_each(|handler| *on_shards.entry(handler.id).or_default() += events);
+                .for_each(|handler| *on_shards.entry(handler.id()).or_default() += events);
         }
         let statuses = self.registry.statuses();
         let mut running = HashMap::<u64, Duration>::new();

@@ -6,11 +6,11 @@
 
 use std::cell::RefCell;
 use std::collections::VecDeque;
-use std::sync::Arc;
 
 use crate::bus::routing::RouteSnapshot;
 use crate::event::Unsent;
 use crate::queue::{Epoch, EventRef, Job, Storage};
+use crate::runtime::cold_path;
 use crate::runtime::lease::Lease;
 use crate::runtime::sync::ThreadLocal;
 use crate::worker::ThreadState;
@@ -26,33 +26,83 @@ unsafe impl Send for Cascades {}
 /// `'bus` is the life of the bus that it belongs to.
 #[derive(Default)]
 pub(super) struct Cascade<'bus> {
-    pub(super) deferred: VecDeque<Deferred<'bus>>,
-    /// A nested publish has returned, so a flush must wait for its handlers. This holds their epoch,
-    /// unless the worker that is running on this thread does.
-    pub(super) epoch: Option<HeldEpoch<'bus>>,
+    /// The next publish, if it is leased. Most handlers publish one event, which then needs no deque.
+    first: Option<Leased<'bus>>,
+    rest: VecDeque<Deferred<'bus>>,
+    /// A nested publish has returned, so a flush must wait for its handlers. This holds the epoch of
+    /// the leased ones, and a job holds its own.
+    pub(super) epoch: Option<Lease<'bus, Epoch, ThreadState>>,
     pub(super) storage: Storage,
 }
 
+/// An event for the inline handlers of a snapshot.
+pub(super) struct Leased<'bus> {
+    pub(super) event: EventRef,
+    pub(super) snapshot: Lease<'bus, RouteSnapshot, ThreadState>,
+    pub(super) epoch: u64,
+}
+
 pub(super) enum Deferred<'bus> {
-    /// For the inline handlers of this snapshot, in this epoch.
-    Leased(EventRef, Lease<'bus, RouteSnapshot, ThreadState>, u64),
+    Leased(Leased<'bus>),
     Job(Job),
     /// Something whose destructor may publish. Dropping it in turn keeps the stack flat.
     Drop(Box<dyn Send + Sync>),
 }
 
-pub(super) enum HeldEpoch<'bus> {
-    Leased(Lease<'bus, Epoch, ThreadState>),
-    Owned(Arc<Epoch>),
-}
+/// The most nested publishes that a thread keeps space for between cascades.
+const KEPT_SPACE: usize = 1024;
 
-impl HeldEpoch<'_> {
+impl<'bus> Cascade<'bus> {
     #[inline(always)]
-    pub(super) fn id(&self) -> u64 {
-        match self {
-            Self::Leased(epoch) => epoch.id,
-            Self::Owned(epoch) => epoch.id,
+    pub(super) fn is_empty(&self) -> bool {
+        self.first.is_none() && self.rest.is_empty()
+    }
+
+    #[inline(always)]
+    pub(super) fn push_leased(&mut self, leased: Leased<'bus>) {
+        if self.is_empty() {
+            // It is `None`, and dropping that would be a test.
+            std::mem::forget(self.first.replace(leased));
+        } else {
+            cold_path();
+            self.push(Deferred::Leased(leased));
         }
+    }
+
+    /// Holds the epoch, where it holds none, and returns its id.
+    #[inline(always)]
+    pub(super) fn hold(&mut self, epoch: Lease<'bus, Epoch, ThreadState>) -> u64 {
+        let id = epoch.id;
+        std::mem::forget(self.epoch.replace(epoch));
+        id
+    }
+
+    #[inline(never)]
+    pub(super) fn push(&mut self, deferred: Deferred<'bus>) {
+        self.rest.push_back(deferred);
+    }
+
+    pub(super) fn push_front(&mut self, job: Job) {
+        if let Some(first) = self.first.take() {
+            self.rest.push_front(Deferred::Leased(first));
+        }
+        self.rest.push_front(Deferred::Job(job));
+    }
+
+    #[inline(always)]
+    pub(super) fn pop_first(&mut self) -> Option<Leased<'bus>> {
+        self.first.take()
+    }
+
+    pub(super) fn pop(&mut self) -> Option<Deferred<'bus>> {
+        let next = self
+            .pop_first()
+            .map(Deferred::Leased)
+            .or_else(|| self.rest.pop_front());
+        if self.rest.is_empty() {
+            self.rest.shrink_to(KEPT_SPACE);
+        }
+        next
     }
 }
 
@@ -67,7 +117,8 @@ impl Cascades {
         let cascade: &RefCell<Cascade<'static>> = self.0.get_or_default();
         // SAFETY: the lifetime is only that of the leases. `inline.rs`, the one user, puts in leases
         // of the bus that owns `self`, whose routes, epochs and threads last as long as it does, and
-        // only inside a frame, which takes them all out again before it ends.
+        // only inside a frame, which takes them all out again before it ends. Those that a panic
+        // might leave are dropped before the rest of the bus, as this is the first field of `Core`.
         unsafe { &*std::ptr::from_ref(cascade).cast() }
     }
 

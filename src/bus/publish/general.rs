@@ -1,4 +1,4 @@
-//! The general way to publish: `offer` tries once and never waits, and `see_through` waits between offers.
+//! The general way to publish: `offer` tries once and never waits, and `offer_until_settled` waits between offers.
 
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Weak};
@@ -6,7 +6,7 @@ use std::sync::{Arc, Weak};
 use smallvec::SmallVec;
 
 use super::inline::Unfinished;
-use super::{FLOODED, Refused, in_task};
+use super::{FLOODED, Refused, as_task};
 use crate::bus::PublishErrorKind;
 use crate::bus::core::Core;
 use crate::bus::routing::{Matches, RetainedEvent, Route, RouteSnapshot, Selection, order_key};
@@ -95,7 +95,7 @@ impl Publish {
     pub(super) fn enter<R>(&mut self, route: &Route, step: impl FnOnce(&mut Self) -> R) -> R {
         match self.blocks() {
             true => step(self),
-            false => in_task(route, || step(self)),
+            false => as_task(route, || step(self)),
         }
     }
 
@@ -157,12 +157,14 @@ impl Core {
         match self.offer(route, event, &mut publish) {
             Ok(None) => Ok(()),
             // The inline handlers of a blocking publish have run by the time that it is in.
-            offered => wait::block_on(self.see_through(route, offered, &mut publish)).map(drop),
+            offered => {
+                wait::block_on(self.offer_until_settled(route, offered, &mut publish)).map(drop)
+            }
         }
     }
 
     /// Offers again and again, waiting where it may, until the event is in or refused for good.
-    pub(super) async fn see_through<'e>(
+    pub(super) async fn offer_until_settled<'e>(
         &self,
         route: &Route,
         mut offered: Offered<'e>,
@@ -201,10 +203,9 @@ impl Core {
         publish: &mut Publish,
     ) -> Offered<'e> {
         let thread = self.shared.threads.current();
+        thread.prepare(&self.shared.threads);
         let (lease, guard);
-        lease = thread
-            .lease(&route.snapshot)
-            .or_else(|| thread.lease_another(&route.snapshot));
+        lease = thread.lease(&route.snapshot);
         let snapshot = match &lease {
             Some(lease) => &**lease,
             None => {
@@ -268,8 +269,7 @@ impl Core {
             false => self.cascades.store(event),
         };
         let mut context = publish.context.take().flatten();
-        // What makes way for this event. Destructors may publish, so it is dropped with the inline work.
-        let mut evicted = Vec::new();
+        let (mut replaced, mut evicted) = (Vec::new(), None);
         if let (Some(key), Some(shard_hash)) = (&key, shard_hash) {
             let layers = context.as_ref().and_then(|context| context.layers.clone());
             let (key, event) = (key.clone(), event.clone());
@@ -279,10 +279,11 @@ impl Core {
                 event,
                 layers,
             };
-            let replaced = stores
-                .drain(..)
-                .filter_map(|mut store| store.insert(kept.clone()));
-            evicted.extend(replaced.map(|old| Box::new(old) as Box<dyn Send + Sync>));
+            replaced.extend(
+                stores
+                    .drain(..)
+                    .filter_map(|mut store| store.insert(kept.clone())),
+            );
             let count = snapshot.stores.len() as u64;
             thread.add(Count::Delivered, count);
             let tracker = context
@@ -296,16 +297,15 @@ impl Core {
             context.get_or_insert_default();
             thread.add(Count::DeadEvents, 1);
             // Before any worker can hear of it, so that such a subscriber finds it in the queue.
-            let oldest = is_kept
+            evicted = is_kept
                 .then(|| self.dead_events.push(dead.clone()))
                 .flatten();
-            evicted.extend(oldest.map(|old| Box::new(old) as Box<dyn Send + Sync>));
         }
 
         let item = Item::new(event, context, Recipients::None);
         let responder = selection.responder.filter(|(_, queue)| queue.is_none());
         let responder = responder.map(|(handler, _)| Recipients::from(handler.clone()));
-        let has_inline = !inline.is_empty() || responder.is_some() || !evicted.is_empty();
+        let has_inline = !inline.is_empty() || responder.is_some() || evicted.is_some();
         let (queued, kept) = match (selection.destinations.is_empty(), has_inline) {
             (true, _) => (0, Some(item)),
             (false, true) => (
@@ -321,7 +321,10 @@ impl Core {
             .chain(&responder)
             .map(Recipients::len);
         let deliveries = (queued + called.sum::<usize>() + snapshot.stores.len()) as u64;
-        super::count(&thread, deliveries);
+        thread.count_publish(deliveries as usize);
+        if !replaced.is_empty() {
+            self.shared.discard(replaced);
+        }
         if let Some(dead) = dead {
             self.log_dead_event(route, dead);
         }
@@ -335,7 +338,7 @@ impl Core {
                 key,
                 deliveries,
                 is_dead: selection.is_dead,
-                is_deferred: !inline.is_empty() && thread.inline.load(Relaxed),
+                is_deferred: !inline.is_empty() && thread.is_inline(),
             }));
         }
         // A request's timeout must be able to end a backoff, so it awaits its inline handlers too.
@@ -375,7 +378,7 @@ impl Core {
         };
         let waiting = waiting.map_err(|_| Declined::Finally(Refusal::WouldDeadlock))?;
         let mut state = tracker.state.lock();
-        (state.responder, state.waiting) = (Some(responder.id), waiting);
+        (state.responder, state.waiting) = (Some(responder.id()), waiting);
         Ok(())
     }
 
@@ -384,7 +387,7 @@ impl Core {
         if !route.is_logged_as_dead.load(Relaxed) && !route.is_logged_as_dead.swap(true, Relaxed) {
             unwind::contain("logging a dead event", || {
                 let event = dead.event().event_name();
-                tracing::warn!(target: "typebus", ?event, "nobody has subscribed to this type; further ones are only counted");
+                tracing::warn!(target: "typebus", ?event, "nobody has subscribed to this type, or to its key; further ones are only counted");
                 self.shared.tell_developer(format_args!(
                     "nobody heard the event {event:?}\n  \
                     Was its `Subscription` dropped, as by `let _ = bus.subscribe(..)`? Keep it in a named \

@@ -1,5 +1,6 @@
 //! Running handlers on the publisher's thread. Nested publishes wait their turn, so the stack stays flat.
 
+use std::cell::RefCell;
 use std::collections::VecDeque;
 use std::future::poll_fn;
 use std::pin::{Pin, pin};
@@ -7,28 +8,28 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::task::{Context, Poll};
 
-use super::cascade::{Cascade, Deferred, HeldEpoch};
+use super::cascade::{Cascade, Deferred, Leased};
 use crate::bus::core::Core;
 use crate::bus::routing::{Route, RouteSnapshot};
-use crate::event::Unsent;
-use crate::queue::{Call, Epoch, Item, Job, Recipients};
-use crate::runtime::lease::{Current, Lease};
-use crate::runtime::unwind;
+use crate::event::{DeadEvent, Unsent};
+use crate::queue::{Caller, Epoch, ErasedHandler, EventRef, Item, Job, Recipients, Stopped};
+use crate::runtime::lease::Current;
 use crate::runtime::wait::{self, Hold};
-use crate::worker::{Permit, ThreadState};
-
-/// The most nested publishes that a thread keeps space for between cascades.
-const KEPT_SPACE: usize = 1024;
+use crate::runtime::{cold_path, unwind};
+use crate::worker::{CallResult, INLINE, Permit, ThreadState};
 
 type Boxed<'a> = Pin<Box<dyn Future<Output = ()> + Send + 'a>>;
 
+/// Where an async publisher is left the deliveries that have to wait. Without one, the thread blocks.
+pub(super) type Handover<'a> = Option<&'a mut Option<Box<Unfinished>>>;
+
 /// Marks the thread as running inline handlers.
-struct Frame<'a>(&'a ThreadState);
+pub(super) struct Frame<'a>(&'a ThreadState);
 
 impl<'a> Frame<'a> {
     #[inline(always)]
-    fn enter(thread: &'a ThreadState) -> Self {
-        thread.inline.store(true, Relaxed);
+    pub(super) fn enter(thread: &'a ThreadState) -> Self {
+        thread.set_inline(true);
         Self(thread)
     }
 }
@@ -37,7 +38,7 @@ impl Drop for Frame<'_> {
     #[inline(always)]
     fn drop(&mut self) {
         self.0.activity.rest();
-        self.0.inline.store(false, Relaxed);
+        self.0.set_inline(false);
     }
 }
 
@@ -46,7 +47,8 @@ pub(super) struct InlineWork<'a> {
     /// The inline responder of a request. Its caller waits for it, so it is never deferred.
     pub(super) responder: Option<Recipients>,
     pub(super) lists: &'a [&'a Recipients],
-    pub(super) evicted: Vec<Box<dyn Send + Sync>>,
+    /// The dead event that has made way for this one. Its destructor may publish another.
+    pub(super) evicted: Option<DeadEvent>,
 }
 
 /// The rest of a cascade, taken off its thread because a delivery has to wait and the publisher is async.
@@ -65,132 +67,138 @@ impl Core {
     /// Whether one more nested publish would pass the limit.
     #[inline(always)]
     pub(in crate::bus) fn cascade_is_full(&self, thread: &ThreadState) -> bool {
-        thread.inline.load(Relaxed)
-            && thread.cascade.load(Relaxed) >= self.config.max_cascade as u64
+        thread.is_inline() && thread.cascade.load(Relaxed) >= self.config.max_cascade as u64
     }
 
-    /// The fast path's inline handlers. The event stays on the stack unless a delivery needs more than a call.
-    #[inline(always)]
-    pub(super) fn run_inline<const BLOCKS: bool>(
+    /// Goes on where the fast path's calls have stopped.
+    #[cold]
+    pub(super) fn go_on_inline(
         &self,
         thread: &ThreadState,
         event: Unsent<'_>,
-        handlers: &Recipients,
+        stopped: (&Arc<ErasedHandler>, CallResult),
         snapshot: &RouteSnapshot,
-    ) -> Option<Box<Unfinished>> {
-        let _frame = Frame::enter(thread);
-        thread.activity.begin();
-        let mut call = Call::new(None, None);
-        if let Some(stopped) = handlers.call_each(event.view(), &mut call, &thread.activity, thread)
-        {
-            self.defer_first(event, handlers, stopped, &mut call);
+        handover: Handover<'_>,
+    ) {
+        let stopped = Caller::inline(thread).go_on(&snapshot.flat, stopped, event.view(), None);
+        self.end_inline(
+            thread,
+            event,
+            stopped.map(|at| (&snapshot.inline, at)),
+            snapshot,
+            handover,
+        );
+    }
+
+    /// Sees the event's other deliveries through, if its calls have `stopped`, and then the cascade.
+    #[inline]
+    pub(super) fn end_inline(
+        &self,
+        thread: &ThreadState,
+        event: Unsent<'_>,
+        stopped: Option<(&Recipients, Stopped)>,
+        snapshot: &RouteSnapshot,
+        handover: Handover<'_>,
+    ) {
+        if let Some((handlers, stopped)) = stopped {
+            let item = Item::new(self.cascades.store(event), None, handlers.clone());
+            let job = Job::resume(item, thread.epoch(), stopped);
+            self.cascades.current().borrow_mut().push_front(job);
         } else {
             drop(event);
             if thread.cascade.load(Relaxed) == 0 {
-                return None;
+                return;
             }
         }
-        self.run_deferred(thread, BLOCKS, snapshot.open.as_ref())
+        self.run_deferred(thread, handover, snapshot.open.as_ref());
     }
 
-    #[cold]
-    fn defer_first(
-        &self,
-        event: Unsent<'_>,
-        handlers: &Recipients,
-        stopped: usize,
-        call: &mut Call<'_>,
-    ) {
-        let item = Item::new(self.cascades.store(event), None, handlers.clone());
-        let job = Job::resume(
-            item,
-            self.shared.thread().epoch(),
-            stopped,
-            call.take_result(),
-        );
-        self.cascades
-            .current()
-            .borrow_mut()
-            .deferred
-            .push_front(Deferred::Job(job));
-    }
-
-    /// Puts a nested publish of the fast path in this thread's cascade.
-    #[inline(always)]
-    pub(super) fn defer_leased<'a>(
+    /// The fast path from an inline handler to other inline handlers, which wait their turn in this
+    /// thread's cascade. It hands any other event back.
+    #[inline(never)]
+    pub(super) fn publish_nested<'a, 'e>(
         &'a self,
-        thread: &Current<'a, ThreadState>,
-        event: Unsent<'_>,
-        snapshot: Lease<'a, RouteSnapshot, ThreadState>,
-    ) {
-        let epoch = self.count_nested(thread);
-        let cascade = &mut *self.cascades.current().borrow_mut();
-        let event = cascade.storage.store(event);
-        cascade
-            .deferred
-            .push_back(Deferred::Leased(event, snapshot, epoch));
+        thread: Current<'a, ThreadState>,
+        route: &'a Route,
+        event: Unsent<'e>,
+    ) -> Option<Unsent<'e>> {
+        let nested = thread.cascade.load(Relaxed);
+        if thread.flags() == INLINE
+            && nested < self.config.max_cascade as u64
+            && let Some(snapshot) = thread.lease(&route.snapshot)
+            && let handlers @ [_, ..] = &*snapshot.flat
+            && let cascade = self.cascades.current()
+            && let Some(epoch) = self.hold_epoch(thread, cascade)
+        {
+            thread.count_publish(handlers.len());
+            thread.cascade.store(nested + 1, Relaxed);
+            let cascade = &mut *cascade.borrow_mut();
+            let event = cascade.storage.store(event);
+            cascade.push_leased(Leased {
+                event,
+                snapshot,
+                epoch,
+            });
+            return None;
+        }
+        cold_path();
+        Some(event)
     }
 
-    /// Counts a nested publish, sees to it that a flush waits for it, and returns its epoch.
+    /// The epoch of a nested publish, which is then held until the cascade is empty. There is none if
+    /// the handler's own event is of an older epoch, which only the general way can hold.
     #[inline(always)]
-    fn count_nested<'a>(&'a self, thread: &Current<'a, ThreadState>) -> u64 {
-        thread
-            .cascade
-            .store(thread.cascade.load(Relaxed) + 1, Relaxed);
-        if thread.epoch() != 0 {
-            return thread.epoch();
-        }
-        let cascade = self.cascades.current();
-        if let Some(held) = &cascade.borrow().epoch {
-            return held.id();
-        }
-        let leased = thread
-            .lease_another(&self.epochs.leased)
-            .map(HeldEpoch::Leased);
-        let held = leased.unwrap_or_else(|| HeldEpoch::Owned(self.epochs.hold(0)));
-        // A lease that failed may have run destructors, whose own publishes have set it meanwhile.
-        cascade.borrow_mut().epoch.get_or_insert(held).id()
+    fn hold_epoch<'a>(
+        &'a self,
+        thread: Current<'a, ThreadState>,
+        cascade: &RefCell<Cascade<'a>>,
+    ) -> Option<u64> {
+        let serves = |held: &Epoch| thread.epoch() == 0 || thread.epoch() == held.id;
+        let Some(lease) = thread.lease_apart(&self.epochs.leased) else {
+            let held = &cascade.borrow_mut().epoch;
+            return held
+                .as_deref()
+                .filter(|held| serves(held))
+                .map(|held| held.id);
+        };
+        serves(&lease).then(|| cascade.borrow_mut().hold(lease))
     }
 
     /// Does a publish's inline work: now or, inside an inline handler, after the current event.
-    pub(super) fn run_or_defer<'a>(
-        &'a self,
-        thread: &Current<'a, ThreadState>,
+    pub(super) fn run_or_defer(
+        &self,
+        thread: &ThreadState,
         item: Item,
         work: InlineWork<'_>,
         blocks: bool,
         open: Option<&Hold>,
     ) -> Option<Box<Unfinished>> {
-        let is_nested = thread.inline.load(Relaxed);
-        let is_deferred = is_nested && (!work.lists.is_empty() || work.responder.is_none());
-        let epoch = if is_deferred {
-            self.count_nested(thread)
-        } else {
-            thread.epoch()
-        };
         let job = |mut item: Item, recipients| {
             item.recipients = recipients;
+            let epoch = item.epoch.as_ref().map_or(thread.epoch(), |epoch| epoch.id);
             Job::new(item, epoch)
         };
+        let is_nested = thread.is_inline();
         let responder = work.responder.map(|responder| job(item.clone(), responder));
-        let mut cascade = self.cascades.current().borrow_mut();
-        if let [lists @ .., last] = work.lists {
-            let jobs = lists.iter().map(|&list| job(item.clone(), list.clone()));
-            cascade.deferred.extend(jobs.map(Deferred::Job));
-            cascade
-                .deferred
-                .push_back(Deferred::Job(job(item, (*last).clone())));
-        } else if responder.is_none() {
-            cascade
-                .deferred
-                .push_back(Deferred::Job(job(item, Recipients::None)));
+        if !work.lists.is_empty() || work.evicted.is_some() {
+            let mut item = item;
+            if is_nested {
+                thread
+                    .cascade
+                    .store(thread.cascade.load(Relaxed) + 1, Relaxed);
+                // The nested publish will have returned, so a flush must wait for its handlers.
+                item.epoch = Some(self.epochs.hold(thread.epoch()));
+            }
+            let (last, lists) = work.lists.split_last().unwrap_or((&&Recipients::None, &[]));
+            let cascade = &mut *self.cascades.current().borrow_mut();
+            for &list in lists {
+                cascade.push(Deferred::Job(job(item.clone(), list.clone())));
+            }
+            cascade.push(Deferred::Job(job(item, (*last).clone())));
+            if let Some(evicted) = work.evicted {
+                cascade.push(Deferred::Drop(Box::new(evicted)));
+            }
         }
-        if is_deferred || !is_nested {
-            cascade
-                .deferred
-                .extend(work.evicted.into_iter().map(Deferred::Drop));
-        }
-        drop(cascade);
         if let Some(responder) = responder {
             let mut unfinished = Unfinished::new(responder, open);
             if !is_nested {
@@ -198,121 +206,168 @@ impl Core {
             }
             return Some(unfinished);
         }
-        if is_nested {
-            return None;
+        let mut unfinished = None;
+        if !is_nested {
+            let _frame = Frame::enter(thread);
+            self.run_deferred(thread, (!blocks).then_some(&mut unfinished), open);
         }
-        let _frame = Frame::enter(thread);
-        self.run_deferred(thread, blocks, open)
+        unfinished
     }
 
     /// Gives an event to one inline handler alone, in the way of a publish.
     pub(in crate::bus) fn redeliver_inline(&self, mut item: Item) {
-        let (thread, handler) = (
-            self.shared.threads.current(),
-            std::mem::take(&mut item.recipients),
-        );
-        let (responder, evicted) = (None, Vec::new());
+        let (thread, handler) = (self.shared.thread(), std::mem::take(&mut item.recipients));
+        let (responder, evicted) = (None, None);
         let work = InlineWork {
             responder,
             lists: &[&handler],
             evicted,
         };
-        self.run_or_defer(&thread, item, work, true, None);
+        self.run_or_defer(thread, item, work, true, None);
     }
 
     /// Delivers `items` at once, even inside an inline handler. `then` runs before what they publish.
     pub(in crate::bus) fn replay_inline(&self, items: Vec<Item>, then: impl FnOnce()) {
         let thread = self.shared.thread();
-        let frame = (!thread.inline.load(Relaxed)).then(|| Frame::enter(thread));
+        let frame = (!thread.is_inline()).then(|| Frame::enter(thread));
         for item in items {
             let mut job = Job::new(item, thread.epoch());
             thread.activity.begin();
-            if !job.call_ready(&thread.activity, thread, None) {
+            if !job.call_ready(Caller::inline(thread)) {
                 wait::block_on(self.run_job(&mut job));
             }
         }
         then();
         if frame.is_some() {
-            self.run_deferred(thread, true, None);
+            self.run_deferred(thread, None, None);
         }
     }
 
-    /// Empties this thread's cascade. If it must not block, it hands over what has to wait.
+    /// Empties this thread's cascade.
     #[inline(never)]
-    fn run_deferred(
+    pub(super) fn run_deferred(
         &self,
         thread: &ThreadState,
-        blocks: bool,
+        mut handover: Handover<'_>,
         open: Option<&Hold>,
-    ) -> Option<Box<Unfinished>> {
+    ) {
         let (cascade, outer_epoch) = (self.cascades.current(), thread.epoch());
-        let next = || cascade.borrow_mut().deferred.pop_front();
-        let mut unfinished = None;
-        loop {
-            let mut job = match next() {
-                Some(Deferred::Leased(event, snapshot, epoch)) => {
-                    thread.set_epoch(epoch);
-                    thread.activity.begin();
-                    let (handlers, mut call) = (&snapshot.inline, Call::new(None, None));
-                    let Some(stopped) =
-                        handlers.call_each(event.view(), &mut call, &thread.activity, thread)
-                    else {
-                        let unreturned = cascade.borrow_mut().storage.take_back(event);
-                        drop(unreturned);
-                        continue;
-                    };
-                    Job::resume(
-                        Item::new(event, None, handlers.clone()),
-                        epoch,
-                        stopped,
-                        call.take_result(),
-                    )
-                }
-                Some(Deferred::Job(job)) => job,
-                Some(Deferred::Drop(value)) => {
-                    unwind::discard(value);
-                    continue;
-                }
-                None => {
-                    // Letting go of a lease may run destructors, which may publish.
-                    let epoch = cascade.borrow_mut().epoch.take();
-                    thread.set_epoch(outer_epoch);
-                    match epoch {
-                        Some(_) => continue,
-                        None => break,
-                    }
-                }
-            };
-            if let Some(rest) = self.finish_job(&mut job, thread, blocks) {
-                let waits = unfinished.get_or_insert_with(|| Unfinished::empty(open));
-                waits.jobs.push_back(job);
-                waits.take_over(self, rest);
+        let first = cascade.borrow_mut().pop_first();
+        match first {
+            // The usual case, which compiles to no loop.
+            Some(leased) if leased.snapshot.flat.len() == 1 => {
+                self.run_leased(leased, cascade, thread)
             }
+            Some(leased) => self.run_leased_apart(leased, cascade, thread),
+            None => {}
         }
-        if thread.cascade.load(Relaxed) > KEPT_SPACE as u64 {
-            cascade.borrow_mut().deferred.shrink_to(KEPT_SPACE);
+        loop {
+            let mut held = cascade.borrow_mut();
+            if !held.is_empty() {
+                drop(held);
+                self.run_rest(cascade, thread, handover.as_deref_mut(), open);
+                continue;
+            }
+            let epoch = held.epoch.take();
+            drop(held);
+            thread.set_epoch(outer_epoch);
+            // Letting go of a lease may run destructors, which may publish.
+            let nested = thread.cascade.load(Relaxed);
+            drop(epoch);
+            if thread.cascade.load(Relaxed) == nested {
+                break;
+            }
         }
         thread.cascade.store(0, Relaxed);
-        unfinished
     }
 
-    /// Returns the thread if the job is not finished, because it would have had to block.
+    /// If a delivery needs more than a call, the rest of the event goes back to the cascade's front.
+    #[inline(always)]
+    fn run_leased(&self, leased: Leased<'_>, cascade: &RefCell<Cascade<'_>>, thread: &ThreadState) {
+        let Leased {
+            event,
+            snapshot,
+            epoch,
+        } = leased;
+        let handlers = &*snapshot.flat;
+        thread.set_epoch(epoch);
+        thread.begin();
+        match Caller::inline(thread).call_while_done(handlers, event.view(), None) {
+            Some(stopped) => self.go_on_deferred(event, &snapshot, stopped, thread),
+            None => {
+                let unreturned = cascade.borrow_mut().storage.take_back(event);
+                drop(unreturned);
+            }
+        }
+    }
+
     #[inline(never)]
-    fn finish_job<'a>(
+    fn run_leased_apart(
         &self,
-        job: &mut Job,
-        thread: &'a ThreadState,
-        blocks: bool,
-    ) -> Option<&'a ThreadState> {
+        leased: Leased<'_>,
+        cascade: &RefCell<Cascade<'_>>,
+        thread: &ThreadState,
+    ) {
+        self.run_leased(leased, cascade, thread);
+    }
+
+    #[cold]
+    fn go_on_deferred(
+        &self,
+        event: EventRef,
+        snapshot: &RouteSnapshot,
+        stopped: (&Arc<ErasedHandler>, CallResult),
+        thread: &ThreadState,
+    ) {
+        if let Some(stopped) =
+            Caller::inline(thread).go_on(&snapshot.flat, stopped, event.view(), None)
+        {
+            let job = Job::resume(
+                Item::new(event, None, snapshot.inline.clone()),
+                thread.epoch(),
+                stopped,
+            );
+            self.cascades.current().borrow_mut().push_front(job);
+        }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn run_rest(
+        &self,
+        cascade: &RefCell<Cascade<'_>>,
+        thread: &ThreadState,
+        mut handover: Handover<'_>,
+        open: Option<&Hold>,
+    ) {
+        let next = || cascade.borrow_mut().pop();
+        while let Some(deferred) = next() {
+            match deferred {
+                Deferred::Leased(leased) => self.run_leased_apart(leased, cascade, thread),
+                Deferred::Job(job) => self.finish_job(job, thread, handover.as_deref_mut(), open),
+                Deferred::Drop(value) => unwind::discard(value),
+            }
+        }
+    }
+
+    fn finish_job(
+        &self,
+        mut job: Job,
+        thread: &ThreadState,
+        handover: Handover<'_>,
+        open: Option<&Hold>,
+    ) {
         thread.set_epoch(job.epoch);
         thread.activity.begin();
-        if !job.call_ready(&thread.activity, thread, None) {
-            if !blocks {
-                return Some(thread);
-            }
-            wait::block_on(self.run_job(job));
+        if job.call_ready(Caller::inline(thread)) {
+            return;
         }
-        None
+        let Some(unfinished) = handover else {
+            return wait::block_on(self.run_job(&mut job));
+        };
+        let unfinished = unfinished.get_or_insert_with(|| Unfinished::empty(open));
+        unfinished.jobs.push_back(job);
+        unfinished.take_over(self, thread);
     }
 
     async fn run_job(&self, job: &mut Job) {
@@ -337,12 +392,15 @@ impl Unfinished {
     /// Moves the thread's cascade here, so that it can go on on another thread.
     fn take_over(&mut self, core: &Core, thread: &ThreadState) {
         let cascade = core.cascades.current();
-        let take =
-            |cascade: &mut Cascade<'_>| cascade.deferred.is_empty() && cascade.epoch.is_none();
-        while !take(&mut cascade.borrow_mut()) {
-            let next = cascade.borrow_mut().deferred.pop_front();
+        let is_over = |cascade: &Cascade<'_>| cascade.is_empty() && cascade.epoch.is_none();
+        while !is_over(&cascade.borrow()) {
+            let next = cascade.borrow_mut().pop();
             match next {
-                Some(Deferred::Leased(event, snapshot, epoch)) => {
+                Some(Deferred::Leased(Leased {
+                    event,
+                    snapshot,
+                    epoch,
+                })) => {
                     let item = Item::new(event, None, snapshot.inline.clone());
                     self.jobs.push_back(Job::new(item, epoch));
                 }
@@ -351,7 +409,7 @@ impl Unfinished {
                 None => {
                     let held = cascade.borrow_mut().epoch.take();
                     self.epochs
-                        .extend(held.as_ref().map(|held| core.epochs.hold(held.id())));
+                        .extend(held.as_ref().map(|held| core.epochs.hold(held.id)));
                 }
             }
         }
@@ -381,7 +439,7 @@ impl Unfinished {
         let mut all = FinishOnDrop(Some(all), core);
         poll_fn(|cx| match blocks {
             true => all.poll(cx),
-            false => super::in_task(route, || all.poll(cx)),
+            false => super::as_task(route, || all.poll(cx)),
         })
         .await;
     }
@@ -398,7 +456,7 @@ impl Unfinished {
     /// Runs one poll as part of an inline publish, and keeps what its handlers publish.
     fn in_frame(&mut self, core: &Core, poll: impl FnOnce() -> Poll<()>) -> Poll<()> {
         let thread = core.shared.thread();
-        if thread.inline.load(Relaxed) {
+        if thread.is_inline() {
             // A request from an inline handler. What the responder publishes joins that one's cascade.
             let depth = thread.request_depth.load(Relaxed);
             thread.request_depth.store(depth.saturating_add(1), Relaxed);

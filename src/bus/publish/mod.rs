@@ -1,9 +1,10 @@
-//! The path of a publish. Only the few lines of `publish` are compiled for each event type.
+//! The calls that publish.
 //!
-//! `publish_fast` serves the usual cases: inline handlers only, or one or two queues that have room.
-//! Everything else goes the general way, in `general.rs`.
+//! Each tries the fast path, in `fast.rs`, which serves the usual cases: inline handlers only, or one
+//! or two queues that have room. Everything else goes the general way, in `general.rs`.
 
 mod cascade;
+mod fast;
 mod general;
 mod inline;
 
@@ -16,63 +17,66 @@ use std::task::{Poll, ready};
 
 pub(super) use cascade::Cascades;
 pub(super) use general::{Publish, Purpose, Refusal, SentTo};
-use inline::Unfinished;
+use inline::{Handover, Unfinished};
 
 use super::PublishError;
 use super::core::Core;
-use super::routing::{Path, Route};
-use crate::event::{self, Event, KindOf, Unsent};
+use super::routing::{Hint, Route};
+use crate::event::{self, Event, KindOf, Unsent, UnsentOf};
 use crate::queue::{Queue, RoomRequest, WaitMode};
-use crate::runtime::lease::Current;
 use crate::runtime::sync::thread_local;
 use crate::runtime::wait::{self, graph};
-use crate::worker::{Cause, Count, HandlerSpans, ThreadState};
+use crate::worker::HandlerSpans;
 
 /// An event that was not published, and why.
 pub(super) type Refused<'e> = (Unsent<'e>, Refusal);
-
-/// What comes of a try at the fast path: the event, if it must go the general way. Otherwise it is
-/// published, and for an async caller there may be inline handlers that have to wait.
-type Fast<'e> = Result<Option<Box<Unfinished>>, Unsent<'e>>;
 
 thread_local! {
     /// A receiver whose headroom a handler on this thread has half used up.
     static FLOODED: Cell<Option<Weak<Queue>>> = const { Cell::new(None) };
 }
 
-/// Calls `key` where the path of the publish will not, so that its effects and its panics do not
-/// depend on the dispatcher. For most types the compiler removes this.
-#[inline(always)]
-fn call_key<E: Event + ?Sized>(route: &Route, event: &E) {
-    if !route.reads_key.load(Relaxed) {
-        event.key();
-    }
-}
-
 impl Core {
+    /// It is inlined into the program's own code, so that the event is built in place and copied once.
     #[inline(always)]
     pub(super) fn publish<E: Event>(
         &self,
-        (kind, route): (KindOf<E>, &Route),
         event: E,
         mode: &WaitMode,
     ) -> Result<(), PublishError<E>> {
-        call_key(route, &event);
         let mut place = MaybeUninit::uninit();
-        let published = self.publish_erased(route, Unsent::new(&mut place, event, kind), mode);
-        published.map_err(|(event, refusal)| PublishError::new(refusal, event.into_inner()))
+        let event = UnsentOf::new(&mut place, event);
+        if !HandlerSpans::may_apply()
+            && let Some((kind, route)) = self.registry.peek_route()
+            && let Some(thread) = route.snapshot.threads().peek()
+        {
+            return match self.publish_fast(thread, kind, route, event, None) {
+                None => Ok(()),
+                Some(event) => self.publish_handed_back(event, mode),
+            };
+        }
+        self.publish_slowly(event, mode)
     }
 
-    pub(super) fn publish_boxed(
+    /// A call of its own, which spares the fast path some moves between registers.
+    #[inline(never)]
+    fn publish_handed_back<E: Event>(
         &self,
-        event: Box<dyn Event>,
-    ) -> Result<(), PublishError<Box<dyn Event>>> {
-        let route = self.registry.route_of(&*event);
-        call_key(route, &*event);
-        event::with_boxed(event, |event| {
-            self.publish_erased(route, event, &WaitMode::Blocking)
-        })
-        .map_err(|(event, refusal)| PublishError::new(refusal, event))
+        event: UnsentOf<'_, E>,
+        mode: &WaitMode,
+    ) -> Result<(), PublishError<E>> {
+        self.publish_slowly(event, mode)
+    }
+
+    #[inline(never)]
+    fn publish_slowly<E: Event>(
+        &self,
+        event: UnsentOf<'_, E>,
+        mode: &WaitMode,
+    ) -> Result<(), PublishError<E>> {
+        let (kind, route) = self.route();
+        let published = self.publish_erased(route, event.erase(kind), mode);
+        published.map_err(|error| error.map(|event| event.downcast().into_inner()))
     }
 
     #[inline(never)]
@@ -81,48 +85,89 @@ impl Core {
         route: &Route,
         event: Unsent<'e>,
         mode: &WaitMode,
+    ) -> Result<(), PublishError<Unsent<'e>>> {
+        let published = self.publish_any_way(route, event, mode);
+        published.map_err(|(event, refusal)| PublishError::new(refusal, event))
+    }
+
+    fn publish_any_way<'e>(
+        &self,
+        route: &Route,
+        mut event: Unsent<'e>,
+        mode: &WaitMode,
     ) -> Result<(), Refused<'e>> {
-        match self.publish_fast::<true>(route, event) {
-            Ok(_none) => {
-                std::mem::forget(_none);
-                Ok(())
+        if self.may_go_fast(route) {
+            match self.publish_fast_erased(self.shared.threads.current(), route, event) {
+                None => return Ok(()),
+                Some(unsent) => event = unsent,
             }
-            Err(event) => self.publish_blocking(route, event, mode),
         }
+        self.publish_blocking(route, event, mode)
+    }
+
+    #[inline(always)]
+    fn may_go_fast(&self, route: &Route) -> bool {
+        route.hint() != Hint::GENERAL && !(HandlerSpans::may_apply() && self.is_in_span())
+    }
+
+    /// `publish_fast`, for any thread and whether or not a collector is installed.
+    #[inline(always)]
+    fn try_fast<'e, E: Event>(
+        &self,
+        kind: KindOf<E>,
+        route: &Route,
+        event: UnsentOf<'e, E>,
+        handover: Handover<'_>,
+    ) -> Option<UnsentOf<'e, E>> {
+        if !self.may_go_fast(route) {
+            return Some(event);
+        }
+        self.publish_fast(self.shared.threads.current(), kind, route, event, handover)
+    }
+
+    pub(super) fn publish_boxed(
+        &self,
+        event: Box<dyn Event>,
+    ) -> Result<(), PublishError<Box<dyn Event>>> {
+        let route = self.registry.route_of(&*event);
+        event::with_boxed(event, |event| {
+            self.publish_any_way(route, event, &WaitMode::Blocking)
+        })
+        .map_err(|(event, refusal)| PublishError::new(refusal, event))
     }
 
     /// Publishes without blocking the thread.
-    pub(super) async fn publish_async<E: Event>(
-        &self,
-        (kind, route): (KindOf<E>, &Route),
-        event: E,
-    ) -> Result<(), PublishError<E>> {
-        call_key(route, &event);
-        let mut place = MaybeUninit::uninit();
-        let published = self.publish_erased_async(route, Unsent::new(&mut place, event, kind));
-        (published.await).map_err(|(event, refusal)| PublishError::new(refusal, event.into_inner()))
+    pub(super) async fn publish_async<E: Event>(&self, event: E) -> Result<(), PublishError<E>> {
+        let (kind, route) = self.route();
+        self.pace(route).await;
+        let (mut place, mut unfinished) = (MaybeUninit::uninit(), None);
+        let event = UnsentOf::new(&mut place, event);
+        if let Some(event) = as_task(route, || {
+            self.try_fast(kind, route, event, Some(&mut unfinished))
+        }) {
+            let published = self.publish_erased_async(route, event.erase(kind)).await;
+            let refused = |(event, refusal): Refused<'_>| {
+                PublishError::new(refusal, event.downcast().into_inner())
+            };
+            unfinished = published.map_err(refused)?;
+        }
+        if let Some(unfinished) = unfinished {
+            unfinished.run(self, route, false).await;
+        }
+        Ok(())
     }
 
     async fn publish_erased_async<'e>(
         &self,
         route: &Route,
         event: Unsent<'e>,
-    ) -> Result<(), Refused<'e>> {
-        self.give_way(route).await;
+    ) -> Result<Option<Box<Unfinished>>, Refused<'e>> {
         let mut publish = Publish::new(WaitMode::Async, Purpose::Plain);
-        let offered = in_task(route, || match self.publish_fast::<false>(route, event) {
+        match as_task(route, || self.offer(route, event, &mut publish)) {
             Ok(unfinished) => Ok(unfinished),
-            Err(event) => self.offer(route, event, &mut publish),
-        });
-        let unfinished = match offered {
-            Ok(unfinished) => unfinished,
             // Boxed, so that the future of a publish that need not wait stays small.
-            declined => Box::pin(self.see_through(route, declined, &mut publish)).await?,
-        };
-        if let Some(unfinished) = unfinished {
-            unfinished.run(self, route, false).await;
+            declined => Box::pin(self.offer_until_settled(route, declined, &mut publish)).await,
         }
-        Ok(())
     }
 
     /// Publishes the general way, for a `purpose` that the fast path does not serve.
@@ -132,11 +177,10 @@ impl Core {
         publish: &mut Publish,
     ) -> Result<(), (E, Refusal)> {
         let (kind, route) = self.registry.route::<E>();
-        call_key(route, &event);
         let mut place = MaybeUninit::uninit();
-        let event = Unsent::new(&mut place, event, kind);
+        let event = UnsentOf::new(&mut place, event).erase(kind);
         let published = self.publish_erased_for(route, event, publish).await;
-        published.map_err(|(event, refusal)| (event.into_inner(), refusal))
+        published.map_err(|(event, refusal)| (event.downcast().into_inner(), refusal))
     }
 
     async fn publish_erased_for<'e>(
@@ -146,10 +190,10 @@ impl Core {
         publish: &mut Publish,
     ) -> Result<(), Refused<'e>> {
         if !publish.blocks() {
-            self.give_way(route).await;
+            self.pace(route).await;
         }
         let offered = publish.enter(route, |publish| self.offer(route, event, publish));
-        if let Some(unfinished) = self.see_through(route, offered, publish).await? {
+        if let Some(unfinished) = self.offer_until_settled(route, offered, publish).await? {
             unfinished.run(self, route, publish.blocks()).await;
         }
         Ok(())
@@ -157,7 +201,7 @@ impl Core {
 
     /// Lets other tasks run now and then. It also holds back a task whose inline handlers flood a
     /// receiver, since they cannot wait for it themselves.
-    async fn give_way(&self, route: &Route) {
+    async fn pace(&self, route: &Route) {
         let is_flooding = poll_fn(|cx| {
             ready!(wait::poll_cooperate(cx));
             Poll::Ready(route.is_flooding.load(Relaxed))
@@ -176,99 +220,16 @@ impl Core {
         route.is_flooding.store(false, Relaxed);
     }
 
-    /// If it `BLOCKS`, the publish is over when it returns `Ok`.
-    #[inline(always)]
-    fn publish_fast<'e, const BLOCKS: bool>(&self, route: &Route, event: Unsent<'e>) -> Fast<'e> {
-        let thread = self.shared.threads.current();
-        if thread.cause() != Cause::NONE || (HandlerSpans::may_apply() && self.is_in_span()) {
-            return Err(event);
-        }
-        if thread.inline.load(Relaxed) {
-            return self.publish_nested(route, event).map(|()| None);
-        }
-        let Some(snapshot) = thread.lease(&route.snapshot) else {
-            return Err(event);
-        };
-        match &snapshot.path {
-            Path::Inline(handlers) => {
-                count(&thread, *handlers);
-                Ok(self.run_inline::<BLOCKS>(&thread, event, &snapshot.inline, &snapshot))
-            }
-            Path::OneQueue(queue) => {
-                count(&thread, queue.write(event, thread.epoch())? as u64);
-                Ok(None)
-            }
-            _ => self.publish_less_fast::<BLOCKS>(thread.state(), &snapshot, event),
-        }
-    }
-
-    /// The other short paths. They are apart so that the first two need few registers.
-    #[inline(never)]
-    fn publish_less_fast<'e, const BLOCKS: bool>(
-        &self,
-        thread: &ThreadState,
-        snapshot: &super::routing::RouteSnapshot,
-        event: Unsent<'e>,
-    ) -> Fast<'e> {
-        match &snapshot.path {
-            Path::TwoQueues(first, second) => {
-                count(
-                    thread,
-                    first.write_both(second, event, thread.epoch())? as u64,
-                );
-                Ok(None)
-            }
-            Path::InlineByKey(map) => {
-                let key = event.view().event().key();
-                let Some(handlers) = key.and_then(|key| map.get(&key)) else {
-                    return Err(event);
-                };
-                // One with a queue may have come since the snapshot went stale.
-                if !handlers.are_inline() {
-                    return Err(event);
-                }
-                count(thread, handlers.len() as u64);
-                Ok(self.run_inline::<BLOCKS>(thread, event, &handlers, snapshot))
-            }
-            _ => Err(event),
-        }
-    }
-
-    /// The fast path from inside an inline handler, whose own inline handlers wait their turn.
-    #[inline(never)]
-    fn publish_nested<'e>(&self, route: &Route, event: Unsent<'e>) -> Result<(), Unsent<'e>> {
-        let thread: Current<'_, ThreadState> = self.shared.threads.current();
-        let Some(snapshot) = thread.lease_another(&route.snapshot) else {
-            return Err(event);
-        };
-        match &snapshot.path {
-            Path::Inline(handlers) if !self.cascade_is_full(&thread) => {
-                count(&thread, *handlers);
-                self.defer_leased(&thread, event, snapshot);
-            }
-            Path::OneQueue(queue) => count(&thread, queue.write(event, thread.epoch())? as u64),
-            Path::TwoQueues(..) => drop(self.publish_less_fast::<true>(&thread, &snapshot, event)?),
-            _ => return Err(event),
-        }
-        Ok(())
-    }
-
-    #[inline(never)]
+    #[cold]
     fn is_in_span(&self) -> bool {
         self.shared.spans.capture().is_some()
     }
 }
 
-#[inline(always)]
-fn count(thread: &ThreadState, deliveries: u64) {
-    thread.add(Count::Published, 1);
-    thread.add(Count::Accepted, deliveries);
-}
-
 /// Runs a step of an async publish. Its inline handlers then know that they are on an executor's
 /// thread, and if they flood a receiver, the next publish of this type waits for it.
 #[inline(always)]
-fn in_task<R>(route: &Route, step: impl FnOnce() -> R) -> R {
+fn as_task<R>(route: &Route, step: impl FnOnce() -> R) -> R {
     let result = graph::in_task(step);
     if let Ok(Some(queue)) = FLOODED.try_with(Cell::take) {
         *route.flooded.lock() = queue;

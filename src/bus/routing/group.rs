@@ -110,10 +110,10 @@ impl Groups {
         is_last
     }
 
-    /// Counts an abort, and says whether nobody in the group wants a backlog now.
-    pub(super) fn give_up(&mut self, entry: &Entry) -> bool {
+    /// Counts a subscription's first abort, and says whether nobody in the group wants a backlog now.
+    pub(super) fn abort(&mut self, entry: &Entry, is_first: bool) -> bool {
         self.of(entry).is_some_and(|group| {
-            group.unaborted -= 1;
+            group.unaborted -= usize::from(is_first);
             group.unaborted == 0
         })
     }

@@ -12,7 +12,8 @@ mod snapshot;
 
 use std::any::TypeId;
 use std::collections::{BTreeMap, HashMap};
-use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Weak};
 
 use arc_swap::Guard;
 use dashmap::DashMap;
@@ -23,7 +24,7 @@ use interest::Interest;
 pub(super) use interest::Role;
 pub(super) use retained::{RetainedEvent, RetainedStore};
 pub(super) use select::{Matches, Selection, order_key};
-pub(super) use snapshot::{Path, Route, RouteSnapshot};
+pub(super) use snapshot::{Hint, Path, Route, RouteSnapshot};
 
 use super::SubscribeError;
 use crate::event::{Event, Key, Kind, KindOf, TypeIndex};
@@ -60,6 +61,7 @@ struct State {
 /// One subscription, from when it is made until its handler is released.
 pub(super) struct Entry {
     pub(super) subscriber: Arc<Subscriber>,
+    handler: Weak<ErasedHandler>,
     pub(super) hears: TypeId,
     role: Role,
     priority: i32,
@@ -105,6 +107,14 @@ pub(super) struct Added {
 impl Entry {
     pub(super) fn rank(&self) -> Rank {
         (std::cmp::Reverse(self.priority), self.subscriber.id)
+    }
+
+    /// Stops its handler from being called, and ends a backoff or an async call.
+    pub(super) fn abort(&self) {
+        if let Some(handler) = self.handler.upgrade() {
+            handler.live_id.store(0, Relaxed);
+        }
+        self.subscriber.aborted.open();
     }
 
     pub(super) fn queues(&self) -> &[Arc<Queue>] {
@@ -153,6 +163,11 @@ impl Registry {
     #[inline(always)]
     pub(super) fn route<E: Event>(&self) -> (KindOf<E>, &Arc<Route>) {
         self.index.get(self, Self::add_route)
+    }
+
+    #[inline(always)]
+    pub(super) fn peek_route<E: Event>(&self) -> Option<(KindOf<E>, &Arc<Route>)> {
+        self.index.peek()
     }
 
     pub(super) fn route_of(&self, event: &dyn Event) -> &Arc<Route> {
@@ -231,7 +246,7 @@ impl Registry {
         let reader = own_queue.and_then(|queue| queue.attach(handler.clone().into()));
         readers.extend(own_queue.map(|queue| (queue.clone(), reader.clone())));
         let is_changed = match retained.filter(|_| role == Role::Retainer) {
-            Some(store) => interest.add_store(handler.id, store.clone()),
+            Some(store) => interest.add_store(handler.id(), store.clone()),
             None => interest.add(&handler, &keys),
         };
         if is_changed {
@@ -240,6 +255,7 @@ impl Registry {
 
         let entry = Arc::new(Entry {
             subscriber: handler.subscriber.clone(),
+            handler: Arc::downgrade(&handler),
             hears,
             role,
             priority: handler.priority,
@@ -255,7 +271,7 @@ impl Registry {
             is_aborted: false,
             _hold: state.unreleased.clone().filter(|_| entry.is_awaited),
         };
-        state.entries.insert(handler.id, standing);
+        state.entries.insert(handler.id(), standing);
         let added = Added {
             entry,
             handler,
@@ -303,7 +319,7 @@ impl Registry {
         let state = &mut *guard;
         let standing = state.entries.get_mut(&entry.subscriber.id);
         let is_first = standing.is_some_and(|it| !std::mem::replace(&mut it.is_aborted, true));
-        let is_unwanted = is_first && state.groups.give_up(entry);
+        let is_unwanted = state.groups.abort(entry, is_first);
         drop(guard);
         if is_unwanted || !entry.is_on_shards() {
             for queue in entry.queues() {

@@ -38,12 +38,9 @@ pub(in crate::bus) fn order_key(event: View<'_>) -> OrderKey {
 }
 
 impl RouteSnapshot {
-    /// Looks up the event's key, if anybody has subscribed by key.
+    /// Looks up the event's key among those that have been subscribed to.
     #[inline]
     pub(in crate::bus) fn look_up(&self, event: View<'_>, matches: &mut Matches) {
-        if self.by_key.is_empty() && self.responders.1.is_none() {
-            return;
-        }
         let Some(key) = event.event().key() else {
             return;
         };

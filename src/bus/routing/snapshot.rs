@@ -2,37 +2,68 @@
 
 use std::any::TypeId;
 use std::collections::BTreeMap;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU8, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
 
 use super::interest::{Interest, KeyMap};
 use super::{RetainedStore, Role, State};
 use crate::event::{DeadEvent, Event, Kind};
-use crate::queue::{Direct, Queue, Queues, Recipients};
+use crate::queue::{ErasedHandler, PairWriter, Queue, Queues, Recipients, Writers};
 use crate::runtime::lease::Leased;
 use crate::runtime::sync::Mutex;
 use crate::runtime::wait::Hold;
 use crate::worker::{ErasedMiddleware, Phase, Shared, ThreadState};
 
 /// One concrete event type on one bus.
+/// The snapshot comes first, so that a publish needs one register for both addresses.
+#[repr(C)]
 pub(in crate::bus) struct Route {
-    pub(in crate::bus) kind: &'static Kind,
     /// `None` when stale. The next publish makes it again, so many changes in a row cost one.
     pub(in crate::bus) snapshot: Leased<RouteSnapshot, ThreadState>,
-    /// Whether the last snapshot makes a publish call `Event::key`.
-    pub(in crate::bus) reads_key: AtomicBool,
+    pub(in crate::bus) kind: &'static Kind,
+    hint: AtomicU8,
     pub(in crate::bus) is_logged_as_dead: AtomicBool,
     /// A receiver whose headroom this type's inline handlers are using up, and whether there is one.
     pub(in crate::bus) flooded: Mutex<Weak<Queue>>,
     pub(in crate::bus) is_flooding: AtomicBool,
 }
 
+/// Which `Path` a route's last snapshot had. A publish goes to that path's function before it takes
+/// the lease, so that each function is small. The function checks for itself.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(in crate::bus) struct Hint(u8);
+
+impl Hint {
+    pub(in crate::bus) const ONE_QUEUE: Self = Self(0);
+    pub(in crate::bus) const ONE_INLINE: Self = Self(1 << 4);
+    pub(in crate::bus) const TWO_QUEUES: Self = Self(2 << 4);
+    pub(in crate::bus) const INLINE: Self = Self(4 << 4);
+    pub(in crate::bus) const GENERAL: Self = Self(7 << 4);
+
+    /// Adds a thread's flags, which use other bits.
+    #[inline(always)]
+    pub(in crate::bus) fn with(self, flags: u8) -> Self {
+        Self(self.0 | flags)
+    }
+
+    /// Whether it has no bit that `other` lacks.
+    #[inline(always)]
+    pub(in crate::bus) fn is_within(self, other: Self) -> bool {
+        self.0 & !other.0 == 0
+    }
+}
+
 impl Route {
+    #[inline(always)]
+    pub(in crate::bus) fn hint(&self) -> Hint {
+        Hint(self.hint.load(Relaxed))
+    }
+
     pub(super) fn new(kind: &'static Kind, shared: &Shared) -> Self {
         Self {
             kind,
             snapshot: Leased::empty(&shared.threads),
-            reads_key: false.into(),
+            hint: AtomicU8::new(Hint::GENERAL.0),
             is_logged_as_dead: false.into(),
             flooded: Mutex::default(),
             is_flooding: false.into(),
@@ -40,15 +71,22 @@ impl Route {
     }
 
     pub(super) fn set(&self, snapshot: RouteSnapshot) {
-        let has_shards = snapshot.queued.iter().any(|(queues, _)| queues.len() > 1);
-        let reads_key = has_shards || !snapshot.by_key.is_empty();
-        self.reads_key.store(reads_key, Relaxed);
+        let hint = match &snapshot.path {
+            Path::Inline if snapshot.flat.len() == 1 => Hint::ONE_INLINE,
+            Path::OneQueue(_) => Hint::ONE_QUEUE,
+            Path::TwoQueues(_) => Hint::TWO_QUEUES,
+            Path::Inline | Path::InlineByKey(_) => Hint::INLINE,
+            Path::General => Hint::GENERAL,
+        };
+        self.hint.store(hint.0, Relaxed);
         self.snapshot.replace(Some(Arc::new(snapshot)));
     }
 }
 
 pub(in crate::bus) struct RouteSnapshot {
     pub(in crate::bus) path: Path,
+    /// With `Path::Inline`, the handlers, unless they are so many that they are a tree.
+    pub(in crate::bus) flat: Box<[Arc<ErasedHandler>]>,
     /// The subscribers that take every key: those that run inline, and the others in lock order.
     pub(in crate::bus) inline: Recipients,
     pub(super) queued: Box<[(Queues, Recipients)]>,
@@ -68,13 +106,15 @@ pub(in crate::bus) struct RouteSnapshot {
 }
 
 /// The shortest way that serves a snapshot.
+#[repr(u8)]
 pub(in crate::bus) enum Path {
-    /// This many inline handlers, and nothing else.
-    Inline(u64),
+    /// Inline handlers, and nothing else.
+    Inline,
     /// Inline handlers of single keys, and nothing else.
     InlineByKey(Arc<KeyMap>),
-    OneQueue(Direct),
-    TwoQueues(Direct, Direct),
+    /// One queue, or one of several shards.
+    OneQueue(Writers),
+    TwoQueues(PairWriter),
     General,
 }
 
@@ -127,6 +167,7 @@ impl State {
         };
         let mut snapshot = RouteSnapshot {
             path: Path::General,
+            flat: Box::default(),
             inline,
             queued: groups.into_values().filter_map(with_queues).collect(),
             by_key: by_key.into(),
@@ -140,6 +181,9 @@ impl State {
             open: self.open.clone(),
         };
         snapshot.path = snapshot.shortest_path(kind, keys_have_queues);
+        if matches!(snapshot.path, Path::Inline) {
+            snapshot.flat = snapshot.inline.flatten().unwrap_or_default();
+        }
         snapshot
     }
 }
@@ -153,17 +197,18 @@ impl RouteSnapshot {
             && self
                 .queued
                 .iter()
-                .all(|(queues, _)| Direct::is_possible(queues, kind));
-        let direct = |(queues, members): &(Queues, Recipients), is_second| {
-            Direct::new(queues, members, kind, is_second)
-        };
+                .all(|(queues, _)| Writers::is_possible(queues, kind));
         match (self.inline.len(), &*self.queued, &*self.by_key) {
             _ if !is_plain => Path::General,
             (0, [], [(map, true)]) if !keys_have_queues => Path::InlineByKey(map.clone()),
             _ if !self.is_heard => Path::General,
-            (handlers, [], []) => Path::Inline(handlers as u64),
-            (0, [only], []) => Path::OneQueue(direct(only, false)),
-            (0, [first, second], []) => Path::TwoQueues(direct(first, false), direct(second, true)),
+            (_, [], []) => Path::Inline,
+            (0, [(queues, members)], []) => Path::OneQueue(Writers::new(queues, members, kind)),
+            (0, [(first, _), (second, _)], [])
+                if !(first[0].settings.is_shard || second[0].settings.is_shard) =>
+            {
+                Path::TwoQueues(PairWriter::new([&first[0], &second[0]], kind))
+            }
             _ => Path::General,
         }
     }

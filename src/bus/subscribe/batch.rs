@@ -7,7 +7,7 @@ use std::time::Duration;
 use super::{Form, SubscriptionBuilder};
 use crate::bus::SubscribeError;
 use crate::event::{Event, View};
-use crate::queue::{self, Call, Function, Item};
+use crate::queue::{self, BatchFunction, Extras, Function, Item};
 use crate::worker::{Batches, CallResult, Outcome, Subscription};
 
 impl<E: Event + ?Sized> SubscriptionBuilder<E> {
@@ -65,14 +65,19 @@ impl<E: Event + ?Sized> SubscriptionBuilder<E> {
 struct Batched<E: ?Sized, F>(F, PhantomData<fn(&E)>);
 
 impl<E: Event + ?Sized, F: Fn(Vec<Arc<E>>) -> CallResult + Send + Sync> Function for Batched<E, F> {
-    fn call(&self, _: View<'_>, call: &mut Call<'_>) -> bool {
-        let result = self.call_batch(&mut call.item.into_iter());
-        call.finish(result)
+    fn call(&self, _: View<'_>, item: Option<&Item>) -> CallResult {
+        self.call_batch(&mut item.into_iter())
     }
 
+    fn extras(&self) -> Extras<'_> {
+        Extras::Batch(self)
+    }
+}
+
+impl<E: Event + ?Sized, F: Fn(Vec<Arc<E>>) -> CallResult> BatchFunction for Batched<E, F> {
     /// An event that cannot be an `Arc<E>` fails alone, and not with its batch.
-    fn keeps(&self, item: &Item) -> anyhow::Result<bool> {
-        queue::share::<E>(Some(item)).map(|_| true)
+    fn check(&self, item: &Item) -> anyhow::Result<()> {
+        queue::share::<E>(Some(item)).map(drop)
     }
 
     fn call_batch(&self, items: &mut dyn Iterator<Item = &Item>) -> CallResult {

@@ -66,6 +66,10 @@ impl Control for SubscriptionControl {
         self.with(|core, entry| core.registry.cancel(entry));
     }
 
+    fn stop_calls(&self) {
+        self.with(|_, entry| entry.abort());
+    }
+
     fn discard(&self) {
         self.with(|core, entry| core.registry.discard(entry));
     }

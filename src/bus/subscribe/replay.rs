@@ -10,7 +10,7 @@ use anyhow::anyhow;
 use crate::bus::core::Core;
 use crate::bus::routing::{Added, RetainedEvent};
 use crate::event::View;
-use crate::queue::{Call, Function, Item, Wakeups, shard_for};
+use crate::queue::{Function, Item, Wakeups, shard_for};
 use crate::runtime::wait::graph::{self, Actor};
 use crate::runtime::wait::{self, Hold, Latch};
 use crate::worker::{CallResult, Cause, Count, EventContext};
@@ -80,18 +80,14 @@ struct Gated {
 }
 
 impl Function for Gated {
-    fn call(&self, event: View<'_>, call: &mut Call<'_>) -> bool {
+    fn call(&self, event: View<'_>, item: Option<&Item>) -> CallResult {
         if !self.opened.is_open() && !graph::playing().contains(&self.replayer) {
             let Some(_waiting) = graph::wait_for_lock(self.replayer) else {
                 let error = anyhow!("this handler's replay is in a call that waits for this one");
-                return call.finish(CallResult::Failed(error));
+                return CallResult::Failed(error);
             };
             wait::block_on(self.opened.opened());
         }
-        self.inner.call(event, call)
-    }
-
-    fn keeps(&self, item: &Item) -> anyhow::Result<bool> {
-        self.inner.keeps(item)
+        self.inner.call(event, item)
     }
 }

@@ -23,6 +23,8 @@ use crate::worker::{
 const MAX_KEYS: usize = 1 << 20;
 const MAX_KEY_BYTES: usize = 1 << 16;
 
+type Dispatch = (Arc<dyn Dispatcher>, Layout);
+
 pub(in crate::bus) struct Options {
     pub(in crate::bus) core: Arc<Core>,
     pub(super) hears: TypeId,
@@ -158,17 +160,17 @@ impl Options {
         let subscriber = Subscriber::new(&core.shared, self.identity, retry);
         let control = SubscriptionControl::new(&core, subscriber.id);
         let mut function = function(control.clone());
+        let replays = self.retained.is_some() && role != Role::Retainer;
+        let mut replay = Replay::new(replays && placement.queues == 0, &mut function);
         if let Some(filter) = self.filter {
             function = Box::new(Filtered {
                 filter,
                 inner: function,
             });
         }
-        let replays = self.retained.is_some() && role != Role::Retainer;
-        let mut replay = Replay::new(replays && placement.queues == 0, &mut function);
         let takes_arcs = form.is_async() || matches!(form, Form::Batch(_) | Form::Receiver);
         let handler = ErasedHandler {
-            id: subscriber.id,
+            live_id: subscriber.id.into(),
             subscriber: subscriber.clone(),
             function,
             priority: self.priority,
@@ -203,7 +205,7 @@ impl Options {
             (_, Some(calls)) => Draw::ByKey(worker::Concurrency {
                 calls,
                 jobs: placement.settings.capacity,
-                subscriber: added.handler.id,
+                subscriber: added.handler.id(),
             }),
             _ => Draw::OneByOne,
         };
@@ -252,10 +254,7 @@ impl Options {
     }
 
     /// The dispatcher that runs the handler, and its layout. `None` if there is no handler.
-    fn dispatcher(
-        &self,
-        form: &Form,
-    ) -> Result<Option<(Arc<dyn Dispatcher>, Layout)>, SubscribeError> {
+    fn dispatcher(&self, form: &Form) -> Result<Option<Dispatch>, SubscribeError> {
         let own =
             |dispatcher: Arc<dyn Dispatcher>| Some((dispatcher.clone(), (*dispatcher).layout()));
         // Call `layout` on the `Arc`: its address identifies the dispatcher, so these subscriptions share queues.

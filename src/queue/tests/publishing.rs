@@ -141,8 +141,7 @@ fn an_event_whose_key_panics_is_dropped_once_boxed_or_not() {
     }
     let bus = builder().dispatcher(Sharded::new(2)).build().unwrap();
     let (_subscription, dropped) = (bus.subscribe(|_: &Keyless| {}), Notes::default());
-    // After this the key is read in the middle of the publish, when the event has been erased.
-    assert!(bus.has_subscribers::<Keyless>());
+    // The first publish goes the general way, and the third the fast way.
     for n in 0..4 {
         let event = Keyless(Mortal::new(n, &dropped));
         let publish = AssertUnwindSafe(|| match n % 2 {
@@ -226,7 +225,7 @@ fn nested_publishes_wait_in_order_with_a_lease_or_without() {
     let _tree = bus.subscribe(move |node: &Plain| {
         noted.push(node.0);
         weak.publish(Mortal::new(node.0, &mortals)).unwrap();
-        let children = (2 * node.0 + 1..2 * node.0 + 3).filter(|&child| child < 7);
+        let children = (2 * node.0 + 1..2 * node.0 + 3).filter(|&child| child < 15);
         children.for_each(|child| weak.publish(Plain(child)).unwrap());
     });
     // The failure moves a delivery from the stack, or from a lease, into a job.
@@ -234,9 +233,9 @@ fn nested_publishes_wait_in_order_with_a_lease_or_without() {
     bus.publish(Plain(0)).unwrap();
     bus.publish(Plain(0)).unwrap();
     block_on(bus.publish_async(Plain(0))).unwrap();
-    assert_eq!(seen.read(), up_to(7).repeat(3));
+    assert_eq!(seen.read(), up_to(15).repeat(3));
     drop(bus.dead_letters().drain());
-    assert_eq!(dropped.read(), up_to(7).repeat(3));
+    assert_eq!(dropped.read(), up_to(15).repeat(3));
 }
 
 #[test]

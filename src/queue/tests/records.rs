@@ -5,29 +5,37 @@ use std::sync::LazyLock;
 use std::thread;
 
 use super::{MANY, Mortal, Notes, Plain, up_to};
-use crate::event::{Event, Kind, TypeIndex, Unsent, View};
-use crate::queue::record::{Batch, Cursor, EPOCH_STRIDE, Header, ITEM_STRIDE, Tail};
+use crate::event::{Event, Kind, TypeIndex, Unsent, UnsentOf, View};
+use crate::queue::record::{
+    Batch, Cursor, EPOCH_STRIDE, Header, ITEM_STRIDE, POINTER_STRIDE, Tail, event_stride,
+};
 use crate::queue::{EventRef, Item, Recipients, Storage};
 
 fn with_unsent<E: Event, R>(event: E, action: impl FnOnce(Unsent<'_>) -> R) -> R {
     static INDEX: LazyLock<TypeIndex<()>> = LazyLock::new(TypeIndex::new);
     let (kind, ()) = INDEX.get::<E, ()>(&(), |_, _| ());
-    action(Unsent::new(&mut MaybeUninit::uninit(), event, kind))
+    action(UnsentOf::new(&mut MaybeUninit::uninit(), event).erase(kind))
 }
 
 /// Writes the event to `tail`, and a pointer to it to `second`.
 fn write<E: Event>(tail: &mut Tail, event: E, second: Option<&mut Tail>) {
-    let prepare = |tail: &mut Tail, is_pointer| {
-        let header = tail.header(Kind::of::<E>(), is_pointer, Recipients::None);
-        tail.make_room(header.stride());
-        header
-    };
-    let header = prepare(tail, false);
-    let mut second = second.map(|tail| (prepare(tail, true), tail));
-    let second = second
-        .as_mut()
-        .map(|(header, tail)| (&mut **tail, &**header));
-    with_unsent(event, |event| tail.write_event(&header, event, second));
+    with_unsent(event, |event| {
+        let prepare = |tail: &mut Tail, is_pointer, stride| {
+            let header = tail.header(Kind::of::<E>(), is_pointer, Recipients::None);
+            tail.make_room(stride);
+            header
+        };
+        let header = prepare(tail, false, event_stride(&event));
+        let mut second = second.map(|tail| (prepare(tail, true, POINTER_STRIDE), tail));
+        let second = second
+            .as_mut()
+            .map(|(header, tail)| (&mut **tail, &**header));
+        // SAFETY: the headers were just made by their tails, for `E` and with no recipients.
+        #[allow(unsafe_code)]
+        unsafe {
+            tail.write_event(&header, event, second)
+        };
+    });
 }
 
 fn write_item(tail: &mut Tail, event: EventRef) {

@@ -77,6 +77,10 @@ impl<T: Default> ThreadLocal<T> {
         self.0[usize::from(thread::current().id())].get_or_init(Box::default)
     }
 
+    pub(crate) fn peek(&self) -> Option<&T> {
+        Some(self.get_or_default())
+    }
+
     pub(crate) fn iter_live(&self) -> impl Iterator<Item = &T> {
         self.iter()
     }

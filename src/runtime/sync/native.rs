@@ -40,6 +40,7 @@ impl<T> BriefLock<T> {
     }
 
     #[cold]
+    #[inline(never)]
     fn lock_contended(&self) -> BriefGuard<'_, T> {
         let mut pause = Pause::default();
         loop {

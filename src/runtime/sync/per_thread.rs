@@ -4,11 +4,15 @@
 use std::cell::Cell;
 use std::sync::OnceLock;
 
+use once_cell::race::OnceBox;
+
 use super::Mutex;
 
 const NONE: usize = usize::MAX;
 /// Threads whose values are one step away.
-const NEAR: usize = 32;
+const NEAR: usize = 128;
+/// What `NEAR_NUMBER` is for any other thread.
+const NOT_NEAR: u8 = NEAR as u8;
 
 /// Numbers that ended threads gave back, and the lowest never used.
 static NUMBERS: Mutex<(Vec<usize>, usize)> = Mutex::new((Vec::new(), 0));
@@ -17,12 +21,15 @@ struct GiveBack;
 
 impl Drop for GiveBack {
     fn drop(&mut self) {
+        NEAR_NUMBER.set(NOT_NEAR);
         NUMBERS.lock().0.push(NUMBER.replace(NONE));
     }
 }
 
 thread_local! {
     static NUMBER: Cell<usize> = const { Cell::new(NONE) };
+    /// The number as a byte, which indexes a table with no check of its bounds.
+    static NEAR_NUMBER: Cell<u8> = const { Cell::new(NOT_NEAR) };
     static GIVE_BACK: GiveBack = const { GiveBack };
     /// For a number taken by a destructor that ran after `GIVE_BACK`'s. A third is never given back.
     static GIVE_BACK_AGAIN: GiveBack = const { GiveBack };
@@ -35,6 +42,7 @@ fn number() -> usize {
             free.pop()
                 .unwrap_or_else(|| std::mem::replace(fresh, *fresh + 1)),
         );
+        NEAR_NUMBER.set(NUMBER.get().min(NEAR) as u8);
         let _ = GIVE_BACK
             .try_with(|_| ())
             .or_else(|_| GIVE_BACK_AGAIN.try_with(|_| ()));
@@ -42,11 +50,12 @@ fn number() -> usize {
     NUMBER.get()
 }
 
-type Slot<T> = OnceLock<Box<T>>;
+type Slot<T> = OnceBox<T>;
 
 /// No two live threads share a value, but a new thread may inherit an ended one's.
 pub(crate) struct ThreadLocal<T> {
-    near: [Slot<T>; NEAR],
+    /// Those from `NEAR` on stay empty.
+    near: [Slot<T>; 256],
     /// Bucket `n` is for the numbers from `NEAR << n` up to twice that.
     far: [OnceLock<Box<[Slot<T>]>>; 24],
 }
@@ -54,23 +63,30 @@ pub(crate) struct ThreadLocal<T> {
 impl<T: Default> ThreadLocal<T> {
     pub(crate) fn new() -> Self {
         Self {
-            near: Default::default(),
+            near: [const { Slot::new() }; _],
             far: Default::default(),
         }
     }
 
     #[inline(always)]
     pub(crate) fn get_or_default(&self) -> &T {
-        match self.near.get(NUMBER.get()).and_then(OnceLock::get) {
+        match self.peek() {
             Some(value) => value,
             None => self.find_or_make(),
         }
     }
 
+    /// This thread's value, if it has been made and is one step away.
+    #[inline(always)]
+    pub(crate) fn peek(&self) -> Option<&T> {
+        self.near[usize::from(NEAR_NUMBER.get())].get()
+    }
+
+    #[cold]
     #[inline(never)]
     fn find_or_make(&self) -> &T {
         let number = number();
-        let slot = self.near.get(number).unwrap_or_else(|| {
+        let slot = self.near[..NEAR].get(number).unwrap_or_else(|| {
             let bucket = (number / NEAR).ilog2() as usize;
             let start = NEAR << bucket;
             &self.far[bucket].get_or_init(|| (0..start).map(|_| Slot::new()).collect())
@@ -94,7 +110,7 @@ impl<T: Default> ThreadLocal<T> {
         let far = self.far.iter().filter_map(OnceLock::get);
         // A bucket's first number is its length.
         let far = far.flat_map(|bucket| (bucket.len()..).zip(bucket));
-        let slots = self.near.iter().enumerate().chain(far);
-        slots.filter_map(|(number, slot)| Some((number, &**slot.get()?)))
+        let slots = self.near[..NEAR].iter().enumerate().chain(far);
+        slots.filter_map(|(number, slot)| Some((number, slot.get()?)))
     }
 }

@@ -58,6 +58,15 @@ impl WaitList {
         waker
     }
 
+    /// Forgets the places that have been granted and not used.
+    pub(crate) fn revoke_grants(&mut self) {
+        self.granted.clear();
+    }
+
+    pub(crate) fn is_waiting(&self, ticket: u64) -> bool {
+        self.find(ticket).is_ok()
+    }
+
     /// Wakes everyone, and grants nothing.
     pub(crate) fn wake_all(&mut self, woken: &mut impl Extend<Waker>) {
         woken.extend(

@@ -1,0 +1,239 @@
+//! The fast path of a publish: one small function for each `Path`.
+//!
+//! Each leases the route's snapshot and publishes, or hands the event back for the general way. Only
+//! the one that writes into a single queue is compiled for each event type.
+
+use std::mem::needs_drop;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use super::inline::{Frame, Handover};
+use crate::bus::core::Core;
+use crate::bus::routing::{Hint, Path, Route, RouteSnapshot};
+use crate::event::{Event, KindOf, Movable, OfSize, Unsent, UnsentOf, shard_hash};
+use crate::queue::{Caller, ErasedHandler};
+use crate::runtime::cold_path;
+use crate::runtime::lease::Current;
+use crate::worker::{INLINE, ThreadState};
+
+type Thread<'a> = Current<'a, ThreadState>;
+
+impl Core {
+    /// Every path calls `Event::key`, so that its effects and its panics do not depend on the
+    /// dispatcher. Where the key is not needed, the compiler removes the call for most types.
+    #[inline(always)]
+    pub(super) fn publish_fast<'a, 'e, E: Event>(
+        &'a self,
+        thread: Thread<'a>,
+        kind: KindOf<E>,
+        route: &'a Route,
+        event: UnsentOf<'e, E>,
+        handover: Handover<'_>,
+    ) -> Option<UnsentOf<'e, E>> {
+        // The thread's flags are tested in the same step as the hint. An inline handler may write into
+        // queues too, but code that reacts to trouble has no fast path: its events need a context.
+        let hint = route.hint().with(thread.flags());
+        if hint.is_within(Hint::ONE_QUEUE.with(INLINE)) {
+            return to_one_queue(thread, route, event, kind);
+        }
+        event.get().key();
+        let unsent = if hint == Hint::ONE_INLINE {
+            self.to_one_inline(thread, route, event.erase(kind), handover)
+        } else if hint.is_within(Hint::TWO_QUEUES.with(INLINE)) {
+            to_two_queues_by_size(thread, route, event, kind)
+        } else if hint.is_within(Hint::INLINE) {
+            self.to_inline(thread, route, event.erase(kind), handover)
+        } else {
+            self.publish_nested(thread, route, event.erase(kind))
+        };
+        unsent.map(Unsent::downcast)
+    }
+
+    /// `publish_fast`, compiled once for all types.
+    pub(super) fn publish_fast_erased<'a, 'e>(
+        &'a self,
+        thread: Thread<'a>,
+        route: &'a Route,
+        event: Unsent<'e>,
+    ) -> Option<Unsent<'e>> {
+        let hint = route.hint().with(thread.flags());
+        if hint.is_within(Hint::ONE_QUEUE.with(INLINE)) {
+            let hash = |event: &Unsent<'_>| event.view().shard_hash();
+            return write_to_one(thread, route, event, hash, |event| {
+                _ = event.view().event().key()
+            });
+        }
+        event.view().event().key();
+        if hint.is_within(Hint::TWO_QUEUES.with(INLINE)) {
+            to_two_queues(thread, route, event)
+        } else if thread.flags() == 0 {
+            self.to_inline(thread, route, event, None)
+        } else {
+            self.publish_nested(thread, route, event)
+        }
+    }
+
+    #[inline(never)]
+    fn to_one_inline<'a, 'e>(
+        &'a self,
+        thread: Thread<'a>,
+        route: &'a Route,
+        event: Unsent<'e>,
+        handover: Handover<'_>,
+    ) -> Option<Unsent<'e>> {
+        let Some(snapshot) = thread.lease_first(&route.snapshot) else {
+            return Some(event);
+        };
+        let only @ [_] = &*snapshot.flat else {
+            cold_path();
+            return Some(event);
+        };
+        self.run_inline(thread.state(), event, only, &snapshot, handover);
+        None
+    }
+
+    #[inline(never)]
+    fn to_inline<'a, 'e>(
+        &'a self,
+        thread: Thread<'a>,
+        route: &'a Route,
+        event: Unsent<'e>,
+        handover: Handover<'_>,
+    ) -> Option<Unsent<'e>> {
+        let Some(snapshot) = thread.lease_first(&route.snapshot) else {
+            return Some(event);
+        };
+        let handlers @ [_, ..] = &*snapshot.flat else {
+            cold_path();
+            return self.to_many_inline(thread.state(), &snapshot, event, handover);
+        };
+        self.run_inline(thread.state(), event, handlers, &snapshot, handover);
+        None
+    }
+
+    /// The event stays on the publisher's stack, unless a delivery needs more than a call.
+    #[inline(always)]
+    fn run_inline(
+        &self,
+        thread: &ThreadState,
+        event: Unsent<'_>,
+        handlers: &[Arc<ErasedHandler>],
+        snapshot: &RouteSnapshot,
+        handover: Handover<'_>,
+    ) {
+        thread.count_publish(handlers.len());
+        let _frame = Frame::enter(thread);
+        thread.begin();
+        if let Some(stopped) = Caller::inline(thread).call_while_done(handlers, event.view(), None)
+        {
+            return self.go_on_inline(thread, event, stopped, snapshot, handover);
+        }
+        drop(event);
+        if thread.cascade.load(Relaxed) != 0 {
+            cold_path();
+            self.run_deferred(thread, handover, snapshot.open.as_ref());
+        }
+    }
+
+    /// For inline handlers that are in a tree, or in a map of keys.
+    #[inline(never)]
+    fn to_many_inline<'e>(
+        &self,
+        thread: &ThreadState,
+        snapshot: &RouteSnapshot,
+        event: Unsent<'e>,
+        handover: Handover<'_>,
+    ) -> Option<Unsent<'e>> {
+        let by_key;
+        let handlers = match &snapshot.path {
+            Path::Inline => &snapshot.inline,
+            Path::InlineByKey(map) => {
+                by_key = event.view().event().key().and_then(|key| map.get(&key));
+                match &by_key {
+                    // One with a queue may have come since the snapshot went stale.
+                    Some(handlers) if handlers.are_inline() => handlers,
+                    _ => return Some(event),
+                }
+            }
+            _ => return Some(event),
+        };
+        thread.count_publish(handlers.len());
+        let _frame = Frame::enter(thread);
+        thread.activity.begin();
+        let stopped = Caller::inline(thread).call_each(handlers, event.view(), None);
+        self.end_inline(
+            thread,
+            event,
+            stopped.map(|at| (handlers, at)),
+            snapshot,
+            handover,
+        );
+        None
+    }
+}
+
+#[inline(never)]
+fn to_one_queue<'a, 'e, E: Event>(
+    thread: Thread<'a>,
+    route: &'a Route,
+    event: UnsentOf<'e, E>,
+    kind: KindOf<E>,
+) -> Option<UnsentOf<'e, E>> {
+    let hash = |(event, _): &(UnsentOf<'_, E>, _)| shard_hash(event.get());
+    let unsent = write_to_one(thread, route, (event, kind), hash, |(event, _)| {
+        _ = event.get().key()
+    });
+    unsent.map(|(event, _)| event)
+}
+
+#[inline(always)]
+fn write_to_one<'a, M: Movable>(
+    thread: Thread<'a>,
+    route: &'a Route,
+    event: M,
+    hash: impl FnOnce(&M) -> u32,
+    call_key: impl FnOnce(&M),
+) -> Option<M> {
+    let Some(snapshot) = thread.lease_last(&route.snapshot) else {
+        return Some(event);
+    };
+    let Path::OneQueue(writers) = &snapshot.path else {
+        return Some(event);
+    };
+    let writer = writers.choose(|| hash(&event), || call_key(&event));
+    writer.write(event, thread.state())
+}
+
+/// Small events of one size share their code, and all others share one slower copy of it.
+#[inline(always)]
+fn to_two_queues_by_size<'a, 'e, E: Event>(
+    thread: Thread<'a>,
+    route: &'a Route,
+    event: UnsentOf<'e, E>,
+    kind: KindOf<E>,
+) -> Option<Unsent<'e>> {
+    macro_rules! by_size {
+        ($($size:literal)*) => {
+            match const { size_of::<E>() } {
+                $($size if const { needs_drop::<E>() } => by_size!(@ $size, true),
+                $size => by_size!(@ $size, false),)*
+                _ => to_two_queues(thread, route, event.erase(kind)),
+            }
+        };
+        (@ $size:literal, $needs_drop:literal) => {
+            to_two_queues(thread, route, OfSize::<$size, $needs_drop>::new(event, kind)).map(OfSize::erase)
+        };
+    }
+    by_size!(8 16 24 32 40 48 56 64)
+}
+
+#[inline(never)]
+fn to_two_queues<'a, M: Movable>(thread: Thread<'a>, route: &'a Route, event: M) -> Option<M> {
+    let Some(snapshot) = thread.lease_last(&route.snapshot) else {
+        return Some(event);
+    };
+    let Path::TwoQueues(writer) = &snapshot.path else {
+        return Some(event);
+    };
+    writer.write(event, thread.state())
+}
