@@ -6,11 +6,12 @@ use std::sync::Arc;
 use smallvec::SmallVec;
 
 use super::{
-    AfterUnlock, Item, Overflow, Queue, Recipients, RoomRequest, State, Store, end_unhandled,
+    AfterUnlock, EventRef, Item, Overflow, Queue, Recipients, RoomRequest, State, Store,
+    end_unhandled,
 };
-use crate::event::Kind;
+use crate::event::{Kind, Unsent};
 use crate::runtime::sync::BriefGuard;
-use crate::worker::{Ending, OrderKey};
+use crate::worker::{Ending, OrderKey, ThreadState};
 
 /// A queue that an event must enter, and whom it is for there.
 pub(crate) struct Destination<'a> {
@@ -33,6 +34,44 @@ enum Admission {
     Replace,
     /// It is full, and its policy says what to do.
     Overflow(Overflow),
+}
+
+impl Queue {
+    /// Whether `try_push` may be used for it.
+    pub(crate) fn takes_bare_items(&self) -> bool {
+        !(self.settings.is_shard || self.settings.needs_key())
+    }
+
+    /// The fast path for an event that is an item of this queue alone, and has no context. `store`
+    /// gives it a place to live. It is handed back unless there is room that nobody waits for.
+    #[inline]
+    pub(crate) fn try_push<'e>(
+        &self,
+        event: Unsent<'e>,
+        store: impl FnOnce(Unsent<'e>) -> EventRef,
+        recipients: &Recipients,
+        thread: &ThreadState,
+    ) -> Option<Unsent<'e>> {
+        self.locked(|state, after| {
+            let (places, epoch) = (self.unreserved(state.waiters.as_deref()), thread.epoch());
+            if state.store.is_closed() || !state.store.has_room(places) {
+                return Some(event);
+            }
+            let mut item = Item::new(store(event), None, Recipients::None);
+            match &mut state.store {
+                Store::Log(log) => {
+                    thread.count_publish(log.tail.readers());
+                    log.push(item, epoch, self.epochs(), after);
+                }
+                Store::List(list) => {
+                    thread.count_publish(recipients.len());
+                    item.epoch = self.epochs().map(|epochs| list.hold(epoch, epochs));
+                    list.push(item, None, after);
+                }
+            }
+            None
+        })
+    }
 }
 
 /// Every queue of one publish, locked, each with a place for the event or a policy for doing without.

@@ -95,6 +95,14 @@ thread_local! {
 }
 
 impl Store {
+    #[inline]
+    pub(super) fn has_room(&mut self, places: usize) -> bool {
+        match self {
+            Self::Log(log) => log.has_room(places),
+            Self::List(list) => list.len() < places,
+        }
+    }
+
     fn used(&mut self) -> usize {
         match self {
             Self::Log(log) => log.waiting(),
@@ -139,10 +147,7 @@ impl Queue {
         } else {
             self.settings.capacity
         };
-        match &mut state.store {
-            Store::Log(log) => log.has_room(places),
-            Store::List(list) => list.len() < places,
-        }
+        state.store.has_room(places)
     }
 
     /// Gives the free places to those who have waited longest, and sees to it that a reader calls

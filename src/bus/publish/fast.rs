@@ -11,7 +11,7 @@ use super::inline::{Frame, Handover};
 use crate::bus::core::Core;
 use crate::bus::routing::{Hint, Path, Route, RouteSnapshot};
 use crate::event::{Event, KindOf, Movable, OfSize, Unsent, UnsentOf, shard_hash};
-use crate::queue::{Caller, ErasedHandler};
+use crate::queue::{Caller, ErasedHandler, EventRef, Queue, Recipients};
 use crate::runtime::cold_path;
 use crate::runtime::lease::Current;
 use crate::worker::{INLINE, ThreadState};
@@ -105,7 +105,7 @@ impl Core {
         };
         let handlers @ [_, ..] = &*snapshot.flat else {
             cold_path();
-            return self.to_many_inline(thread.state(), &snapshot, event, handover);
+            return self.to_others(thread.state(), &snapshot, event, handover);
         };
         self.run_inline(thread.state(), event, handlers, &snapshot, handover);
         None
@@ -135,9 +135,9 @@ impl Core {
         }
     }
 
-    /// For inline handlers that are in a tree, or in a map of keys.
+    /// For inline handlers that are in a tree, subscribers of keys, and a queue of items.
     #[inline(never)]
-    fn to_many_inline<'e>(
+    fn to_others<'e>(
         &self,
         thread: &ThreadState,
         snapshot: &RouteSnapshot,
@@ -147,10 +147,20 @@ impl Core {
         let by_key;
         let handlers = match &snapshot.path {
             Path::Inline => &snapshot.inline,
-            Path::InlineByKey(map) => {
+            Path::Items(queue, members) => {
+                return self.to_items(thread, queue, members, snapshot.needs_arc, event);
+            }
+            Path::ByKey(map) => {
                 by_key = event.view().event().key().and_then(|key| map.get(&key));
                 match &by_key {
-                    // One with a queue may have come since the snapshot went stale.
+                    Some(alone @ Recipients::One(handler)) if handler.queues.is_some() => {
+                        return match handler.queues.as_deref() {
+                            Some([queue]) if queue.takes_bare_items() => {
+                                self.to_items(thread, queue, alone, handler.needs_arc, event)
+                            }
+                            _ => Some(event),
+                        };
+                    }
                     Some(handlers) if handlers.are_inline() => handlers,
                     _ => return Some(event),
                 }
@@ -169,6 +179,22 @@ impl Core {
             handover,
         );
         None
+    }
+
+    #[inline(never)]
+    fn to_items<'e>(
+        &self,
+        thread: &ThreadState,
+        queue: &Queue,
+        recipients: &Recipients,
+        needs_arc: bool,
+        event: Unsent<'e>,
+    ) -> Option<Unsent<'e>> {
+        let store = |event| match needs_arc {
+            true => EventRef::in_arc(event),
+            false => self.cascades.store(event),
+        };
+        queue.try_push(event, store, recipients, thread)
     }
 }
 

@@ -236,9 +236,10 @@ impl Core {
             return Err((event, declined));
         }
 
-        // All user code has run by now, and the locks are taken.
         let is_kept = selection.is_dead && keeps_when_dead(event.view());
         let shard_hash = snapshot.stores.first().map(|_| event.view().shard_hash());
+
+        // All user code has run by now, so the locks may be taken.
         let mut reservation = Reservation::default();
         match reservation.lock(
             &selection.destinations,
@@ -250,10 +251,11 @@ impl Core {
             Err(queue::Refusal::Full(queue)) => return Err((event, Declined::Full(queue.clone()))),
             Err(_) => return Err((event, Declined::Stale)),
         }
-        let mut inline = SmallVec::<[&Recipients; 2]>::from_iter(reservation.caller_runs());
+        let mut inline = SmallVec::<[&Recipients; 2]>::new();
         if !selection.inline.is_empty() {
-            inline.insert(0, &selection.inline);
+            inline.push(&selection.inline);
         }
+        reservation.caller_runs().for_each(|full| inline.push(full));
         if (!inline.is_empty() || selection.is_dead) && self.cascade_is_full(&thread) {
             return Err((event, PublishErrorKind::CascadeLimit.into()));
         }

@@ -48,9 +48,8 @@ pub(super) struct Interest {
     /// How many of those take their events as `Arc`s.
     pub(super) needing_arc: usize,
     pub(super) by_key: Option<Arc<KeyMap>>,
-    /// How many have keys, and how many of those have queues.
+    /// How many have keys.
     keyed: usize,
-    pub(super) keyed_with_queues: usize,
     /// By the id of their subscriptions, which is also the order to lock them in.
     pub(super) stores: BTreeMap<u64, Arc<RetainedStore>>,
     /// The routes whose snapshots were made from this.
@@ -107,10 +106,8 @@ impl Interest {
                 .or_default()
                 .insert(handler.clone());
         }
-        let has_queues = handler.queues.is_some();
         self.keyed += 1;
-        self.keyed_with_queues += usize::from(has_queues);
-        self.keyed == 1 || (has_queues && self.keyed_with_queues == 1)
+        self.keyed == 1
     }
 
     pub(super) fn add_store(&mut self, id: u64, store: Arc<RetainedStore>) -> bool {
@@ -143,14 +140,9 @@ impl Interest {
                 }
             }
         }
-        let has_queues = entry.queues.is_some();
         self.keyed -= 1;
-        self.keyed_with_queues -= usize::from(has_queues);
         self.by_key.take_if(|_| self.keyed == 0);
-        (
-            removed,
-            self.keyed == 0 || (has_queues && self.keyed_with_queues == 0),
-        )
+        (removed, self.keyed == 0)
     }
 
     pub(super) fn handler(&self, entry: &Entry) -> Option<Arc<ErasedHandler>> {

@@ -75,7 +75,7 @@ impl Route {
             Path::Inline if snapshot.flat.len() == 1 => Hint::ONE_INLINE,
             Path::OneQueue(_) => Hint::ONE_QUEUE,
             Path::TwoQueues(_) => Hint::TWO_QUEUES,
-            Path::Inline | Path::InlineByKey(_) => Hint::INLINE,
+            Path::Inline | Path::ByKey(_) | Path::Items(..) => Hint::INLINE,
             Path::General => Hint::GENERAL,
         };
         self.hint.store(hint.0, Relaxed);
@@ -98,7 +98,7 @@ pub(in crate::bus) struct RouteSnapshot {
     /// Whether it is heard whatever its key. If not, it may be a dead event.
     pub(super) is_heard: bool,
     pub(super) dead_event_subscribers: Recipients,
-    pub(super) needs_arc: bool,
+    pub(in crate::bus) needs_arc: bool,
     pub(in crate::bus) middleware: Option<Arc<[Arc<dyn ErasedMiddleware>]>>,
     pub(in crate::bus) phase: Phase,
     /// Shutdown waits for this, and so for every publish that began before it.
@@ -110,8 +110,10 @@ pub(in crate::bus) struct RouteSnapshot {
 pub(in crate::bus) enum Path {
     /// Inline handlers, and nothing else.
     Inline,
-    /// Inline handlers of single keys, and nothing else.
-    InlineByKey(Arc<KeyMap>),
+    /// Subscribers of single keys, and nothing else.
+    ByKey(Arc<KeyMap>),
+    /// One queue that cannot hold the event in its own memory, as a receiver's or an async handler's.
+    Items(Arc<Queue>, Recipients),
     /// One queue, or one of several shards.
     OneQueue(Writers),
     TwoQueues(PairWriter),
@@ -135,7 +137,7 @@ impl State {
 
     pub(super) fn snapshot(&mut self, kind: &'static Kind) -> RouteSnapshot {
         let (mut groups, mut by_key) = (BTreeMap::<u64, Recipients>::new(), Vec::new());
-        let (mut is_heard, mut needs_arc, mut keys_have_queues) = (false, false, false);
+        let (mut is_heard, mut needs_arc) = (false, false);
         for id in kind.heard_as() {
             let interest = self.watch(kind, id, Role::Subscriber);
             let hears = id != TypeId::of::<dyn Event>();
@@ -145,7 +147,6 @@ impl State {
             by_key.extend(interest.by_key.clone().map(|map| (map, hears)));
             is_heard |= hears && !interest.groups.is_empty();
             needs_arc |= interest.needing_arc > 0;
-            keys_have_queues |= interest.keyed_with_queues > 0;
         }
         let interest = self.watch(kind, kind.id(), Role::Responder);
         let responder = interest.groups.values().next().cloned().unwrap_or_default();
@@ -180,7 +181,7 @@ impl State {
             phase: self.phase,
             open: self.open.clone(),
         };
-        snapshot.path = snapshot.shortest_path(kind, keys_have_queues);
+        snapshot.path = snapshot.shortest_path(kind);
         if matches!(snapshot.path, Path::Inline) {
             snapshot.flat = snapshot.inline.flatten().unwrap_or_default();
         }
@@ -189,19 +190,22 @@ impl State {
 }
 
 impl RouteSnapshot {
-    fn shortest_path(&self, kind: &'static Kind, keys_have_queues: bool) -> Path {
+    fn shortest_path(&self, kind: &'static Kind) -> Path {
         let is_plain = self.phase == Phase::Open
             && self.middleware.is_none()
-            && !self.needs_arc
-            && matches!(self.responders, (Recipients::None, None))
-            && self
-                .queued
-                .iter()
-                .all(|(queues, _)| Writers::is_possible(queues, kind));
+            && self.stores.is_empty()
+            && matches!(self.responders, (Recipients::None, None));
+        let mut queued = self.queued.iter();
+        let is_in_place =
+            !self.needs_arc && queued.all(|(queues, _)| Writers::is_possible(queues, kind));
         match (self.inline.len(), &*self.queued, &*self.by_key) {
             _ if !is_plain => Path::General,
-            (0, [], [(map, true)]) if !keys_have_queues => Path::InlineByKey(map.clone()),
+            (0, [], [(map, true)]) => Path::ByKey(map.clone()),
             _ if !self.is_heard => Path::General,
+            (0, [(queues, members)], []) if !is_in_place && queues[0].takes_bare_items() => {
+                Path::Items(queues[0].clone(), members.clone())
+            }
+            _ if !is_in_place => Path::General,
             (_, [], []) => Path::Inline,
             (0, [(queues, members)], []) => Path::OneQueue(Writers::new(queues, members, kind)),
             (0, [(first, _), (second, _)], [])

@@ -43,7 +43,7 @@ fn one_partition_has_that_many_calls_at_a_time_and_each_key_stays_in_order() {
                 let (all, calls, seen) = &*shared;
                 let at_once = calls.fetch_add(1, SeqCst) + 1;
                 match record.id {
-                    0..8 => drop(all.wait().await),
+                    0..8 => _ = all.wait().await,
                     _ => tokio::task::yield_now().await,
                 }
                 seen.push((record.id, at_once));
