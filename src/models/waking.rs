@@ -150,7 +150,7 @@ fn a_dropped_reader_does_not_take_a_wake_up_with_it() {
     });
 }
 
-/// Guards the waking of both queues in `unlock_both_and_wake`.
+/// Guards the waking of both queues in `unlock_and_wake`.
 #[test]
 fn two_queues_get_every_event_in_one_order() {
     check_on(PerHandler, 2, |bus| {
