@@ -65,6 +65,27 @@ fn an_idle_pool_subscriber_holds_under_two_kilobytes() {
     assert!(many < 2000 && many < few + few / 10);
 }
 
+fn an_idle_keyed_receiver_holds_under_a_kilobyte() {
+    const COUNT: usize = 10_000;
+    struct To(u64);
+    impl typebus::Event for To {
+        fn key(&self) -> Option<typebus::Key<'_>> {
+            Some(self.0.into())
+        }
+    }
+    let (bus, region) = (typebus::EventBus::new(), Region::new(ALLOCATOR));
+    let used_once = |key| {
+        let receiver = bus.on::<To>().key(key).receiver().unwrap();
+        bus.publish(To(key)).unwrap();
+        receiver.try_recv().unwrap();
+        receiver
+    };
+    let _receivers: Vec<_> = (0..COUNT as u64).map(used_once).collect();
+    let each = (region.change().bytes_allocated - region.change().bytes_deallocated) / COUNT;
+    println!("bytes for each idle keyed receiver: {each}");
+    assert!(each < 1024);
+}
+
 /// For each thread, whether it sleeps and how often it has been scheduled.
 #[cfg(target_os = "linux")]
 fn threads() -> Vec<String> {
@@ -160,6 +181,7 @@ fn the_bus_is_light() {
     support::within_deadline(|| {
         queued_publishing_hardly_allocates_in_the_steady_state();
         an_idle_pool_subscriber_holds_under_two_kilobytes();
+        an_idle_keyed_receiver_holds_under_a_kilobyte();
         #[cfg(target_os = "linux")]
         idle_subscribers_and_blocked_publishers_are_never_woken_and_threads_end();
         #[cfg(target_os = "linux")]

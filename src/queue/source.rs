@@ -1,13 +1,11 @@
-//! Taking events out of a queue: for a worker, as its `Source`, and for a receiver.
+//! Taking events out of a queue for a worker, as its `Source`.
 
 use std::mem;
 use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
 use std::time::Duration;
 
-use super::list::ListReader;
 use super::record::Batch;
-use super::room::LastRead;
 use super::{
     AfterUnlock, Item, Job, Queue, Reader, Reading, Recipients, State, Store, discard_batch,
 };
@@ -15,7 +13,7 @@ use super::{Caller, ErasedHandler, Stopped};
 use crate::dispatch::WaitStrategy;
 use crate::event::View;
 use crate::runtime::sync::atomic::Ordering::Relaxed;
-use crate::runtime::sync::{next_id, patience, spin_loop, thread};
+use crate::runtime::sync::{patience, spin_loop, thread};
 use crate::runtime::wait::{self, graph::Actor};
 use crate::worker::{OrderKey, Permit, Source, ThreadState, WorkerStatus};
 use std::ops::ControlFlow;
@@ -541,69 +539,6 @@ impl Queue {
         }
         if let Some(was_last) = log.review(reader, after) {
             self.reader_moved(state, was_last, after);
-        }
-    }
-}
-
-pub(crate) enum Pulled {
-    Item(Item),
-    Nothing,
-    Ended,
-}
-
-/// One caller's standing at a receiver's queue. It must be passed to `stop_pulling` in the end.
-#[derive(Default)]
-pub(crate) struct Pull {
-    /// Not 0 while the queue may hold its waker.
-    ticket: u64,
-}
-
-impl Queue {
-    /// Takes one event off a receiver's queue. If there is none, `waker` is woken when there is.
-    /// `is_task` says whether that is the waker of an async task, and not of a blocked thread.
-    #[inline]
-    pub(crate) fn pull(&self, pull: &mut Pull, waker: Option<&Waker>, is_task: bool) -> Pulled {
-        let last_read = LastRead::now(waker.filter(|_| is_task));
-        // A waker is cloned outside the lock, and only once the queue has been found empty.
-        let mut stored = None;
-        loop {
-            let is_storing = stored.is_some();
-            let pulled = self.locked(|state, after| {
-                let Store::List(list) = &mut state.store else {
-                    return Pulled::Ended;
-                };
-                list.reader = ListReader::Receiver(last_read);
-                let pulled = match list.pop_oldest() {
-                    Some(item) => Pulled::Item(item),
-                    None if list.is_open => Pulled::Nothing,
-                    None => Pulled::Ended,
-                };
-                if !matches!(pulled, Pulled::Nothing) {
-                    // Whatever made the queue ready has taken every waker.
-                    pull.ticket = 0;
-                    self.grant_room(state, after);
-                } else if is_storing {
-                    if pull.ticket == 0 {
-                        pull.ticket = next_id();
-                    }
-                    stored = list.set_waker(pull.ticket, stored.take());
-                }
-                pulled
-            });
-            match (&pulled, waker) {
-                (Pulled::Nothing, Some(waker)) if !is_storing => stored = Some(waker.clone()),
-                _ => return pulled,
-            }
-        }
-    }
-
-    #[inline]
-    pub(crate) fn stop_pulling(&self, pull: &mut Pull) {
-        if let ticket @ 1.. = mem::take(&mut pull.ticket) {
-            let _dropped_unlocked = match &mut self.state.lock().store {
-                Store::List(list) => list.set_waker(ticket, None),
-                Store::Log(_) => None,
-            };
         }
     }
 }

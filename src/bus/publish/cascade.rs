@@ -115,7 +115,7 @@ impl Cascades {
     #[inline(always)]
     pub(super) fn current(&self) -> &RefCell<Cascade<'_>> {
         let cascade: &RefCell<Cascade<'static>> = self.0.get_or_default();
-        // SAFETY: the lifetime is only that of the leases. `inline.rs`, the one user, puts in leases
+        // SAFETY: the lifetime is only that of the leases. `inline.rs` alone puts in leases
         // of the bus that owns `self`, whose routes, epochs and threads last as long as it does, and
         // only inside a frame, which takes them all out again before it ends. Those that a panic
         // might leave are dropped before the rest of the bus, as this is the first field of `Core`.

@@ -5,7 +5,7 @@ use std::sync::{Arc, Weak};
 
 use smallvec::SmallVec;
 
-use super::inline::Unfinished;
+use super::unfinished::Unfinished;
 use super::{FLOODED, Refused, as_task};
 use crate::bus::PublishErrorKind;
 use crate::bus::core::Core;

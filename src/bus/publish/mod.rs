@@ -7,6 +7,7 @@ mod cascade;
 mod fast;
 mod general;
 mod inline;
+mod unfinished;
 
 use std::cell::Cell;
 use std::future::poll_fn;
@@ -17,7 +18,8 @@ use std::task::{Poll, ready};
 
 pub(super) use cascade::Cascades;
 pub(super) use general::{Publish, Purpose, Refusal, SentTo};
-use inline::{Handover, Unfinished};
+use inline::Handover;
+use unfinished::Unfinished;
 
 use super::PublishError;
 use super::core::Core;

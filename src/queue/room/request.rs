@@ -1,5 +1,13 @@
-//! Waiting for room: who gets the next free place, and whether a publisher may wait at all.
+//! One publisher's wait for room, and whether it may wait at all.
 
+use super::{LastRead, NoRoom, WaitMode};
+use crate::queue::list::ListReader;
+use crate::queue::{Overflow, Queue, Store};
+use crate::runtime::sync::{next_id, patience, thread, thread_local};
+use crate::runtime::time::Instant;
+use crate::runtime::wait::graph::{self, Actors};
+use crate::runtime::wait::{self, Latch, Listener, Signal};
+use smallvec::SmallVec;
 use std::cell::Cell;
 use std::future::poll_fn;
 use std::pin::pin;
@@ -7,256 +15,30 @@ use std::sync::Arc;
 use std::task::{Poll, Waker};
 use std::time::Duration;
 
-use smallvec::SmallVec;
-
-use super::list::ListReader;
-use super::{AfterUnlock, Overflow, Queue, State, Store};
-use crate::runtime::sync::{next_id, patience, thread, thread_local};
-use crate::runtime::time::Instant;
-use crate::runtime::wait::graph::{self, Actor, Actors};
-use crate::runtime::wait::{self, Latch, Listener, Signal, WaitList};
-
 /// How long an empty queue keeps its places for futures that have been woken and are not polled.
 const GRANT_KEPT_FOR: Duration = Duration::from_secs(1);
 /// How often a publisher gives up its place in one full queue to wait for another.
 const MOST_CHANGES: u8 = 3;
-
-/// How a publisher waits for room.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum WaitMode {
-    Never,
-    Blocking,
-    BlockingFor(Duration),
-    Async,
-}
-
-pub(crate) enum NoRoom {
-    Full,
-    Timeout,
-}
-
-#[derive(Default)]
-pub(super) struct Waiters {
-    list: WaitList,
-    /// Counts the times that all of them were told to look again.
-    interrupts: u64,
-    /// For those whose wait could close a circle. Which workers they wait for changes whenever a
-    /// reader moves, so they are told of that.
-    moved: Arc<Signal>,
-    is_listened_to: bool,
-    /// Whether a future has ever waited here.
-    has_had_futures: bool,
-}
-
-/// Who reads a receiver, as far as the bus knows.
-#[derive(Clone, Copy)]
-pub(super) enum LastRead {
-    /// Nobody yet. This thread made it.
-    Never(Actor),
-    Thread(Actor),
-    /// A task on this thread, with the address of its waker.
-    Task(Actor, usize),
-}
-
-impl LastRead {
-    pub(super) fn unread() -> Self {
-        Self::Never(graph::this_thread())
-    }
-
-    /// Who may have to run for the receiver to be read. A guess that is wrong only uses headroom,
-    /// so guesses are left out once the headroom is `used_up`, where they would fail a publish.
-    fn actors(self, used_up: bool) -> Actors {
-        let is_on_tokio = cfg!(feature = "tokio");
-        match self {
-            Self::Never(_) if used_up => Actors::new(),
-            Self::Never(maker) => [maker, Actor::EXECUTOR, Actor::MAIN_LOOP]
-                .into_iter()
-                .collect(),
-            Self::Task(thread, _) if !used_up || (is_on_tokio && thread == Actor::EXECUTOR) => {
-                [thread, Actor::EXECUTOR].into_iter().collect()
-            }
-            Self::Thread(thread) | Self::Task(thread, _) => Actors::from_elem(thread, 1),
-        }
-    }
-
-    #[inline]
-    pub(super) fn now(task: Option<&Waker>) -> Self {
-        match task {
-            None => Self::Thread(graph::this_thread()),
-            Some(waker) if graph::is_in_task() => Self::Task(Actor::EXECUTOR, waker.data().addr()),
-            Some(waker) => Self::Task(graph::this_thread(), waker.data().addr()),
-        }
-    }
-}
 
 thread_local! {
     /// Whether a future has ever waited for room on this thread.
     static HAS_WAITING_TASKS: Cell<bool> = const { Cell::new(false) };
 }
 
-impl Store {
-    #[inline]
-    pub(super) fn has_room(&mut self, places: usize) -> bool {
-        match self {
-            Self::Log(log) => log.has_room(places),
-            Self::List(list) => list.len() < places,
-        }
-    }
-
-    fn used(&mut self) -> usize {
-        match self {
-            Self::Log(log) => log.waiting(),
-            Self::List(list) => list.len(),
-        }
-    }
-
-    #[inline]
-    pub(super) fn is_closed(&self) -> bool {
-        match self {
-            Self::Log(log) => log.tail.readers() == 0,
-            Self::List(list) => !list.is_open,
-        }
-    }
-}
-
-impl Queue {
-    /// How many places the fast path may count on: none while anybody waits, or has yet to use a place.
-    #[inline]
-    pub(super) fn unreserved(&self, waiters: Option<&Waiters>) -> usize {
-        match waiters {
-            Some(waiters) if waiters.list.has_waiting() || waiters.list.granted() > 0 => 0,
-            _ => self.settings.capacity,
-        }
-    }
-
-    /// Whether this publisher may add an event now.
-    #[inline]
-    pub(super) fn admits(&self, state: &mut State, request: &RoomRequest) -> bool {
-        let waiters = state.waiters.as_deref();
-        let places = if request.overdrawn.contains(&self.id) {
-            self.settings.capacity + self.settings.headroom
-        } else if waiters.is_some_and(|waiters| waiters.list.is_granted(request.ticket)) {
-            return true;
-        } else if request.goes_first {
-            self.settings.capacity
-        } else if let Some(Waiters { list, .. }) = waiters {
-            if list.has_waiting() || (list.granted() > 0 && request.gives_way) {
-                return false;
-            }
-            self.settings.capacity.saturating_sub(list.granted())
-        } else {
-            self.settings.capacity
-        };
-        state.store.has_room(places)
-    }
-
-    /// Gives the free places to those who have waited longest, and sees to it that a reader calls
-    /// this again for the others.
-    #[inline]
-    pub(super) fn grant_room(&self, state: &mut State, after: &mut AfterUnlock) {
-        if let Some(waiters) = state.waiters.as_deref_mut()
-            && waiters.list.has_waiting()
-        {
-            self.grant_to(waiters, &mut state.store, after);
-        }
-    }
-
-    fn grant_to(&self, waiters: &mut Waiters, store: &mut Store, after: &mut AfterUnlock) {
-        waiters.tell_of_move(after);
-        if store.is_closed() {
-            return waiters.list.grant(usize::MAX, &mut after.wakers);
-        }
-        loop {
-            let places = self
-                .settings
-                .capacity
-                .saturating_sub(waiters.list.granted());
-            let used = store.used();
-            waiters
-                .list
-                .grant(places.saturating_sub(used), &mut after.wakers);
-            let Store::Log(log) = store else { return };
-            log.revoke_credit();
-            // If the laggards have all moved since they were counted, there is room after all.
-            if !waiters.list.has_waiting() || used == 0 || log.watch_laggards(self.lag(waiters)) {
-                return;
-            }
-        }
-    }
-
-    /// How far behind a reader must be to keep the next waiter from its place.
-    fn lag(&self, waiters: &Waiters) -> usize {
-        let places = self
-            .settings
-            .capacity
-            .saturating_sub(waiters.list.granted());
-        places.max(1)
-    }
-
-    /// A log's reader has moved. Its move frees room only if it `was_last` of the laggards.
-    pub(super) fn reader_moved(&self, state: &mut State, was_last: bool, after: &mut AfterUnlock) {
-        match &mut state.waiters {
-            Some(waiters) if !was_last => waiters.tell_of_move(after),
-            _ => self.grant_room(state, after),
-        }
-    }
-
-    /// Takes back the grants of an empty queue. Their holders join again when they run, as old as before.
-    fn revoke_unused_grants(&self) {
-        self.locked(|state, after| {
-            if let (0, Some(waiters)) = (state.store.used(), &mut state.waiters) {
-                waiters.list.revoke_grants();
-                self.grant_room(state, after);
-            }
-        });
-    }
-
-    fn has_only_granted_waiters(&self) -> bool {
-        let state = self.state.lock();
-        let list = state.waiters.as_ref().map(|waiters| &waiters.list);
-        list.is_some_and(|list| list.granted() > 0 && !list.has_waiting())
-    }
-
-    /// Whether it is a receiver that a task reads, and half its headroom is in use.
-    pub(crate) fn is_flooded(&self) -> bool {
-        let limit = self.settings.capacity + self.settings.headroom / 2;
-        matches!(&self.state.lock().store, Store::List(list)
-            if matches!(list.reader, ListReader::Receiver(LastRead::Task(..))) && list.len() >= limit)
-    }
-
-    /// Makes every waiting publisher look again, as when shutdown begins.
-    pub(crate) fn interrupt_waiters(&self) {
-        self.locked(|state, after| {
-            if let Some(waiters) = &mut state.waiters {
-                waiters.interrupts += 1;
-                waiters.list.wake_all(&mut after.wakers);
-            }
-        });
-    }
-}
-
-impl Waiters {
-    fn tell_of_move(&mut self, after: &mut AfterUnlock) {
-        if std::mem::take(&mut self.is_listened_to) {
-            after.wakers.push(self.moved.clone().into());
-        }
-    }
-}
-
 /// One publish's standing with the queues that it has found full. It waits for one at a time.
 pub(crate) struct RoomRequest {
     mode: WaitMode,
     /// 0 until it first waits. It keeps its ticket, and so its age, from queue to queue.
-    ticket: u64,
+    pub(super) ticket: u64,
     deadline: Option<Instant>,
     waiting_in: Option<Arc<Queue>>,
     /// Queues whose headroom it may use, since waiting for them could deadlock.
-    overdrawn: SmallVec<[u64; 2]>,
+    pub(super) overdrawn: SmallVec<[u64; 2]>,
     /// Whether it ignores other waiters. They may be tasks that cannot run while it blocks.
-    goes_first: bool,
+    pub(super) goes_first: bool,
     /// Whether it has yet to let those run who were granted a place. Without that, the first of
     /// several tasks that are woken together would take all the room, every time.
-    gives_way: bool,
+    pub(super) gives_way: bool,
     /// Whether it has let its task's other futures run, in case one of them reads the queue.
     has_yielded: bool,
     /// How often it has left one queue to wait for another.
