@@ -5,6 +5,7 @@
 //! that carry the *tag* of the topic that the record came from.
 
 use std::hash::{BuildHasher, RandomState};
+use std::num::NonZeroU64;
 use std::sync::LazyLock;
 
 use crate::bus::EventBus;
@@ -18,9 +19,9 @@ const EARLIER_BUSES: &str = "bridge.via";
 const MAX_BUSES: usize = 64;
 
 /// What the forwarders to a topic carry. A feed can work it out before any of them subscribes.
-pub(super) fn tag(broker: u64, topic: &str) -> u64 {
+pub(super) fn tag(broker: u64, topic: &str) -> NonZeroU64 {
     static KEYS: LazyLock<RandomState> = LazyLock::new(RandomState::new);
-    KEYS.hash_one((broker, topic))
+    NonZeroU64::MIN | KEYS.hash_one((broker, topic))
 }
 
 /// No other bus has this mark, in another process or after a restart.

@@ -1,5 +1,6 @@
 //! From a topic into a bus.
 
+use std::num::NonZeroU64;
 use std::time::Duration;
 
 use super::echo;
@@ -49,7 +50,7 @@ impl<E: Event + Clone, S> Consumer<E, S> {
 async fn publish<E: Event + Clone>(
     bus: &WeakBus,
     event: &E,
-    origin: (u64, &str),
+    origin: (NonZeroU64, &str),
 ) -> anyhow::Result<Receipt> {
     loop {
         let published = bus

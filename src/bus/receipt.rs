@@ -1,6 +1,7 @@
 //! Waiting for the deliveries of one event.
 
 use std::fmt;
+use std::num::NonZeroU64;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -53,7 +54,7 @@ impl Core {
         &self,
         event: E,
         blocks: bool,
-        origin: Option<(u64, &str)>,
+        origin: Option<(NonZeroU64, &str)>,
     ) -> Result<Receipt, PublishError<E>> {
         let route = origin.map(|(_, route)| route.into()).unwrap_or_default();
         let tracker = Arc::new(Tracker {

@@ -3,6 +3,7 @@
 use std::any::type_name;
 use std::cmp::Reverse;
 use std::mem;
+use std::num::NonZeroU64;
 use std::pin::pin;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
@@ -45,7 +46,7 @@ pub(crate) struct ErasedHandler {
     pub(crate) needs_arc: bool,
     pub(crate) hears_dead_events: bool,
     /// Set on bridge subscriptions. Events from the same topic carry this tag and are skipped.
-    pub(crate) tag: Option<u64>,
+    pub(crate) tag: Option<NonZeroU64>,
     /// `None` if it runs inline.
     pub(crate) queues: Option<Queues>,
     pub(crate) owner: Weak<dyn HandlerOwner>,

@@ -1,6 +1,7 @@
 //! What travels beside an event that is not the usual one, and the span that its handlers run in.
 
 use std::future::poll_fn;
+use std::num::NonZeroU64;
 use std::pin::Pin;
 use std::sync::Arc;
 
@@ -36,7 +37,7 @@ pub(crate) struct EventContext {
     pub(crate) cause: Cause,
     /// Set on events that come from a topic. The bridge to that topic has the same tag and skips
     /// them, so they do not echo.
-    pub(crate) origin_tag: Option<u64>,
+    pub(crate) origin_tag: Option<NonZeroU64>,
     pub(crate) layers: Option<Arc<Layers>>,
     pub(crate) tracker: Option<Arc<Tracker>>,
 }
@@ -44,7 +45,7 @@ pub(crate) struct EventContext {
 impl EventContext {
     /// Whether a subscriber with `tag` is to skip the event. If so, the tracker counts that.
     #[cold]
-    pub(crate) fn turns_back(&self, tag: Option<u64>) -> bool {
+    pub(crate) fn turns_back(&self, tag: Option<NonZeroU64>) -> bool {
         let is_echo = self.origin_tag == tag;
         if let (Some(tracker), true) = (&self.tracker, is_echo) {
             tracker.state.lock().echoes += 1;

@@ -1,5 +1,6 @@
 //! The general way to publish: `offer` tries once and never waits, and `offer_until_settled` waits between offers.
 
+use std::num::NonZeroU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Weak};
 
@@ -44,7 +45,7 @@ pub(in crate::bus) struct Publish {
     room: RoomRequest,
     purpose: Purpose,
     /// See `EventContext::origin_tag`.
-    pub(in crate::bus) origin_tag: Option<u64>,
+    pub(in crate::bus) origin_tag: Option<NonZeroU64>,
     /// Made at the first offer, so that middleware runs once.
     context: Option<Option<Arc<EventContext>>>,
     /// For a receipt, where the event went.

@@ -8,6 +8,7 @@ mod start;
 use std::any::{TypeId, type_name};
 use std::fmt;
 use std::marker::PhantomData;
+use std::num::NonZeroU64;
 use std::sync::Arc;
 
 use control::SubscriptionControl;
@@ -75,7 +76,7 @@ impl<E: Event + ?Sized> SubscriptionBuilder<E> {
     /// given each other event's [route](worker::Tracker::route).
     pub(crate) fn subscribe_forwarder(
         mut self,
-        tag: u64,
+        tag: NonZeroU64,
         forward: impl Fn(&E, &str) -> anyhow::Result<()> + Send + Sync + 'static,
     ) -> Result<Subscription, SubscribeError> {
         self.options.tag = Some(tag);

@@ -1,6 +1,7 @@
 //! Turning a builder's options into a running subscription. None of it depends on the event's type.
 
 use std::any::TypeId;
+use std::num::NonZeroU64;
 use std::panic::Location;
 use std::sync::Arc;
 
@@ -37,7 +38,7 @@ pub(in crate::bus) struct Options {
     pub(super) priority: i32,
     pub(super) concurrency: Option<usize>,
     pub(super) filter: Option<Filter>,
-    pub(super) tag: Option<u64>,
+    pub(super) tag: Option<NonZeroU64>,
     pub(super) keys: Vec<Key<'static>>,
     pub(in crate::bus) role: Role,
     /// For a `Retainer`, the store that it fills. For any other, the one whose events it begins with.
