@@ -52,20 +52,20 @@ fn park(mut publish: Pin<&mut impl Future>) -> Arc<Flag> {
 fn equal_publishers_share_a_full_topic_equally() {
     run(|fx| {
         let (orders, mut reader) = full(fx);
-        let runtime = tokio::runtime::Builder::new_multi_thread()
-            .worker_threads(1)
-            .build();
-        let runtime = runtime.unwrap();
+        // The reader shares their thread. One that outran them would leave nobody waiting in line.
+        let mut runtime = tokio::runtime::Builder::new_current_thread();
+        let runtime = runtime.build().unwrap();
         for id in 0..3 {
             let orders = orders.clone();
             runtime.spawn(async move { while orders.publish_async(order(id)).await.is_ok() {} });
         }
+        let mut next = || runtime.block_on(reader.poll_async(1, LONG)).unwrap()[0].id;
         // Until each of them has begun.
         let mut begun = std::collections::HashSet::new();
         while begun.len() < 4 {
-            begun.insert(take(&mut reader, 1)[0].id);
+            begun.insert(next());
         }
-        let ids = ids(&take(&mut reader, 90));
+        let ids = Vec::from_iter((0..90).map(|_| next()));
         for id in 0..3 {
             let share = ids.iter().filter(|&&seen| seen == id).count();
             assert!((25..=35).contains(&share), "{id} got {share} of {ids:?}");
