@@ -61,7 +61,7 @@ fn main() -> anyhow::Result<()> {
         }
         ran += lines.len();
         let table = report::table(&lines);
-        println!("{name}\n\n{table}");
+        println!("{name}\n\n{table}\n{}", report::remarks(&lines));
         if write {
             report::write(name, &table)?;
         }

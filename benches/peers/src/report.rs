@@ -12,6 +12,9 @@ const CHART: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../docs/performance
 /// The sections whose rivals are other libraries, and so belong in the chart.
 const CHARTED: [&str; 4] = ["inline", "queued", "ring", "round-trip"];
 
+/// Less than this is what a measurement itself uses, and is not shown.
+const BUSY_WHEN_IDLE: f64 = 0.1;
+
 fn show(score: &Score) -> String {
     let time = match score.nanos {
         nanos if nanos < 100.0 => format!("{nanos:.1} ns"),
@@ -19,47 +22,37 @@ fn show(score: &Score) -> String {
         nanos if nanos < 1e7 => format!("{:.0} µs", nanos / 1e3),
         nanos => format!("{:.0} ms", nanos / 1e6),
     };
-    score.idle.map_or(time.clone(), |cores| {
-        format!("{time} (idle {:.0}%)", cores * 100.0)
-    })
+    match score.idle {
+        Some(cores) if cores >= BUSY_WHEN_IDLE => format!("{time} ({cores:.1} cores when idle)"),
+        _ => time,
+    }
 }
 
 pub fn table(lines: &[Line]) -> String {
-    let mut table =
-        "| Work | typebus | Against | Ratio | Target | Others |\n|---|---|---|---|---|---|\n"
-            .to_owned();
+    let mut table = "| Work | typebus | Against | Ratio | Others |\n|---|---|---|---|---|\n".to_owned();
     let named = |score: &Score| format!("{} {}", score.name, show(score));
-    for Line {
-        name,
-        target,
-        ours,
-        rival,
-        ratio,
-        runs,
-        others,
-    } in lines
-    {
-        let missed = if ratio
-            .zip(*target)
-            .is_some_and(|(ratio, target)| ratio > target)
-        {
-            ", **missed**"
-        } else {
-            ""
-        };
-        let target = target.map_or(String::new(), |target| format!("{target:.2}{missed}"));
-        let ratio = ratio.map_or(String::new(), |ratio| format!("{ratio:.2}"));
-        let rival = rival.as_ref().map_or(String::new(), named);
-        let runs = (!runs.is_empty()).then(|| format!("each run's ratio {runs:.2?}"));
-        let others: Vec<_> = others.iter().map(named).chain(runs).collect();
-        let others = others.join("; ");
-        let _ = writeln!(
-            table,
-            "| {name} | {} | {rival} | {ratio} | {target} | {others} |",
-            show(ours)
-        );
+    for line in lines {
+        let ratio = line.ratio.map_or(String::new(), |ratio| format!("{ratio:.2}"));
+        let rival = line.rival.as_ref().map_or(String::new(), named);
+        let others = Vec::from_iter(line.others.iter().map(named)).join("; ");
+        let (name, ours) = (&line.name, show(&line.ours));
+        let _ = writeln!(table, "| {name} | {ours} | {rival} | {ratio} | {others} |");
     }
     table
+}
+
+/// What only the terminal shows: each run's ratio, and the lines that are over their targets.
+pub fn remarks(lines: &[Line]) -> String {
+    let mut remarks = String::new();
+    for Line { name, target, ratio, runs, .. } in lines {
+        if !runs.is_empty() {
+            let _ = writeln!(remarks, "{name}: each run's ratio {runs:.2?}");
+        }
+        if let Some((ratio, target)) = ratio.zip(*target).filter(|(ratio, target)| ratio > target) {
+            let _ = writeln!(remarks, "{name}: {ratio:.2} MISSES its target of {target:.2}");
+        }
+    }
+    remarks
 }
 
 /// Where the page keeps a section's table.
