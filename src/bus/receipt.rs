@@ -56,11 +56,7 @@ impl Core {
         blocks: bool,
         origin: Option<(NonZeroU64, &str)>,
     ) -> Result<Receipt, PublishError<E>> {
-        let route = origin.map(|(_, route)| route.into()).unwrap_or_default();
-        let tracker = Arc::new(Tracker {
-            route,
-            ..Tracker::default()
-        });
+        let tracker = Arc::new(Tracker::with_route(origin.map_or("", |(_, route)| route)));
         let mode = if blocks {
             WaitMode::Blocking
         } else {

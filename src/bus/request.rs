@@ -2,8 +2,11 @@
 
 use std::any::Any;
 use std::fmt;
-use std::pin::pin;
+use std::future::poll_fn;
+use std::mem::ManuallyDrop;
+use std::pin::Pin;
 use std::sync::Arc;
+use std::task::Poll;
 use std::time::Duration;
 
 use super::core::Core;
@@ -99,7 +102,9 @@ impl<R: Request> SubscriptionBuilder<R> {
         responder: impl Fn(&R) -> anyhow::Result<R::Reply> + Send + Sync + 'static,
     ) -> Result<Subscription, SubscribeError> {
         self.start_responder(Form::Fn, move |request, item, id| {
-            CallResult::call(|| responder(request).map(|value| reply(tracker_of(item), id, value)))
+            CallResult::call(|| {
+                responder(request).map(|value| reply(item.and_then(Item::tracker), id, value))
+            })
         })
     }
 
@@ -116,7 +121,8 @@ impl<R: Request> SubscriptionBuilder<R> {
         self.start_responder(Form::Async, move |_, item, id| {
             match crate::queue::share(item) {
                 Ok(request) => CallResult::start(|| {
-                    let (answer, tracker) = (responder(request), tracker_of(item).cloned());
+                    let (answer, tracker) =
+                        (responder(request), item.and_then(Item::tracker).cloned());
                     async move { answer.await.map(|value| reply(tracker.as_ref(), id, value)) }
                 }),
                 Err(error) => CallResult::Refused(error),
@@ -138,10 +144,6 @@ impl<R: Request> SubscriptionBuilder<R> {
     }
 }
 
-fn tracker_of(item: Option<&Item>) -> Option<&Arc<Tracker>> {
-    item?.context.as_ref()?.tracker.as_ref()
-}
-
 fn reply(tracker: Option<&Arc<Tracker>>, responder: u64, value: impl Any + Send) {
     let unwanted = tracker.and_then(|tracker| tracker.answer(responder, Ok(Box::new(value))));
     unwind::discard(unwanted);
@@ -151,18 +153,15 @@ fn reply(tracker: Option<&Arc<Tracker>>, responder: u64, value: impl Any + Send)
 struct Caller<'a>(&'a Tracker);
 
 impl Caller<'_> {
-    fn leave(&self) -> Option<anyhow::Result<Box<dyn Any + Send>>> {
-        let mut state = self.0.state.lock();
-        state.responder = None;
-        let (answer, _dropped_unlocked) = (state.answer.take(), state.waiting.take());
-        drop(state);
-        answer
+    /// Stops waiting, and takes the answer if there is one.
+    fn leave(self) -> Option<anyhow::Result<Box<dyn Any + Send>>> {
+        ManuallyDrop::new(self).0.leave()
     }
 }
 
 impl Drop for Caller<'_> {
     fn drop(&mut self) {
-        self.leave();
+        self.0.leave();
     }
 }
 
@@ -173,23 +172,41 @@ impl Core {
         timeout: Duration,
         blocks: bool,
     ) -> Result<R::Reply, RequestError> {
-        let tracker = Arc::<Tracker>::default();
-        let mode = if blocks {
-            WaitMode::Blocking
-        } else {
-            WaitMode::Async
+        let (tracker, unsent) = match blocks {
+            true => (Arc::default(), Some(request)),
+            false => match self.try_request(request).await {
+                Ok(tracker) => (tracker, None),
+                Err(request) => (Arc::default(), Some(request)),
+            },
         };
-        let asked = pin!(async {
+        // Boxed, so that the future of a request on the fast path stays small.
+        let mut publishing = unsent.map(|request| {
+            let mode = if blocks {
+                WaitMode::Blocking
+            } else {
+                WaitMode::Async
+            };
             let mut publish = Publish::new(mode, Purpose::Request(tracker.clone()));
-            let published = self.publish_for(request, &mut publish).await;
-            drop(publish);
-            published.map_err(|(_, refusal)| refusal)?;
-            tracker.done.opened().await;
-            Ok(())
+            Box::pin(async move { self.publish_for(request, &mut publish).await })
         });
         // Declared after the future, so that the caller has gone by the time that is dropped.
         let caller = Caller(&tracker);
-        let ended = wait::until(wait::deadline(timeout), asked).await;
+        let mut timer = wait::sleep(timeout);
+        let ended = poll_fn(|cx| {
+            let published = publishing.as_mut().map(|future| future.as_mut().poll(cx));
+            match published {
+                Some(Poll::Ready(Err((_, refusal)))) => return Poll::Ready(Some(Err(refusal))),
+                Some(Poll::Pending) => {}
+                Some(Poll::Ready(Ok(()))) | None => {
+                    publishing = None;
+                    if tracker.poll_settled(cx).is_ready() {
+                        return Poll::Ready(Some(Ok(())));
+                    }
+                }
+            }
+            Pin::new(&mut timer).poll(cx).map(|()| None)
+        });
+        let ended = ended.await;
         match (caller.leave(), ended) {
             (Some(Ok(reply)), _) => Ok(*reply
                 .downcast()

@@ -115,16 +115,32 @@ impl AsRef<[u8]> for Key<'_> {
 }
 
 impl PartialEq for Key<'_> {
+    #[inline]
     fn eq(&self, other: &Self) -> bool {
-        self.as_bytes() == other.as_bytes()
+        match (&self.0, &other.0) {
+            (Repr::Word(own), Repr::Word(other)) => own == other,
+            _ => self.as_bytes() == other.as_bytes(),
+        }
     }
 }
 
 impl Eq for Key<'_> {}
 
 impl Hash for Key<'_> {
+    #[inline(always)]
     fn hash<H: Hasher>(&self, state: &mut H) {
-        self.as_bytes().hash(state);
+        #[inline(never)]
+        fn of_bytes(bytes: &[u8], state: &mut impl Hasher) {
+            match bytes.try_into() {
+                Ok(word) => state.write_u64(u64::from_ne_bytes(word)),
+                Err(_) => bytes.hash(state),
+            }
+        }
+        // Most keys are integers, and a hasher takes a word much faster than a slice.
+        match self.0 {
+            Repr::Word(word) => state.write_u64(u64::from_ne_bytes(word)),
+            _ => of_bytes(self.as_bytes(), state),
+        }
     }
 }
 

@@ -11,7 +11,7 @@ use super::{
 use crate::dispatch::{Inline, PerHandler, Sharded};
 use crate::runtime::lease::{Leased, Threads};
 use crate::runtime::sync::thread;
-use crate::{Event, EventBus};
+use crate::{Event, EventBus, Key};
 
 /// Four fill a large chunk, and none fits in a small one.
 #[derive(Debug)]
@@ -184,5 +184,42 @@ fn a_nested_publish_keeps_its_handlers_through_a_cancel() {
         publisher.join().unwrap();
         let heard = 16 - bus.stats().dead_events as u32;
         assert_eq!(at_release, Vec::from_iter(0..heard));
+    });
+}
+
+struct Keyed;
+
+impl Event for Keyed {
+    fn key(&self) -> Option<Key<'_>> {
+        Some(7u8.into())
+    }
+}
+
+/// Guards `keep_while_noted` in `KeyMap::remove`, and `is_in_use` in `Interest::remove`.
+#[test]
+fn a_keyed_handler_outlives_its_last_call_and_goes_with_it() {
+    const CALLED: u32 = 0;
+    const DROPPED: u32 = 1;
+    check_on(Inline, 1, |bus| {
+        // It keeps the map, and so the snapshot, from going with the other.
+        let _other = bus.on::<Keyed>().key(8u8).subscribe(|_| {}).unwrap();
+        let seen = Notes::default();
+        let state = Mortal(DROPPED, seen.clone());
+        let subscription = bus.on::<Keyed>().key(7u8).subscribe(move |_| {
+            let seen = state.1.clone();
+            dawdle(30);
+            seen.push(CALLED);
+            std::hint::black_box(&state);
+        });
+        let publisher = aside(bus, |bus| (0..3).for_each(|_| bus.publish(Keyed).unwrap()));
+        dawdle(100);
+        subscription.unwrap().cancel();
+        publisher.join().unwrap();
+        let seen = seen.read();
+        assert_eq!(
+            seen.iter().position(|&note| note == DROPPED),
+            seen.len().checked_sub(1)
+        );
+        assert!(!seen.is_empty());
     });
 }

@@ -5,13 +5,10 @@ use std::sync::Arc;
 
 use smallvec::SmallVec;
 
-use super::{
-    AfterUnlock, EventRef, Item, Overflow, Queue, Recipients, RoomRequest, State, Store,
-    end_unhandled,
-};
+use super::{AfterUnlock, Item, Overflow, Queue, Recipients, RoomRequest, State, Store};
 use crate::event::{Kind, Unsent};
 use crate::runtime::sync::BriefGuard;
-use crate::worker::{Ending, OrderKey, ThreadState};
+use crate::worker::{Count, OrderKey, ThreadState};
 
 /// A queue that an event must enter, and whom it is for there.
 pub(crate) struct Destination<'a> {
@@ -30,47 +27,143 @@ pub(crate) enum Refusal<'a> {
 /// What a queue will do with the event.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Admission {
-    Add,
-    Replace,
+    /// It has room, or an event to replace.
+    Accept,
     /// It is full, and its policy says what to do.
     Overflow(Overflow),
 }
 
-impl Queue {
-    /// Whether `try_push` may be used for it.
-    pub(crate) fn takes_bare_items(&self) -> bool {
-        !(self.settings.is_shard || self.settings.needs_key())
+/// An item that a queue has replaced, or dropped by its policy.
+struct Displaced<'a> {
+    item: Item,
+    /// The queue's own recipients, for an item that names none.
+    handlers: &'a Recipients,
+    count: Count,
+}
+
+impl<'a> Displaced<'a> {
+    /// Call it under the queue's lock, so that whoever finds the item gone also finds it counted.
+    #[inline]
+    fn count(item: Item, handlers: &'a Recipients, count: Count) -> Self {
+        item.recipients.count_addressed(false);
+        let recipients = item.recipients.or(handlers);
+        recipients.for_each(|handler| handler.subscriber.count(count, 1));
+        Self {
+            item,
+            handlers,
+            count,
+        }
     }
 
-    /// The fast path for an event that is an item of this queue alone, and has no context. `store`
-    /// gives it a place to live. It is handed back unless there is room that nobody waits for.
+    /// Tells whoever waits for the item, and drops it. That runs user code, so it needs no lock held.
+    #[inline]
+    fn finish(self) {
+        if let Some(tracker) = self.item.tracker() {
+            let recipients = self.item.recipients.or(self.handlers);
+            recipients.for_each(|handler| tracker.ended_as(handler.id(), self.count));
+        }
+    }
+}
+
+impl Queue {
+    /// The fast path for an event that is an item of this queue and no other, which is not a shard.
+    /// The event is handed back, unless it replaces another or there is room that nobody waits for.
     #[inline]
     pub(crate) fn try_push<'e>(
         &self,
         event: Unsent<'e>,
-        store: impl FnOnce(Unsent<'e>) -> EventRef,
+        to_item: impl FnOnce(Unsent<'e>) -> Item,
         recipients: &Recipients,
         thread: &ThreadState,
     ) -> Option<Unsent<'e>> {
-        self.locked(|state, after| {
-            let (places, epoch) = (self.unreserved(state.waiters.as_deref()), thread.epoch());
-            if state.store.is_closed() || !state.store.has_room(places) {
-                return Some(event);
+        let needs_key = self.settings.needs_key();
+        let key = needs_key.then(|| OrderKey::of(event.view()));
+        let (mut state, epoch) = (self.state.lock(), thread.epoch());
+        if state.store.is_closed() {
+            return Some(event);
+        }
+        if let Some(waiting) = self.replaceable(&mut state.store, key.as_ref(), event.kind()) {
+            thread.count_publish(recipients.len());
+            let older = self.replace(waiting, to_item(event), epoch);
+            let older = Displaced::count(older, recipients, Count::Skipped);
+            drop(state);
+            thread.inside(|| older.finish());
+            return None;
+        }
+        let places = self.unreserved(state.waiters.as_deref());
+        if !state.store.has_room(places) {
+            return Some(event);
+        }
+        thread.count_publish(self.deliveries(&state.store, recipients));
+        let mut after = AfterUnlock::default();
+        self.push(
+            &mut state.store,
+            to_item(event),
+            key.as_ref(),
+            epoch,
+            &mut after,
+        );
+        drop(state);
+        None
+    }
+
+    #[inline]
+    fn deliveries(&self, store: &Store, recipients: &Recipients) -> usize {
+        match store {
+            Store::Log(log) if !self.settings.is_shard => log.tail.readers(),
+            _ => recipients.len(),
+        }
+    }
+
+    /// Adds an item from a thread that is in `epoch`, whatever the room.
+    #[inline]
+    fn push(
+        &self,
+        store: &mut Store,
+        mut item: Item,
+        key: Option<&OrderKey>,
+        epoch: u64,
+        after: &mut AfterUnlock,
+    ) {
+        match store {
+            Store::Log(log) => log.push(item, epoch, self.epochs(), after),
+            Store::List(list) => {
+                item.epoch = self.epochs().map(|epochs| list.hold(epoch, epochs));
+                list.push(item, key, after);
             }
-            let mut item = Item::new(store(event), None, Recipients::None);
-            match &mut state.store {
-                Store::Log(log) => {
-                    thread.count_publish(log.tail.readers());
-                    log.push(item, epoch, self.epochs(), after);
-                }
-                Store::List(list) => {
-                    thread.count_publish(recipients.len());
-                    item.epoch = self.epochs().map(|epochs| list.hold(epoch, epochs));
-                    list.push(item, None, after);
-                }
+        }
+    }
+
+    /// The waiting item that a newer one of this key and type would replace.
+    #[inline]
+    fn replaceable<'s>(
+        &self,
+        store: &'s mut Store,
+        key: Option<&OrderKey>,
+        kind: &Kind,
+    ) -> Option<&'s mut Item> {
+        match store {
+            Store::List(list) if self.settings.keeps_latest => list.last_of(key?, kind),
+            _ => None,
+        }
+    }
+
+    /// Puts `newer`, from a thread that is in `epoch`, in the place of `waiting`, which it returns.
+    #[inline]
+    fn replace(&self, waiting: &mut Item, mut newer: Item, epoch: u64) -> Item {
+        // A flush that waited for the older event, or for this one's publisher, now waits for this one.
+        newer.epoch.clone_from(&waiting.epoch);
+        if let (Some(held), Some(epochs)) = (&mut newer.epoch, self.epochs())
+            && (1..held.id).contains(&epoch)
+        {
+            // The other hold leaves with the older item, since dropping it may wake a flush.
+            let mut other = epochs.hold(epoch);
+            if other.id < held.id {
+                std::mem::swap(held, &mut other);
             }
-            None
-        })
+            waiting.epoch = Some(other);
+        }
+        std::mem::replace(waiting, newer)
     }
 }
 
@@ -99,15 +192,9 @@ impl<'a> Reservation<'a> {
             if state.store.is_closed() {
                 return Err(Refusal::Stale);
             }
-            let replaces = match &mut state.store {
-                Store::List(list) if queue.settings.keeps_latest => {
-                    list.replaceable(key, kind).is_some()
-                }
-                _ => false,
-            };
+            let replaces = queue.replaceable(&mut state.store, key, kind).is_some();
             let admission = match queue.settings.overflow {
-                _ if replaces => Admission::Replace,
-                _ if queue.admits(&mut state, request) => Admission::Add,
+                _ if replaces || queue.admits(&mut state, request) => Admission::Accept,
                 // There is no use in waiting for one queue while another refuses.
                 Overflow::Reject => return Err(Refusal::Full(queue)),
                 Overflow::Block => {
@@ -134,7 +221,7 @@ impl<'a> Reservation<'a> {
     #[inline]
     pub(crate) fn commit(&mut self, item: Item, key: Option<&OrderKey>, epoch: u64) -> usize {
         let (mut deliveries, after) = (0, &mut self.after);
-        let (mut item, mut lost) = (Some(item), Vec::new());
+        let (mut item, mut displaced) = (Some(item), Vec::new());
         let last = self.held.len().wrapping_sub(1);
         for (index, (destination, state, admission)) in self.held.iter_mut().enumerate() {
             let (queue, recipients) = (destination.queue, &*destination.recipients);
@@ -147,54 +234,34 @@ impl<'a> Reservation<'a> {
                 item.clone()
             };
             let mut copy = copy.expect("only the last queue takes it");
-            deliveries += match &state.store {
-                Store::Log(log) if !queue.settings.is_shard => log.tail.readers(),
-                _ => recipients.len(),
-            };
+            deliveries += queue.deliveries(&state.store, recipients);
             if queue.settings.is_shard {
                 copy.recipients = recipients.clone();
                 recipients.count_addressed(true);
             }
-            match (&mut state.store, *admission) {
-                (_, Admission::Overflow(Overflow::DropNewest)) => {
-                    lost.push((copy, recipients, Ending::Evicted));
+            let (store, kind) = (&mut state.store, copy.event.view().kind());
+            let mut displace =
+                |item, count| displaced.push(Displaced::count(item, recipients, count));
+            if *admission == Admission::Overflow(Overflow::DropNewest) {
+                displace(copy, Count::Dropped);
+            } else if let Some(waiting) = queue.replaceable(store, key, kind) {
+                displace(queue.replace(waiting, copy, epoch), Count::Skipped);
+            } else {
+                if let (Store::List(list), Admission::Overflow(_)) = (&mut *store, *admission)
+                    && let Some(oldest) = list.pop_oldest()
+                {
+                    displace(oldest, Count::Dropped);
                 }
-                (Store::Log(log), _) => log.push(copy, epoch, queue.epochs(), after),
-                (Store::List(list), admission) => {
-                    copy.epoch = queue.epochs().map(|epochs| list.hold(epoch, epochs));
-                    let kind = copy.event.view().kind();
-                    if admission == Admission::Replace
-                        && let Some(waiting) = list.replaceable(key, kind)
-                    {
-                        // A flush that waited for the older event now waits for this one.
-                        let id = |item: &Item| item.epoch.as_ref().map(|epoch| epoch.id);
-                        if id(waiting) < id(&copy) {
-                            std::mem::swap(&mut waiting.epoch, &mut copy.epoch);
-                        }
-                        lost.push((
-                            std::mem::replace(waiting, copy),
-                            recipients,
-                            Ending::Skipped,
-                        ));
-                        continue;
-                    }
-                    if admission != Admission::Add {
-                        let oldest = list.pop_oldest();
-                        lost.extend(oldest.map(|item| (item, recipients, Ending::Evicted)));
-                    }
-                    list.push(copy, key, after);
-                }
+                queue.push(store, copy, key, epoch, after);
             }
         }
         let shared = self.held.first().map(|held| &held.0.queue.shared);
         self.held.clear();
         self.after = AfterUnlock::default();
-        if let Some(shared) = shared.filter(|_| item.is_some() || !lost.is_empty()) {
+        if let Some(shared) = shared.filter(|_| item.is_some() || !displaced.is_empty()) {
             shared.inside(|| {
                 drop(item);
-                for (item, recipients, ending) in lost {
-                    end_unhandled(item, recipients, &ending);
-                }
+                displaced.into_iter().for_each(Displaced::finish);
             });
         }
         deliveries

@@ -1,5 +1,6 @@
 //! Calling a list of handlers, for as long as each delivery ends with its first call.
 
+use std::ops::ControlFlow;
 use std::sync::Arc;
 use std::task::{Context, Waker};
 
@@ -63,6 +64,54 @@ impl<'a> Caller<'a> {
         None
     }
 
+    /// Makes the deliveries of an item that need only a call. It breaks at one that needs more: with
+    /// the result of its handler's call or, if the item's context must surround that, before any call.
+    #[inline(always)]
+    pub(super) fn call_item(
+        &self,
+        handlers: &Recipients,
+        item: &Item,
+    ) -> ControlFlow<Option<Stopped>> {
+        let event = item.event.view();
+        let handler = match (handlers.only(), &item.context) {
+            (Some(handler), None) => handler,
+            (Some(handler), Some(context))
+                if context.only_tracks() && !handler.hears_dead_events =>
+            {
+                handler
+            }
+            (_, Some(_)) => return ControlFlow::Break(None),
+            (None, None) => {
+                let stopped = self.call_each(handlers, event, Some(item));
+                return stopped
+                    .map_or(ControlFlow::Continue(()), |at| ControlFlow::Break(Some(at)));
+            }
+        };
+        let count = match self.poll_once(handler.call(event, Some(item), self.activity)) {
+            CallResult::Done => {
+                self.thread.add(Count::Delivered, 1);
+                Count::Delivered
+            }
+            CallResult::Skipped => {
+                handler.subscriber.count(Count::Skipped, 1);
+                Count::Skipped
+            }
+            result => return ControlFlow::Break(Some((0, result))),
+        };
+        if let Some(tracker) = item.tracker() {
+            tracker.ended_as(handler.id(), count);
+        }
+        ControlFlow::Continue(())
+    }
+
+    #[inline(always)]
+    fn poll_once(&self, result: CallResult) -> CallResult {
+        match self.waker {
+            Some(waker) => result.poll_once(&mut Context::from_waker(waker)),
+            None => result,
+        }
+    }
+
     /// Goes on from where `call_while_done` has stopped, until a handler needs more than a call.
     #[inline(never)]
     pub(crate) fn go_on(
@@ -82,7 +131,7 @@ impl<'a> Caller<'a> {
 
     /// Calls the handlers in order and counts their deliveries, until one needs more than a call.
     /// The event has no context.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn call_each(
         &self,
         handlers: &Recipients,
@@ -118,15 +167,12 @@ impl<'a> Caller<'a> {
 
     /// Counts a result that ends its delivery with no more to do, and hands back any other.
     #[inline(never)]
-    fn settle(&self, handler: &ErasedHandler, mut result: CallResult) -> Option<CallResult> {
-        if let Some(waker) = self.waker {
-            result = result.poll_once(&mut Context::from_waker(waker));
-        }
-        match result {
+    fn settle(&self, handler: &ErasedHandler, result: CallResult) -> Option<CallResult> {
+        match self.poll_once(result) {
             CallResult::Done => self.thread.add(Count::Delivered, 1),
             CallResult::Skipped => handler.subscriber.count(Count::Skipped, 1),
             CallResult::Aborted => handler.subscriber.count(Count::Dropped, 1),
-            _ => return Some(result),
+            result => return Some(result),
         }
         None
     }

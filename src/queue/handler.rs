@@ -10,7 +10,7 @@ use std::sync::{Arc, Weak};
 
 use anyhow::anyhow;
 
-use super::{EventRef, Item, Queues};
+use super::{EventRef, Item, Queue, Queues};
 use crate::event::{DeadEvent, Downcast, Event, View};
 use crate::runtime::cold_path;
 use crate::runtime::unwind;
@@ -227,6 +227,15 @@ impl ErasedHandler {
         (Reverse(self.priority), self.id())
     }
 
+    /// Its queue, if it has one that is not a shard.
+    #[inline]
+    pub(crate) fn only_queue(&self) -> Option<&Arc<Queue>> {
+        self.queues
+            .as_deref()?
+            .first()
+            .filter(|queue| !queue.settings.is_shard)
+    }
+
     #[inline(always)]
     pub(super) fn call(
         &self,
@@ -347,7 +356,7 @@ impl ErasedHandler {
 
     #[inline]
     pub(crate) fn end(&self, item: &Item, ending: Ending) {
-        let tracker = item.context.as_ref().and_then(|c| c.tracker.as_deref());
+        let tracker = item.tracker().map(Arc::as_ref);
         let keep = || KeptEvent {
             event: item.event.clone(),
             layers: item.layers().cloned(),

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use tracing::Span;
 
 use super::{Caller, Epoch, EventRef, Recipients, Stopped};
-use crate::worker::{CallResult, Ending, EventContext, Layers, Permit};
+use crate::worker::{CallResult, Ending, EventContext, Layers, Permit, Tracker};
 
 /// An event with all that may travel beside it.
 ///
@@ -38,6 +38,11 @@ impl Item {
 
     pub(crate) fn layers(&self) -> Option<&Arc<Layers>> {
         self.context.as_ref()?.layers.as_ref()
+    }
+
+    #[inline]
+    pub(crate) fn tracker(&self) -> Option<&Arc<Tracker>> {
+        self.context.as_ref()?.tracker.as_ref()
     }
 
     pub(super) fn span(&self) -> Option<&Span> {

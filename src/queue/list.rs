@@ -116,13 +116,14 @@ impl List {
         }
     }
 
-    /// The waiting item that a newer one of this type and key would replace.
-    pub(super) fn replaceable(&mut self, key: Option<&OrderKey>, kind: &Kind) -> Option<&mut Item> {
+    /// The last waiting item of this key and type, if the list is by key.
+    #[inline]
+    pub(super) fn last_of(&mut self, key: &OrderKey, kind: &Kind) -> Option<&mut Item> {
         let Items::ByKey(items) = &mut self.items else {
             return None;
         };
         let is_same_type = |item: &&mut Item| item.event.view().kind().id() == kind.id();
-        items.waiting(key?).rfind(is_same_type)
+        items.waiting(key).rfind(is_same_type)
     }
 
     /// The next item. If it returns a key too, that key is passed over until `end_key`.
@@ -167,7 +168,7 @@ impl List {
     #[inline]
     pub(super) fn wake(&mut self, after: &mut AfterUnlock) {
         while let Some((_, waker)) = self.wakers.pop() {
-            after.wakers.push(waker);
+            after.wake(waker);
         }
     }
 

@@ -204,13 +204,13 @@ impl Log {
         self.revoke_credit();
         self.limit += 1;
         if self.must_wake {
-            after.wakers.extend(self.wake_one());
+            after.extend(self.wake_one());
         }
         if let Some(awaited) = awaited {
             if epoch < self.epoch {
                 self.mark(&awaited);
             }
-            after.epochs.push(awaited);
+            after.rest().epochs.push(awaited);
         }
     }
 
@@ -297,7 +297,7 @@ impl Log {
         self.revoke_credit();
         reader.taken.store(CLOSED, Ordering::Relaxed);
         if state.position == self.written() && state.own.is_empty() {
-            after.handlers.push(mem::take(&mut state.handler));
+            after.rest().handlers.push(mem::take(&mut state.handler));
         }
         self.call(reader, after);
         // It may have been the one that was to wake the rest.
@@ -307,11 +307,12 @@ impl Log {
     /// Forgets a reader that has been closed.
     pub(super) fn remove(&mut self, reader: &Reader, after: &mut AfterUnlock) {
         let slot = &mut self.slots[reader.index];
-        after.wakers.extend(slot.waker.take());
+        after.extend(slot.waker.take());
         slot.reader = None;
         self.vacant.push(reader.index);
         let marks = mem::take(&mut reader.state.lock().marks);
         after
+            .rest()
             .epochs
             .extend(marks.into_iter().map(|(_, epoch)| epoch));
     }
@@ -319,7 +320,7 @@ impl Log {
     /// Makes an open reader look at its state, whether it is asleep or watching for records.
     pub(super) fn call(&mut self, reader: &Reader, after: &mut AfterUnlock) {
         reader.is_called.store(true, Ordering::Relaxed);
-        after.wakers.extend(self.slots[reader.index].waker.take());
+        after.extend(self.slots[reader.index].waker.take());
     }
 
     /// What a reader does under the queue's lock when it is asked to. Returns whether it was
@@ -327,7 +328,7 @@ impl Log {
     pub(super) fn review(&mut self, reader: &Reader, after: &mut AfterUnlock) -> Option<bool> {
         if mem::take(&mut self.is_waking) {
             while let Some((_, waker)) = self.next_sleeper() {
-                after.wakers.push(waker);
+                after.wake(waker);
             }
         }
         mem::take(&mut self.slots[reader.index].is_watched).then(|| {
@@ -407,11 +408,14 @@ impl Reader {
 
     /// Hands out the holds of the flushes that it has caught up with.
     #[inline]
-    pub(super) fn pass_marks(&self, state: &mut ReaderState, passed: &mut Vec<Arc<Epoch>>) {
+    pub(super) fn pass_marks(&self, state: &mut ReaderState, after: &mut AfterUnlock) {
         while let Some((until, _)) = state.marks.front()
             && self.status.finished.get() >= state.end.map_or(*until, |end| end.min(*until))
         {
-            passed.extend(state.marks.pop_front().map(|(_, epoch)| epoch));
+            after
+                .rest()
+                .epochs
+                .extend(state.marks.pop_front().map(|(_, epoch)| epoch));
         }
     }
 }

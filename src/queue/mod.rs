@@ -3,6 +3,7 @@
 #![doc = include_str!("README.md")]
 
 mod admit;
+mod after_unlock;
 mod caller;
 mod chunk;
 mod epoch;
@@ -20,11 +21,11 @@ mod tests;
 mod writer;
 
 use std::sync::Arc;
-use std::task::Waker;
 
 use smallvec::SmallVec;
 
 pub(crate) use admit::{Destination, Refusal, Reservation};
+pub(crate) use after_unlock::AfterUnlock;
 pub(crate) use caller::{Caller, Stopped};
 #[cfg(all(test, shuttle))]
 pub(crate) use chunk::IN_USE as CHUNKS_IN_USE;
@@ -40,7 +41,7 @@ use log::Log;
 pub(crate) use log::Reader;
 pub(crate) use pull::{Pull, Pulled};
 pub(crate) use recipients::Recipients;
-use record::{Batch, Header};
+use record::Batch;
 use room::{LastRead, Waiters};
 pub(crate) use room::{NoRoom, RoomRequest, WaitMode};
 pub(crate) use source::QueueSource;
@@ -49,7 +50,6 @@ pub(crate) use writer::{PairWriter, Writers};
 use crate::dispatch::{Dispatcher, WaitStrategy};
 use crate::runtime::sync::{BriefGuard, BriefLock, next_id};
 use crate::runtime::wait::graph::Actors;
-use crate::runtime::wait::wake;
 use crate::worker::{Count, Ending, OrderKey, Shared, WorkerStatus};
 
 /// What a publish does about a full queue.
@@ -160,25 +160,6 @@ enum Store {
     List(List),
 }
 
-/// What code that holds a queue's lock must leave until it has unlocked, since it may be user code.
-/// Dropping it does all that.
-#[derive(Default)]
-struct AfterUnlock {
-    wakers: SmallVec<[Waker; 2]>,
-    headers: Vec<Arc<Header>>,
-    handlers: Vec<Recipients>,
-    epochs: Vec<Arc<Epoch>>,
-}
-
-impl Drop for AfterUnlock {
-    #[inline]
-    fn drop(&mut self) {
-        if !self.wakers.is_empty() {
-            self.wakers.drain(..).for_each(wake);
-        }
-    }
-}
-
 impl Queue {
     /// Call it under the registry's lock, so that no flush misses the queue.
     pub(crate) fn new(settings: Settings, workers: Option<Workers>, shared: &Arc<Shared>) -> Self {
@@ -257,9 +238,12 @@ impl Queue {
                 }
                 Store::List(list) => {
                     list.is_open = false;
-                    after.epochs.extend(list.epoch.take());
+                    after.rest().epochs.extend(list.epoch.take());
                     if list.len() == 0 {
-                        after.handlers.push(std::mem::take(&mut list.handler));
+                        after
+                            .rest()
+                            .handlers
+                            .push(std::mem::take(&mut list.handler));
                     }
                     list.wake(after);
                 }
@@ -299,7 +283,7 @@ impl Queue {
                 }
             }
             self.locked(|state, after| match &mut state.store {
-                Store::Log(log) => drop(log.tail.sweep(&mut after.headers)),
+                Store::Log(log) => drop(log.tail.sweep(&mut after.rest().headers)),
                 Store::List(list) => list.wake(after),
             });
         });
@@ -310,7 +294,7 @@ impl Queue {
         self.locked(|state, after| match &mut state.store {
             Store::Log(log) => log.mark(epoch),
             Store::List(list) => {
-                after.epochs.extend(list.epoch.take());
+                after.rest().epochs.extend(list.epoch.take());
                 if list.in_flight > 0 {
                     // A batch that lingers must go now.
                     list.wake(after);
@@ -327,7 +311,7 @@ impl Queue {
         mut item: Item,
         key: Option<&OrderKey>,
         limit: usize,
-    ) -> Result<Wakeups, (Item, Refusal<'_>)> {
+    ) -> Result<AfterUnlock, (Item, Refusal<'_>)> {
         let epoch = self.shared.thread().epoch();
         let (mut after, mut state) = (AfterUnlock::default(), self.state.lock());
         match &mut state.store {
@@ -360,7 +344,7 @@ impl Queue {
             }
         }
         self.shared.thread().add(Count::Accepted, 1);
-        Ok(Wakeups(after))
+        Ok(after)
     }
 
     /// Unfinished events that do not name their recipients, for the reader or the list's handler.
@@ -417,15 +401,6 @@ impl Queue {
                 (ListReader::Receiver(_), _) => Actors::new(),
             },
         }
-    }
-}
-
-/// Wakes a queue's reader when it is dropped, which must be with no lock held.
-pub(crate) struct Wakeups(AfterUnlock);
-
-impl Wakeups {
-    pub(crate) fn if_any(self) -> Option<Self> {
-        (!self.0.wakers.is_empty()).then_some(self)
     }
 }
 

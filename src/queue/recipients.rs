@@ -36,12 +36,8 @@ impl From<Arc<ErasedHandler>> for Recipients {
 }
 
 impl Recipients {
-    #[inline]
     pub(crate) fn are_inline(&self) -> bool {
-        match self {
-            Self::One(handler) => handler.queues.is_none(),
-            _ => self.iter().all(|handler| handler.queues.is_none()),
-        }
+        self.iter().all(|handler| handler.queues.is_none())
     }
 
     #[inline(always)]
@@ -87,6 +83,21 @@ impl Recipients {
                 }
             }
         })
+    }
+
+    /// As `iter().for_each`, with no iterator for a short list.
+    #[inline(always)]
+    pub(super) fn for_each(&self, action: impl FnMut(&Arc<ErasedHandler>)) {
+        match self.as_slice() {
+            Ok(handlers) => handlers.iter().for_each(action),
+            Err(_) => self.iter().for_each(action),
+        }
+    }
+
+    /// These or, if there are none, `others`.
+    #[inline(always)]
+    pub(super) fn or<'a>(&'a self, others: &'a Self) -> &'a Self {
+        if self.is_empty() { others } else { self }
     }
 
     pub(crate) fn get(&self, rank: Rank) -> Option<&Arc<ErasedHandler>> {

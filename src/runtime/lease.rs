@@ -39,6 +39,8 @@ pub(crate) struct Threads<S> {
 struct Slot<S> {
     state: S,
     notes: [AtomicUsize; NOTES],
+    /// See `Current::note`. A model checker must not run another thread while that lock is held.
+    locked_note: std::sync::atomic::AtomicUsize,
     /// Whether the thread relies on the kernel's fence, so that only that makes its notes visible.
     skips_fences: AtomicBool,
 }
@@ -47,6 +49,7 @@ impl<S: Default> Default for Slot<S> {
     fn default() -> Self {
         Self {
             notes: [NEVER_USED; NOTES].map(AtomicUsize::new),
+            locked_note: 0.into(),
             skips_fences: AtomicBool::new(false),
             state: S::default(),
         }
@@ -95,11 +98,31 @@ impl<S: Default> Threads<S> {
         // an earlier note comes before the drop.
         let notes = self.slots.iter().flat_map(|slot| &slot.notes);
         let noted = notes.map(|note| note.load(Ordering::Acquire));
+        let noted = noted.chain(self.locked_notes());
         let noted: Vec<_> = noted.filter(|&address| address > NEVER_USED).collect();
         let _dropped_unlocked: Vec<_> = retired
             .extract_if(.., |value| !noted.contains(&Arc::as_ptr(value).addr()))
             .collect();
         drop(retired);
+    }
+
+    /// For a value that has been taken out of reach under the lock that `Current::note` is called
+    /// with. If a thread has noted it, this returns true, and keeps it for a `collect` after that.
+    pub(crate) fn keep_while_noted(&self, value: &Arc<impl Send + Sync + 'static>) -> bool {
+        let is_noted = self
+            .locked_notes()
+            .any(|note| note == Arc::as_ptr(value).addr());
+        if is_noted {
+            self.retired.lock().push(value.clone());
+        }
+        is_noted
+    }
+
+    fn locked_notes(&self) -> impl Iterator<Item = usize> {
+        // Acquire: pairs with the store that ends a `Note`.
+        self.slots
+            .iter()
+            .map(|slot| slot.locked_note.load(Ordering::Acquire))
     }
 
     /// The writer's fence. If it fails, any value may be in use.
@@ -194,6 +217,17 @@ impl<'a, S: Default> Current<'a, S> {
         }
     }
 
+    /// Notes a value that the caller has found under a lock, which makes the note visible to whoever
+    /// takes the value away. It fails if this thread has such a note already.
+    #[inline(always)]
+    pub(crate) fn note<T>(&self, value: &T) -> Option<Note<'a>> {
+        let note = &self.slot.locked_note;
+        (note.load(Ordering::Relaxed) == 0).then(|| {
+            note.store(ptr::from_ref(value).addr(), Ordering::Release);
+            Note(note)
+        })
+    }
+
     /// Lets this thread lease from now on or, if the kernel has begun to refuse its fence, stops that.
     /// Call it whenever a lease has failed.
     #[inline]
@@ -221,6 +255,16 @@ impl<'a, S: Default> Current<'a, S> {
             skips_fences.store(false, Ordering::Release);
             threads.collect();
         }
+    }
+}
+
+/// See `Current::note`.
+pub(crate) struct Note<'a>(&'a std::sync::atomic::AtomicUsize);
+
+impl Drop for Note<'_> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        self.0.store(0, Ordering::Release);
     }
 }
 

@@ -4,7 +4,7 @@ use std::any::TypeId;
 use std::collections::hash_map::Entry;
 use std::collections::{BTreeMap, HashMap, VecDeque};
 
-use crate::event::Key;
+use crate::event::{Key, View};
 
 /// What must stay in order.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -14,6 +14,17 @@ pub(crate) enum OrderKey {
     Type(TypeId),
     /// Keyless records of one topic, by its id, and one partition.
     Partition(u64, u32),
+}
+
+impl OrderKey {
+    /// What orders an event on the bus. It calls `Event::key`.
+    #[inline]
+    pub(crate) fn of(event: View<'_>) -> Self {
+        match event.event().key() {
+            Some(key) => Self::Key(key.into_owned()),
+            None => Self::Type(event.kind().id()),
+        }
+    }
 }
 
 /// Hands out the oldest item whose key is not *busy*. A key is busy from `begin` until `end`.

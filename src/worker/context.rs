@@ -53,6 +53,27 @@ impl EventContext {
         is_echo
     }
 
+    /// A context with nothing but a tracker.
+    #[inline]
+    pub(crate) fn tracked_by(tracker: Arc<Tracker>) -> Arc<Self> {
+        Arc::new(Self {
+            span: None,
+            cause: Cause::NONE,
+            origin_tag: None,
+            layers: None,
+            tracker: Some(tracker),
+        })
+    }
+
+    /// Whether it changes nothing about a handler's call, and only wants to know how that ended.
+    #[inline]
+    pub(crate) fn only_tracks(&self) -> bool {
+        self.span.is_none()
+            && self.cause == Cause::NONE
+            && self.origin_tag.is_none()
+            && self.layers.is_none()
+    }
+
     /// The part that outlasts the publish, for a later redelivery or replay.
     pub(crate) fn lasting(layers: Option<&Arc<Layers>>, cause: Cause) -> Option<Arc<Self>> {
         (layers.is_some() || cause != Cause::NONE).then(|| {
@@ -104,14 +125,23 @@ impl HandlerSpans {
     /// The span that a publish from this thread must carry to its handlers.
     #[inline(never)]
     pub(crate) fn capture(self) -> Option<Span> {
-        let is_wanted = match self {
+        let span = self.wants_span().then(Span::current);
+        span.filter(|span| !span.is_disabled())
+    }
+
+    /// Whether `capture` would find one. It spares the collector a clone and a close of that span.
+    #[inline(never)]
+    pub(crate) fn would_capture(self) -> bool {
+        self.wants_span()
+            && dispatcher::get_default(|collector| collector.current_span().id().is_some())
+    }
+
+    fn wants_span(self) -> bool {
+        match self {
             Self::FollowsFrom => tracing::span_enabled!(target: "typebus", Level::INFO),
             Self::Inherit => Self::may_apply(),
             Self::Off => false,
-        };
-        is_wanted
-            .then(Span::current)
-            .filter(|span| !span.is_disabled())
+        }
     }
 }
 

@@ -15,10 +15,8 @@ pub(crate) enum Ending {
     Delivered,
     /// Delivered, and the handlers after it on this queue skip the event.
     Consumed,
-    /// Turned down by a filter, or replaced by a newer event.
+    /// Turned down by a filter.
     Skipped,
-    /// Lost to the queue's drop policy.
-    Evicted,
     /// Lost with its subscription or its worker.
     Aborted,
     Failed {
@@ -59,7 +57,6 @@ impl Subscriber {
         let count = match ending {
             Ending::Delivered | Ending::Consumed => Count::Delivered,
             Ending::Skipped => Count::Skipped,
-            Ending::Evicted => Count::Dropped,
             Ending::Aborted => {
                 tracker.inspect(|tracker| tracker.lost(self));
                 Count::Dropped
@@ -70,11 +67,7 @@ impl Subscriber {
         };
         self.count(count, 1);
         if let Some(tracker) = tracker {
-            tracker.ended(self.id, |report| match count {
-                Count::Delivered => report.delivered += 1,
-                Count::Skipped => report.skipped += 1,
-                _ => report.dropped += 1,
-            });
+            tracker.ended_as(self.id, count);
         }
     }
 

@@ -54,7 +54,7 @@ impl Shared {
 
     /// Runs user code as the bus's or broker's own: it may publish during shutdown, and must not wait for it.
     pub(crate) fn inside<R>(&self, user_code: impl FnOnce() -> R) -> R {
-        self.thread().because(Cause::NONE, user_code)
+        self.thread().inside(user_code)
     }
 
     /// Drops values whose destructors are user code.
@@ -165,6 +165,7 @@ struct Entered<'a> {
 }
 
 impl Drop for Entered<'_> {
+    #[inline]
     fn drop(&mut self) {
         self.thread.set_context(self.outer);
     }
@@ -240,6 +241,7 @@ impl ThreadState {
         Cause(self.flags.load(Relaxed) & !INLINE)
     }
 
+    #[inline]
     pub(crate) fn set_cause(&self, cause: Cause) {
         self.flags
             .store(self.flags.load(Relaxed) & INLINE | cause.0, Relaxed);
@@ -256,6 +258,12 @@ impl ThreadState {
         self.epoch.store(epoch, Relaxed);
     }
 
+    /// See `Shared::inside`.
+    #[inline]
+    pub(crate) fn inside<R>(&self, user_code: impl FnOnce() -> R) -> R {
+        self.because(Cause::NONE, user_code)
+    }
+
     /// Runs `user_code` inside, with `cause` added. Changes to the context end with it.
     pub(crate) fn because<R>(&self, cause: Cause, user_code: impl FnOnce() -> R) -> R {
         let cause = self.cause().and(cause);
@@ -267,6 +275,7 @@ impl ThreadState {
         user_code()
     }
 
+    #[inline]
     fn context(&self) -> Context {
         Context {
             inside: self.inside.load(Relaxed),
@@ -275,12 +284,14 @@ impl ThreadState {
         }
     }
 
+    #[inline]
     fn set_context(&self, context: Context) {
         self.inside.store(context.inside, Relaxed);
         self.set_cause(context.cause);
         self.set_epoch(context.epoch);
     }
 
+    #[inline]
     fn enter(&self, context: Context) -> Entered<'_> {
         let outer = self.context();
         self.set_context(context);

@@ -90,7 +90,7 @@ impl WorkerStatus {
         }
         self.turn_began.0.store(self.begun(), Ordering::Relaxed);
         self.turn_began.1.store(Stamp::now().0, Ordering::Relaxed);
-        self.running.store(true, Ordering::SeqCst);
+        self.running.store(true, Ordering::Release);
     }
 
     pub(crate) fn end_turn(&self) {

@@ -2,11 +2,13 @@
 
 use std::any::Any;
 use std::sync::Arc;
+use std::task::{Context, Poll, Waker};
 
-use super::{DeadLetter, Subscriber};
-use crate::runtime::sync::Mutex;
-use crate::runtime::wait::Latch;
+use super::{Count, DeadLetter, Subscriber};
+use crate::runtime::sync::atomic::{AtomicBool, Ordering};
+use crate::runtime::sync::{BriefGuard, BriefLock};
 use crate::runtime::wait::graph::Waiting;
+use crate::runtime::wait::{self, Latch};
 
 /// How the deliveries of one event ended, from a [`Receipt`](crate::Receipt).
 ///
@@ -26,9 +28,11 @@ pub struct Report {
 
 #[derive(Default)]
 pub(crate) struct Tracker {
-    /// Opens when every delivery has ended or, for a request, when the responder's has.
+    /// For a receipt: opens when every delivery has ended.
     pub(crate) done: Latch,
-    pub(crate) state: Mutex<TrackerState>,
+    /// For a request: whether its caller need wait no longer. It is written under `state`.
+    is_settled: AtomicBool,
+    pub(crate) state: BriefLock<TrackerState>,
     /// For an event from a topic, the marks of the buses that it has been on before.
     pub(crate) route: Box<str>,
 }
@@ -45,13 +49,55 @@ pub(crate) struct TrackerState {
     /// The id of the subscriber that must answer. `None` for a receipt, and once the caller has gone.
     pub(crate) responder: Option<u64>,
     /// The responder's reply, or its final error.
-    pub(crate) answer: Option<anyhow::Result<Box<dyn Any + Send>>>,
+    answer: Option<anyhow::Result<Box<dyn Any + Send>>>,
     /// The caller's wait for the responder. It must leave the graph before the responder goes on,
     /// or a request in the other direction would look like a circle.
     pub(crate) waiting: Option<Waiting>,
+    /// Wakes the caller of a request.
+    caller: Option<Waker>,
 }
 
 impl Tracker {
+    /// For an event that has been on these buses before: see `route`.
+    pub(crate) fn with_route(route: &str) -> Self {
+        let route = route.into();
+        Self {
+            route,
+            ..Self::default()
+        }
+    }
+
+    /// For a request that this subscriber must answer.
+    #[inline]
+    pub(crate) fn with_responder(id: u64) -> Self {
+        let state = TrackerState {
+            responder: Some(id),
+            ..TrackerState::default()
+        };
+        Self {
+            state: BriefLock::new(state),
+            ..Self::default()
+        }
+    }
+
+    /// Ready once the responder's delivery has ended, or the request has gone without one.
+    #[inline]
+    pub(crate) fn poll_settled(&self, cx: &Context<'_>) -> Poll<()> {
+        if self.is_settled.load(Ordering::Acquire) {
+            return Poll::Ready(());
+        }
+        let waker = cx.waker().clone();
+        let mut state = self.state.lock();
+        let _dropped_unlocked = state.caller.replace(waker);
+        let is_settled = self.is_settled.load(Ordering::Relaxed);
+        drop(state);
+        if is_settled {
+            Poll::Ready(())
+        } else {
+            Poll::Pending
+        }
+    }
+
     /// Keeps `answer` for the caller, if that still waits for `subscriber`. If not, hands it back.
     pub(crate) fn answer(
         &self,
@@ -65,6 +111,17 @@ impl Tracker {
         }
     }
 
+    /// For the caller of a request, which waits no longer. Returns the answer, if there is one.
+    #[inline]
+    pub(crate) fn leave(&self) -> Option<anyhow::Result<Box<dyn Any + Send>>> {
+        let mut state = self.state.lock();
+        state.responder = None;
+        let _dropped_unlocked = (state.waiting.take(), state.caller.take());
+        let answer = state.answer.take();
+        drop(state);
+        answer
+    }
+
     /// Notes why the delivery to `subscriber` is about to end as `Aborted`.
     #[cold]
     pub(super) fn lost(&self, subscriber: &Subscriber) {
@@ -75,21 +132,39 @@ impl Tracker {
         }
     }
 
+    /// Notes the end of a delivery that has not failed.
+    #[inline]
+    pub(crate) fn ended_as(&self, subscriber: u64, count: Count) {
+        self.ended(subscriber, |report| match count {
+            Count::Delivered => report.delivered += 1,
+            Count::Skipped => report.skipped += 1,
+            _ => report.dropped += 1,
+        });
+    }
+
     /// Notes the end of the delivery to `subscriber`.
     pub(super) fn ended(&self, subscriber: u64, note: impl FnOnce(&mut Report)) {
         let mut state = self.state.lock();
         note(&mut state.report);
         if state.responder == Some(subscriber) {
-            drop(state);
-            self.finish();
+            self.settle(state);
         }
     }
 
+    /// Notes that no delivery is left.
+    #[inline]
     pub(super) fn finish(&self) {
-        if !self.done.is_open() {
-            let waiting = self.state.lock().waiting.take();
-            drop(waiting);
+        if !self.is_settled.load(Ordering::Acquire) {
+            self.settle(self.state.lock());
             self.done.open();
         }
+    }
+
+    fn settle(&self, mut state: BriefGuard<'_, TrackerState>) {
+        let (waiting, caller) = (state.waiting.take(), state.caller.take());
+        self.is_settled.store(true, Ordering::Release);
+        drop(state);
+        drop(waiting);
+        caller.into_iter().for_each(wait::wake);
     }
 }

@@ -5,7 +5,7 @@ use std::thread;
 use std::time::Duration;
 
 use typebus::dispatch::Inline;
-use typebus::{EventBus, Overflow, PublishErrorKind, Subscription};
+use typebus::{Event, EventBus, Overflow, PublishErrorKind, Receiver, Subscription};
 
 use crate::rig::*;
 use crate::support::Seen;
@@ -148,4 +148,31 @@ suite! {
         go.open();
         assert_eq!((settle(&bus).delivered, bus.stats().dropped), (898, 99));
     }
+}
+
+#[test]
+fn an_evicted_event_is_counted_before_any_other_code_can_miss_it() {
+    /// Notes what a receiver has lost by the time that its destructor runs.
+    struct Watched(std::sync::Weak<Receiver<Self>>, Seen<u64>);
+    impl Event for Watched {}
+    impl Drop for Watched {
+        fn drop(&mut self) {
+            if let Some(receiver) = self.0.upgrade() {
+                self.1.push(receiver.stats().dropped);
+            }
+        }
+    }
+    let (bus, seen) = (EventBus::new(), Seen::new());
+    let [_longer, shorter] = [2, 1].map(|capacity| {
+        let newest = bus.on::<Watched>().overflow(Overflow::DropOldest);
+        Arc::new(newest.capacity(capacity).receiver().unwrap())
+    });
+    for _ in 0..3 {
+        assert!(
+            bus.publish(Watched(Arc::downgrade(&shorter), seen.clone()))
+                .is_ok()
+        );
+    }
+    // The third publish has evicted the first event from one queue, and the second from the other.
+    assert_eq!(seen.get(), [2]);
 }

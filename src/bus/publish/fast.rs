@@ -9,12 +9,13 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use super::inline::{Frame, Handover};
 use crate::bus::core::Core;
-use crate::bus::routing::{Hint, Path, Route, RouteSnapshot};
+use crate::bus::routing::{Hint, KeyMap, Path, Route, RouteSnapshot};
 use crate::event::{Event, KindOf, Movable, OfSize, Unsent, UnsentOf, shard_hash};
-use crate::queue::{Caller, ErasedHandler, EventRef, Queue, Recipients};
+use crate::queue::{Caller, ErasedHandler, EventRef, Item, Queue, Recipients};
 use crate::runtime::cold_path;
 use crate::runtime::lease::Current;
-use crate::worker::{INLINE, ThreadState};
+use crate::runtime::wait::graph;
+use crate::worker::{Count, EventContext, INLINE, ThreadState, Tracker};
 
 type Thread<'a> = Current<'a, ThreadState>;
 
@@ -105,7 +106,10 @@ impl Core {
         };
         let handlers @ [_, ..] = &*snapshot.flat else {
             cold_path();
-            return self.to_others(thread.state(), &snapshot, event, handover);
+            return match &snapshot.path {
+                Path::ByKey(map) => self.to_keyed(thread, map, &snapshot, event, handover),
+                _ => self.to_others(thread.state(), &snapshot, event, handover),
+            };
         };
         self.run_inline(thread.state(), event, handlers, &snapshot, handover);
         None
@@ -135,7 +139,7 @@ impl Core {
         }
     }
 
-    /// For inline handlers that are in a tree, subscribers of keys, and a queue of items.
+    /// For inline handlers that are in a tree, and a queue of items.
     #[inline(never)]
     fn to_others<'e>(
         &self,
@@ -144,37 +148,62 @@ impl Core {
         event: Unsent<'e>,
         handover: Handover<'_>,
     ) -> Option<Unsent<'e>> {
-        let by_key;
-        let handlers = match &snapshot.path {
-            Path::Inline => &snapshot.inline,
+        match &snapshot.path {
+            Path::Items(queue, members) if snapshot.inline.is_empty() => {
+                self.to_items(thread, queue, members, snapshot.needs_arc, event)
+            }
             Path::Items(queue, members) => {
-                return self.to_items(thread, queue, members, snapshot.needs_arc, event);
+                self.to_items_and_inline(thread, queue, members, snapshot, event, handover)
             }
-            Path::ByKey(map) => {
-                by_key = event.view().event().key().and_then(|key| map.get(&key));
-                match &by_key {
-                    Some(alone @ Recipients::One(handler)) if handler.queues.is_some() => {
-                        return match handler.queues.as_deref() {
-                            Some([queue]) if queue.takes_bare_items() => {
-                                self.to_items(thread, queue, alone, handler.needs_arc, event)
-                            }
-                            _ => Some(event),
-                        };
-                    }
-                    Some(handlers) if handlers.are_inline() => handlers,
-                    _ => return Some(event),
-                }
+            Path::Inline => self.to_list(thread, &snapshot.inline, snapshot, event, handover),
+            _ => Some(event),
+        }
+    }
+
+    #[inline(never)]
+    fn to_keyed<'e>(
+        &self,
+        thread: Thread<'_>,
+        map: &KeyMap,
+        snapshot: &RouteSnapshot,
+        event: Unsent<'e>,
+        handover: Handover<'_>,
+    ) -> Option<Unsent<'e>> {
+        let key = event.view().event().key();
+        let subscribers = key.and_then(|key| map.lease(&key, thread));
+        match subscribers.as_deref() {
+            Some(alone @ Recipients::One(handler)) => match (&handler.queues, handler.only_queue())
+            {
+                (None, _) => self.to_list(&thread, alone, snapshot, event, handover),
+                (_, Some(queue)) => self.to_items(&thread, queue, alone, handler.needs_arc, event),
+                _ => Some(event),
+            },
+            Some(handlers) if handlers.are_inline() => {
+                self.to_list(&thread, handlers, snapshot, event, handover)
             }
-            _ => return Some(event),
-        };
+            _ => Some(event),
+        }
+    }
+
+    /// As `run_inline`, for handlers that are not the snapshot's `flat` ones.
+    #[inline(always)]
+    fn to_list<'e>(
+        &self,
+        thread: &ThreadState,
+        handlers: &Recipients,
+        snapshot: &RouteSnapshot,
+        event: Unsent<'e>,
+        handover: Handover<'_>,
+    ) -> Option<Unsent<'e>> {
         thread.count_publish(handlers.len());
         let _frame = Frame::enter(thread);
-        thread.activity.begin();
+        thread.begin();
         let stopped = Caller::inline(thread).call_each(handlers, event.view(), None);
+        let stopped = stopped.map(|at| (handlers, at));
         self.end_inline(
             thread,
-            event,
-            stopped.map(|at| (handlers, at)),
+            || self.cascades.store(event),
+            stopped,
             snapshot,
             handover,
         );
@@ -190,11 +219,77 @@ impl Core {
         needs_arc: bool,
         event: Unsent<'e>,
     ) -> Option<Unsent<'e>> {
-        let store = |event| match needs_arc {
+        let to_item = |event| Item::new(self.store(event, needs_arc), None, Recipients::None);
+        queue.try_push(event, to_item, recipients, thread)
+    }
+
+    #[inline(never)]
+    fn to_items_and_inline<'e>(
+        &self,
+        thread: &ThreadState,
+        queue: &Queue,
+        recipients: &Recipients,
+        snapshot: &RouteSnapshot,
+        event: Unsent<'e>,
+        handover: Handover<'_>,
+    ) -> Option<Unsent<'e>> {
+        let mut kept = None;
+        let to_item = |event| {
+            let event = kept.insert(self.store(event, snapshot.needs_arc));
+            Item::new(event.clone(), None, Recipients::None)
+        };
+        let unsent = queue.try_push(event, to_item, recipients, thread);
+        let (Some(event), handlers) = (kept, &snapshot.inline) else {
+            return unsent;
+        };
+        thread.add(Count::Accepted, handlers.len() as u64);
+        let _frame = Frame::enter(thread);
+        thread.begin();
+        let stopped = Caller::inline(thread).call_each(handlers, event.view(), None);
+        let stopped = stopped.map(|at| (handlers, at));
+        self.end_inline(thread, || event, stopped, snapshot, handover);
+        None
+    }
+
+    /// For an async request whose only subscriber is a responder with a queue.
+    #[inline(never)]
+    pub(super) fn to_responder<'a, 'e>(
+        &'a self,
+        thread: Thread<'a>,
+        route: &'a Route,
+        request: Unsent<'e>,
+    ) -> Result<Arc<Tracker>, Unsent<'e>> {
+        request.view().event().key();
+        // A request from a handler could close a circle of waits, which only the general way checks.
+        if thread.flags() == 0
+            && graph::plays_none()
+            && let Some(snapshot) = thread.lease_first(&route.snapshot)
+            && let (Path::Items(queue, alone), Some(responder)) =
+                (&snapshot.path, snapshot.responder())
+        {
+            let tracker = Arc::new(Tracker::with_responder(responder.id()));
+            let context = Some(EventContext::tracked_by(tracker.clone()));
+            let to_item = |event| {
+                Item::new(
+                    self.store(event, snapshot.needs_arc),
+                    context,
+                    Recipients::None,
+                )
+            };
+            return queue
+                .try_push(request, to_item, alone, &thread)
+                .map_or(Ok(tracker), Err);
+        }
+        Err(request)
+    }
+
+    /// Gives the event a place to live that outlasts the publish.
+    #[inline]
+    pub(super) fn store(&self, event: Unsent<'_>, needs_arc: bool) -> EventRef {
+        match needs_arc {
             true => EventRef::in_arc(event),
             false => self.cascades.store(event),
-        };
-        queue.try_push(event, store, recipients, thread)
+        }
     }
 }
 

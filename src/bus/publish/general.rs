@@ -10,11 +10,10 @@ use super::unfinished::Unfinished;
 use super::{FLOODED, Refused, as_task};
 use crate::bus::PublishErrorKind;
 use crate::bus::core::Core;
-use crate::bus::routing::{Matches, RetainedEvent, Route, RouteSnapshot, Selection, order_key};
+use crate::bus::routing::{Matches, RetainedEvent, Route, RouteSnapshot, Selection};
 use crate::event::{DeadEvent, Unsent, View};
 use crate::queue::{
-    self, ErasedHandler, EventRef, Item, NoRoom, Queue, Recipients, Reservation, RoomRequest,
-    WaitMode,
+    self, ErasedHandler, Item, NoRoom, Queue, Recipients, Reservation, RoomRequest, WaitMode,
 };
 use crate::runtime::unwind;
 use crate::runtime::wait::{self, graph};
@@ -229,7 +228,7 @@ impl Core {
                 .destinations
                 .iter()
                 .any(|to| to.queue.settings.needs_key());
-        let key = needs_key.then(|| order_key(event.view()));
+        let key = needs_key.then(|| OrderKey::of(event.view()));
         let checked = self.check(&selection, key.as_ref(), &thread, publish);
         if let Err(declined) =
             checked.and_then(|()| publish.prepare(self, snapshot, event.view(), thread.cause()))
@@ -267,10 +266,7 @@ impl Core {
         }
 
         // Nothing can refuse the event any more.
-        let event = match selection.needs_arc {
-            true => EventRef::in_arc(event),
-            false => self.cascades.store(event),
-        };
+        let event = self.store(event, selection.needs_arc);
         let mut context = publish.context.take().flatten();
         let (mut replaced, mut evicted) = (Vec::new(), None);
         if let (Some(key), Some(shard_hash)) = (&key, shard_hash) {

@@ -66,7 +66,7 @@ impl Core {
         let stopped = Caller::inline(thread).go_on(&snapshot.flat, stopped, event.view(), None);
         self.end_inline(
             thread,
-            event,
+            || self.cascades.store(event),
             stopped.map(|at| (&snapshot.inline, at)),
             snapshot,
             handover,
@@ -74,21 +74,23 @@ impl Core {
     }
 
     /// Sees the event's other deliveries through, if its calls have `stopped`, and then the cascade.
-    #[inline]
+    /// `keep` owns the event, and gives it a place to live if it needs one.
+    #[inline(always)]
     pub(super) fn end_inline(
         &self,
         thread: &ThreadState,
-        event: Unsent<'_>,
+        keep: impl FnOnce() -> EventRef,
         stopped: Option<(&Recipients, Stopped)>,
         snapshot: &RouteSnapshot,
         handover: Handover<'_>,
     ) {
         if let Some((handlers, stopped)) = stopped {
-            let item = Item::new(self.cascades.store(event), None, handlers.clone());
+            cold_path();
+            let item = Item::new(keep(), None, handlers.clone());
             let job = Job::resume(item, thread.epoch(), stopped);
             self.cascades.current().borrow_mut().push_front(job);
         } else {
-            drop(event);
+            drop(keep);
             if thread.cascade.load(Relaxed) == 0 {
                 return;
             }

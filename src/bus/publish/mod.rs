@@ -28,7 +28,7 @@ use crate::event::{self, Event, KindOf, Unsent, UnsentOf};
 use crate::queue::{Queue, RoomRequest, WaitMode};
 use crate::runtime::sync::thread_local;
 use crate::runtime::wait::{self, graph};
-use crate::worker::HandlerSpans;
+use crate::worker::{HandlerSpans, Tracker};
 
 /// An event that was not published, and why.
 pub(super) type Refused<'e> = (Unsent<'e>, Refusal);
@@ -109,7 +109,8 @@ impl Core {
 
     #[inline(always)]
     fn may_go_fast(&self, route: &Route) -> bool {
-        route.hint() != Hint::GENERAL && !(HandlerSpans::may_apply() && self.is_in_span())
+        route.hint() != Hint::GENERAL
+            && !(HandlerSpans::may_apply() && self.shared.spans.would_capture())
     }
 
     /// `publish_fast`, for any thread and whether or not a collector is installed.
@@ -172,6 +173,21 @@ impl Core {
         }
     }
 
+    /// The fast path of an async request. It hands back one that needs the general way.
+    pub(super) async fn try_request<R: Event>(&self, request: R) -> Result<Arc<Tracker>, R> {
+        wait::cooperate().await;
+        let (kind, route) = self.route();
+        let mut place = MaybeUninit::uninit();
+        let request = UnsentOf::new(&mut place, request).erase(kind);
+        let published = match self.may_go_fast(route) {
+            true => as_task(route, || {
+                self.to_responder(self.shared.threads.current(), route, request)
+            }),
+            false => Err(request),
+        };
+        published.map_err(|request| request.downcast().into_inner())
+    }
+
     /// Publishes the general way, for a `purpose` that the fast path does not serve.
     pub(super) async fn publish_for<E: Event>(
         &self,
@@ -220,11 +236,6 @@ impl Core {
             let _nothing_to_refuse = request.wait(&queue, &self.registry.draining).await;
         }
         route.is_flooding.store(false, Relaxed);
-    }
-
-    #[cold]
-    fn is_in_span(&self) -> bool {
-        self.shared.spans.capture().is_some()
     }
 }
 

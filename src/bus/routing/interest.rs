@@ -1,13 +1,10 @@
 //! The subscriptions to one type.
 
 use std::any::TypeId;
-use std::borrow::Borrow;
 use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
 
-use dashmap::DashMap;
-use dashmap::mapref::entry::Entry as MapEntry;
-
+use super::key_map::KeyMap;
 use super::{Entry, RetainedStore};
 use crate::event::Key;
 use crate::queue::{ErasedHandler, Recipients};
@@ -19,26 +16,6 @@ pub(in crate::bus) enum Role {
     Responder,
     /// It fills a `RetainedStore`.
     Retainer,
-}
-
-/// The subscribers of each key. Publishers read it with no lock of the registry's, so a change of
-/// one key's subscribers makes no snapshot stale, and costs the same however many keys there are.
-pub(in crate::bus) struct KeyMap(DashMap<OwnedKey, Recipients, foldhash::fast::RandomState>);
-
-#[derive(PartialEq, Eq, Hash)]
-struct OwnedKey(Key<'static>);
-
-impl Borrow<[u8]> for OwnedKey {
-    fn borrow(&self) -> &[u8] {
-        self.0.as_bytes()
-    }
-}
-
-impl KeyMap {
-    #[inline]
-    pub(in crate::bus) fn get(&self, key: &Key<'_>) -> Option<Recipients> {
-        self.0.get(key.as_bytes()).map(|found| found.clone())
-    }
 }
 
 #[derive(Default)]
@@ -74,11 +51,7 @@ impl Interest {
 
     /// Whether somebody has one of these keys or, if there are none, takes every key.
     pub(super) fn has_any_of(&self, keys: &[Key<'_>]) -> bool {
-        let has = |key: &Key<'_>| {
-            self.by_key
-                .as_ref()
-                .is_some_and(|map| map.0.contains_key(key.as_bytes()))
-        };
+        let has = |key: &Key<'_>| self.by_key.as_ref().is_some_and(|map| map.contains(key));
         keys.iter().any(has) || (keys.is_empty() && !self.groups.is_empty())
     }
 
@@ -93,19 +66,9 @@ impl Interest {
             self.needing_arc += usize::from(handler.needs_arc);
             return true;
         }
-        let new = || {
-            KeyMap(DashMap::with_hasher_and_shard_amount(
-                Default::default(),
-                16,
-            ))
-        };
-        let map = self.by_key.get_or_insert_with(|| Arc::new(new()));
-        for key in keys {
-            map.0
-                .entry(OwnedKey(key.clone()))
-                .or_default()
-                .insert(handler.clone());
-        }
+        let new = || Arc::new(KeyMap::new(&handler.subscriber.shared.threads));
+        let map = self.by_key.get_or_insert_with(new);
+        keys.iter().for_each(|key| map.insert(key, handler));
         self.keyed += 1;
         self.keyed == 1
     }
@@ -132,28 +95,16 @@ impl Interest {
             self.needing_arc -= removed.handler.iter().filter(|h| h.needs_arc).count();
             return (removed, true);
         };
-        for key in &entry.keys {
-            if let MapEntry::Occupied(mut members) = map.0.entry(OwnedKey(key.clone())) {
-                removed.handler = members.get_mut().remove(entry.rank());
-                if members.get().is_empty() {
-                    members.remove();
-                }
-            }
-        }
+        let (handler, is_in_use) = map.remove(&entry.keys, entry.rank()).unzip();
+        removed.handler = handler;
         self.keyed -= 1;
         self.by_key.take_if(|_| self.keyed == 0);
-        (removed, self.keyed == 0)
+        (removed, self.keyed == 0 || is_in_use == Some(true))
     }
 
     pub(super) fn handler(&self, entry: &Entry) -> Option<Arc<ErasedHandler>> {
         match entry.keys.first() {
-            Some(key) => self
-                .by_key
-                .as_ref()?
-                .0
-                .get(key.as_bytes())?
-                .get(entry.rank())
-                .cloned(),
+            Some(key) => self.by_key.as_ref()?.get(key)?.get(entry.rank()).cloned(),
             None => self
                 .groups
                 .get(&group_of(entry.queues()))?

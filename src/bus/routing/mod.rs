@@ -6,6 +6,7 @@
 
 mod group;
 mod interest;
+mod key_map;
 mod retained;
 mod select;
 mod snapshot;
@@ -22,8 +23,9 @@ use group::Groups;
 pub(super) use group::{Placement, Sharing};
 use interest::Interest;
 pub(super) use interest::Role;
+pub(super) use key_map::KeyMap;
 pub(super) use retained::{RetainedEvent, RetainedStore};
-pub(super) use select::{Matches, Selection, order_key};
+pub(super) use select::{Matches, Selection};
 pub(super) use snapshot::{Hint, Path, Route, RouteSnapshot};
 
 use super::SubscribeError;

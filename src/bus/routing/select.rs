@@ -8,7 +8,6 @@ use smallvec::SmallVec;
 use super::RouteSnapshot;
 use crate::event::View;
 use crate::queue::{Destination, ErasedHandler, Queue, Queues, Recipients, shard_for};
-use crate::worker::OrderKey;
 
 /// The subscribers that an event's key has added to those of the snapshot.
 #[derive(Default)]
@@ -27,14 +26,6 @@ pub(in crate::bus) struct Selection<'a> {
     pub(in crate::bus) is_dead: bool,
     pub(in crate::bus) needs_arc: bool,
     shard_hash: Option<u32>,
-}
-
-/// What orders the event. It calls `Event::key`.
-pub(in crate::bus) fn order_key(event: View<'_>) -> OrderKey {
-    match event.event().key() {
-        Some(key) => OrderKey::Key(key.into_owned()),
-        None => OrderKey::Type(event.kind().id()),
-    }
 }
 
 impl RouteSnapshot {

@@ -5,7 +5,8 @@ use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicBool, AtomicU8, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
 
-use super::interest::{Interest, KeyMap};
+use super::interest::Interest;
+use super::key_map::KeyMap;
 use super::{RetainedStore, Role, State};
 use crate::event::{DeadEvent, Event, Kind};
 use crate::queue::{ErasedHandler, PairWriter, Queue, Queues, Recipients, Writers};
@@ -112,7 +113,8 @@ pub(in crate::bus) enum Path {
     Inline,
     /// Subscribers of single keys, and nothing else.
     ByKey(Arc<KeyMap>),
-    /// One queue that cannot hold the event in its own memory, as a receiver's or an async handler's.
+    /// One queue that cannot hold the event in its own memory, since its subscribers take an `Arc`,
+    /// or it is a list, or inline handlers need the event too.
     Items(Arc<Queue>, Recipients),
     /// One queue, or one of several shards.
     OneQueue(Writers),
@@ -124,6 +126,12 @@ impl RouteSnapshot {
     /// Whether an event of some key would be heard.
     pub(in crate::bus) fn has_subscribers(&self) -> bool {
         self.is_heard || self.responders.1.is_some() || self.by_key.iter().any(|(_, hears)| *hears)
+    }
+
+    /// The responder of the type.
+    #[inline]
+    pub(in crate::bus) fn responder(&self) -> Option<&ErasedHandler> {
+        self.responders.0.only()
     }
 }
 
@@ -150,6 +158,7 @@ impl State {
         }
         let interest = self.watch(kind, kind.id(), Role::Responder);
         let responder = interest.groups.values().next().cloned().unwrap_or_default();
+        needs_arc |= interest.needing_arc > 0;
         let responders = (responder, interest.by_key.clone());
         let stores = self.watch(kind, kind.id(), Role::Retainer).stores.values();
         let stores: Box<[_]> = stores.cloned().collect();
@@ -194,15 +203,25 @@ impl RouteSnapshot {
         let is_plain = self.phase == Phase::Open
             && self.middleware.is_none()
             && self.stores.is_empty()
-            && matches!(self.responders, (Recipients::None, None));
+            && self.responders.1.is_none();
         let mut queued = self.queued.iter();
         let is_in_place =
             !self.needs_arc && queued.all(|(queues, _)| Writers::is_possible(queues, kind));
         match (self.inline.len(), &*self.queued, &*self.by_key) {
             _ if !is_plain => Path::General,
+            (0, [], []) if self.responder().is_some() => {
+                let to_queue =
+                    |queue: &Arc<Queue>| Path::Items(queue.clone(), self.responders.0.clone());
+                self.responder()
+                    .and_then(ErasedHandler::only_queue)
+                    .map_or(Path::General, to_queue)
+            }
+            _ if self.responder().is_some() => Path::General,
             (0, [], [(map, true)]) => Path::ByKey(map.clone()),
             _ if !self.is_heard => Path::General,
-            (0, [(queues, members)], []) if !is_in_place && queues[0].takes_bare_items() => {
+            (inline, [(queues, members)], [])
+                if (inline > 0 || !is_in_place) && !queues[0].settings.is_shard =>
+            {
                 Path::Items(queues[0].clone(), members.clone())
             }
             _ if !is_in_place => Path::General,

@@ -4,10 +4,10 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Weak};
 
 use crate::bus::core::Core;
-use crate::bus::routing::{Entry, order_key};
+use crate::bus::routing::Entry;
 use crate::queue::{EventRef, HandlerOwner, Item, Queues, Refusal, shard_for};
 use crate::runtime::wait::graph::Actors;
-use crate::worker::{Control, Count, EventContext, Layers, RedeliverError};
+use crate::worker::{Control, Count, EventContext, Layers, OrderKey, RedeliverError};
 
 /// A subscription's way back to its bus.
 #[derive(Clone)]
@@ -132,7 +132,7 @@ impl HandlerOwner for Core {
         let key = queue
             .settings
             .needs_key()
-            .then(|| order_key(item.event.view()));
+            .then(|| OrderKey::of(item.event.view()));
         let limit = queue.settings.capacity + queue.settings.headroom;
         match queue.push_extra(entry.reader.as_ref(), item, key.as_ref(), limit) {
             Ok(_wakeups) => Ok(()),

@@ -81,7 +81,7 @@ impl<E: Event + ?Sized> SubscriptionBuilder<E> {
     ) -> Result<Subscription, SubscribeError> {
         self.options.tag = Some(tag);
         let function = queue::typed(move |event: &E, item| {
-            let tracker = item.and_then(|item| item.context.as_ref()?.tracker.as_ref());
+            let tracker = item.and_then(|item| item.tracker());
             CallResult::call(|| forward(event, tracker.map_or("", |tracker| &tracker.route)))
         });
         self.options.subscribe(Form::Fn, function)

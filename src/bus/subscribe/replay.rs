@@ -10,7 +10,7 @@ use anyhow::anyhow;
 use crate::bus::core::Core;
 use crate::bus::routing::{Added, RetainedEvent};
 use crate::event::View;
-use crate::queue::{Function, Item, Wakeups, shard_for};
+use crate::queue::{AfterUnlock, Function, Item, shard_for};
 use crate::runtime::wait::graph::{self, Actor};
 use crate::runtime::wait::{self, Hold, Latch};
 use crate::worker::{CallResult, Cause, Count, EventContext};
@@ -20,7 +20,7 @@ use crate::worker::{CallResult, Cause, Count, EventContext};
 pub(super) struct Replay {
     inline: Vec<Item>,
     gate: Option<(Hold, Actor)>,
-    wakeups: Vec<Wakeups>,
+    wakeups: Vec<AfterUnlock>,
     /// What a queue that was closed meanwhile did not take.
     refused: Vec<Item>,
 }

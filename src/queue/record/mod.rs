@@ -226,13 +226,18 @@ impl Tail {
         in_use.map(|header| self.retired.push(header)).is_some()
     }
 
+    #[inline]
+    pub(super) fn has_retired(&self) -> bool {
+        !self.retired.is_empty()
+    }
+
     /// Hands out the retired headers that no record points to, and says whether others remain.
     pub(super) fn sweep(&mut self, unused: &mut Vec<Arc<Header>>) -> bool {
         unused.extend(
             self.retired
                 .extract_if(.., |header| header.unfinished() == 0),
         );
-        !self.retired.is_empty()
+        self.has_retired()
     }
 
     pub(super) fn headers(&self) -> impl Iterator<Item = &Arc<Header>> {

@@ -150,7 +150,7 @@ impl Queue {
     fn grant_to(&self, waiters: &mut Waiters, store: &mut Store, after: &mut AfterUnlock) {
         waiters.tell_of_move(after);
         if store.is_closed() {
-            return waiters.list.grant(usize::MAX, &mut after.wakers);
+            return waiters.list.grant(usize::MAX, after);
         }
         loop {
             let places = self
@@ -158,9 +158,7 @@ impl Queue {
                 .capacity
                 .saturating_sub(waiters.list.granted());
             let used = store.used();
-            waiters
-                .list
-                .grant(places.saturating_sub(used), &mut after.wakers);
+            waiters.list.grant(places.saturating_sub(used), after);
             let Store::Log(log) = store else { return };
             log.revoke_credit();
             // If the laggards have all moved since they were counted, there is room after all.
@@ -215,7 +213,7 @@ impl Queue {
         self.locked(|state, after| {
             if let Some(waiters) = &mut state.waiters {
                 waiters.interrupts += 1;
-                waiters.list.wake_all(&mut after.wakers);
+                waiters.list.wake_all(after);
             }
         });
     }
@@ -224,7 +222,7 @@ impl Queue {
 impl Waiters {
     fn tell_of_move(&mut self, after: &mut AfterUnlock) {
         if std::mem::take(&mut self.is_listened_to) {
-            after.wakers.push(self.moved.clone().into());
+            after.wake(self.moved.clone().into());
         }
     }
 }

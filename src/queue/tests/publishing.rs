@@ -1,8 +1,8 @@
 //! Events of every shape on each path of a publish, which is how `erased.rs` and `cascade.rs` are used.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use super::{Mortal, Notes, Plain, up_to};
@@ -274,4 +274,33 @@ fn a_destructor_may_publish_until_the_cascade_is_full() {
     let (_subscription, refusals) = (bus.subscribe(|_: &Echo| {}), Notes::default());
     assert!(bus.publish(Echo(bus.downgrade(), refusals.clone())).is_ok());
     assert_eq!((bus.stats().delivered, refusals.read()), (6, vec![1]));
+}
+
+#[test]
+fn a_keyed_handler_that_cancels_itself_lasts_until_its_call_ends() {
+    struct Keyed;
+    impl Event for Keyed {
+        fn key(&self) -> Option<Key<'_>> {
+            Some(7u8.into())
+        }
+    }
+    let (bus, notes) = (builder().build().unwrap(), Notes::default());
+    // It keeps the map, and so the snapshot, from going with the other.
+    let _other = bus.on::<Keyed>().key(8u8).subscribe(|_| {}).unwrap();
+    // A thread's first publish goes the general way, and its later ones the fast way.
+    for _ in 0..2 {
+        let own = Arc::new(Mutex::new(None));
+        let (handle, state) = (own.clone(), Mortal::new(1, &notes));
+        let subscription = bus.on::<Keyed>().key(7u8).subscribe(move |_| {
+            let subscription = handle.lock().unwrap().take();
+            drop(subscription);
+            state.dropped.push(*{ &state }.number - 1);
+        });
+        *own.lock().unwrap() = Some(subscription.unwrap());
+        bus.publish(Keyed).unwrap();
+        notes.push(2);
+        // The cancel may have made the snapshot stale, which would send the next one the general way.
+        bus.publish(Keyed).unwrap();
+    }
+    assert_eq!(notes.read(), [0, 1, 2, 0, 1, 2]);
 }

@@ -25,12 +25,13 @@ pub(crate) const fn patience(rounds: u32) -> u32 {
 
 /// A lock for sections of a few nanoseconds. It takes one atomic step where `Mutex` takes two, and
 /// under contention its holders take turns in bursts.
+#[derive(Default)]
 pub(crate) struct BriefLock<T>(spin::mutex::SpinMutex<T>);
 
 pub(crate) type BriefGuard<'a, T> = spin::mutex::SpinMutexGuard<'a, T>;
 
 impl<T> BriefLock<T> {
-    pub(crate) fn new(value: T) -> Self {
+    pub(crate) const fn new(value: T) -> Self {
         Self(spin::mutex::SpinMutex::new(value))
     }
 

@@ -11,8 +11,15 @@ use crate::runtime::time::Instant;
 /// How long the timer thread stays for another deadline.
 const LINGER: Duration = Duration::from_millis(50);
 
+const RECENT: usize = 64;
+
+/// A deadline and its ticket.
+type Timer = (Instant, u64);
+
 struct Timers {
-    pending: BTreeMap<(Instant, u64), Waker>,
+    pending: BTreeMap<Timer, Waker>,
+    /// The newest, by ticket. Most timeouts are cancelled at once, and then are never sorted.
+    recent: [Option<(Timer, Waker)>; RECENT],
     tickets: u64,
     /// When the timer thread next looks, if it runs.
     looks_at: Option<Instant>,
@@ -20,6 +27,7 @@ struct Timers {
 
 static TIMERS: Mutex<Timers> = Mutex::new(Timers {
     pending: BTreeMap::new(),
+    recent: [const { None }; RECENT],
     tickets: 0,
     looks_at: None,
 });
@@ -30,7 +38,13 @@ fn timers() -> MutexGuard<'static, Timers> {
 }
 
 pub(super) fn cancel(due: Instant, ticket: u64) {
-    let _dropped_unlocked = timers().pending.remove(&(due, ticket));
+    let mut timers = timers();
+    let recent = timers.recent[ticket as usize % RECENT].take_if(|((_, own), _)| *own == ticket);
+    let _dropped_unlocked = match recent {
+        Some((_, waker)) => Some(waker),
+        None => timers.pending.remove(&(due, ticket)),
+    };
+    drop(timers);
 }
 
 /// Returns a ticket to cancel it with.
@@ -39,7 +53,11 @@ pub(super) fn schedule(due: Instant, waker: &Waker) -> u64 {
     let mut timers = timers();
     timers.tickets += 1;
     let ticket = timers.tickets;
-    timers.pending.insert((due, ticket), stored);
+    if let Some((older, waker)) =
+        timers.recent[ticket as usize % RECENT].replace(((due, ticket), stored))
+    {
+        timers.pending.insert(older, waker);
+    }
     match timers.looks_at {
         Some(then) if then <= due => {}
         Some(_) => SOONER.notify_one(),
@@ -63,6 +81,10 @@ fn run() {
     let mut state = timers();
     let mut lingered = false;
     loop {
+        let Timers {
+            pending, recent, ..
+        } = &mut *state;
+        pending.extend(recent.iter_mut().filter_map(Option::take));
         let now = Instant::now();
         let next = match state.pending.first_entry() {
             Some(first) if first.key().0 <= now => {

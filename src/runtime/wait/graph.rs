@@ -65,6 +65,14 @@ pub(crate) fn playing() -> Actors {
         .unwrap_or_default()
 }
 
+/// Whether `playing` is empty.
+#[inline]
+pub(crate) fn plays_none() -> bool {
+    PLAYING
+        .try_with(|actors| actors.borrow().is_empty())
+        .unwrap_or(true)
+}
+
 /// This thread as an actor, for a receiver to remember who reads it.
 #[inline]
 pub(crate) fn this_thread() -> Actor {

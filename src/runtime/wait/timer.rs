@@ -4,6 +4,7 @@
 use std::cell::Cell;
 use std::pin::Pin;
 use std::task::{Context, Poll, Waker};
+use std::time::Duration;
 
 use super::alarm;
 use crate::runtime::sync::{HAS_THREADS, thread_local};
@@ -50,16 +51,34 @@ pub(super) fn skipping_time<T>(
 
 /// Ready at `due`; never, if that is `None`.
 pub(crate) fn sleep_until(due: Option<Instant>) -> Sleep {
-    Sleep { due, ticket: None }
+    Sleep {
+        due,
+        ticket: None,
+        is_ahead: false,
+    }
+}
+
+/// Ready after `time`, which counts from this call.
+#[inline]
+pub(crate) fn sleep(time: Duration) -> Sleep {
+    Sleep {
+        due: super::deadline(time),
+        ticket: None,
+        is_ahead: !time.is_zero(),
+    }
 }
 
 #[derive(Debug)]
 pub(crate) struct Sleep {
     due: Option<Instant>,
     ticket: Option<u64>,
+    /// Whether `due` was ahead a moment ago, so that the first poll need not read the clock. If it has
+    /// passed since, the task is woken at once.
+    is_ahead: bool,
 }
 
 impl Sleep {
+    #[inline]
     fn leave(&mut self) {
         if let Some((due, ticket)) = self.due.zip(self.ticket.take()) {
             alarm::cancel(due, ticket);
@@ -75,7 +94,7 @@ impl Future for Sleep {
         let Some(due) = self.due else {
             return Poll::Pending;
         };
-        if Instant::now() >= due {
+        if !std::mem::take(&mut self.is_ahead) && Instant::now() >= due {
             return Poll::Ready(());
         }
         match KEEPER.with(Cell::get) {

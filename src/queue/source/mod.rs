@@ -1,27 +1,23 @@
-//! Taking events out of a queue for a worker, as its `Source`.
+//! A queue as a worker's `Source`: calling handlers on the spot, and making jobs of the rest.
+
+mod take;
 
 use std::mem;
+use std::ops::ControlFlow;
 use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
-use std::time::Duration;
+
+use take::Found;
+pub(super) use take::MAX_BATCH;
 
 use super::record::Batch;
 use super::{
-    AfterUnlock, Item, Job, Queue, Reader, Reading, Recipients, State, Store, discard_batch,
+    Caller, ErasedHandler, Item, Job, Queue, Reader, Reading, Recipients, Settings, Stopped, Store,
+    discard_batch,
 };
-use super::{Caller, ErasedHandler, Stopped};
-use crate::dispatch::WaitStrategy;
 use crate::event::View;
-use crate::runtime::sync::atomic::Ordering::Relaxed;
-use crate::runtime::sync::{patience, spin_loop, thread};
-use crate::runtime::wait::{self, graph::Actor};
-use crate::worker::{OrderKey, Permit, Source, ThreadState, WorkerStatus};
-use std::ops::ControlFlow;
-
-/// The most records that a worker takes at once.
-pub(super) const MAX_BATCH: usize = 256;
-/// How long a worker lets a stream pile up, since each take disturbs the publisher.
-const LINGER: Duration = Duration::from_micros(4);
+use crate::runtime::wait::graph::Actor;
+use crate::worker::{OrderKey, Permit, Shared, Source, ThreadState, WorkerStatus};
 
 /// One worker's end of a queue. If it is dropped early, what it had left is counted as dropped.
 pub(crate) struct QueueSource {
@@ -29,6 +25,9 @@ pub(crate) struct QueueSource {
     pub(crate) status: Arc<WorkerStatus>,
     /// `None` on a list.
     reader: Option<Arc<Reader>>,
+    /// Copies from the queue, whose own may share a cache line with the lock that publishers take.
+    shared: Arc<Shared>,
+    settings: Settings,
     batch: Batch,
     /// Whether the batch's first record is out as a job.
     is_lent: bool,
@@ -65,22 +64,14 @@ impl Drop for QueuedJob {
     }
 }
 
-/// What a worker finds when it looks for work.
-enum Found {
-    Records,
-    Item(Item, Option<OrderKey>),
-    /// There is an item, but the worker's turn is over.
-    TurnOver,
-    Nothing,
-    Ended,
-}
-
 impl QueueSource {
     /// `reader` is what `Queue::attach` returned.
     pub(crate) fn new(queue: Arc<Queue>, reader: Option<Arc<Reader>>) -> Self {
         let status = queue.statuses(reader.as_ref()).pop();
         Self {
             status: status.expect("the queue is not a receiver's"),
+            shared: queue.shared.clone(),
+            settings: queue.settings,
             queue,
             reader,
             batch: Batch::new(),
@@ -89,11 +80,6 @@ impl QueueSource {
             handler: Recipients::None,
             on_abandon: None,
         }
-    }
-
-    fn may_begin(&self) -> bool {
-        let status = &self.status;
-        status.has_own_thread() || !status.turn_is_over(Some(crate::worker::Stamp::now()))
     }
 
     /// Calls the batch's handlers for as long as each delivery ends with that call. Returns false if
@@ -105,7 +91,7 @@ impl QueueSource {
     )]
     fn call_batch<const SHARES_THREAD: bool>(&mut self, waker: &Waker) -> Result<bool, QueuedJob> {
         let (status, batch, own) = (&*self.status, &mut self.batch, &self.handler);
-        let (thread, activity) = (self.queue.shared.thread(), &status.activity);
+        let (thread, activity) = (self.shared.thread(), &status.activity);
         let caller = &Caller {
             thread,
             activity,
@@ -158,151 +144,18 @@ impl QueueSource {
         }
     }
 
-    /// Fills the empty batch from the log, or finds out why not.
-    fn take_from_log(&mut self, waker: &Waker) -> Found {
-        let wait = match self.queue.settings.reading {
-            Reading::Ring(wait) => Some(wait),
-            _ => None,
-        };
-        let has_own_thread = self.status.has_own_thread();
-        if mem::take(&mut self.is_streaming) && has_own_thread && wait != Some(WaitStrategy::Spin) {
-            self.linger();
-        }
-        loop {
-            match self.take(None) {
-                Found::Nothing if has_own_thread && self.watch(wait) => {}
-                Found::Nothing => break,
-                found => return found,
-            }
-        }
-        // Under the queue's lock nothing can be written between the last look and the sleep.
-        let (queue, mut waker) = (self.queue.clone(), Some(waker.clone()));
-        queue.locked(|state, after| {
-            if let Store::Log(log) = &mut state.store
-                && !self.batch.has_news()
-            {
-                log.tail.shrink();
-            }
-            let found = self.take(Some((state, after)));
-            if let (Found::Nothing, Store::Log(log), Some(reader)) =
-                (&found, &mut state.store, &self.reader)
-            {
-                waker = waker.take().and_then(|waker| log.park(reader, waker));
-                // The reader still has a clone, so no destructor runs here.
-                self.handler = Recipients::None;
-            }
-            found
-        })
-    }
-
-    /// One look at the log. `locked` is given if the caller holds the queue's lock.
-    #[inline]
-    fn take(&mut self, locked: Option<(&mut State, &mut AfterUnlock)>) -> Found {
-        let reader = self.reader.as_ref().expect("only a log has readers");
-        let max = self.queue.settings.capacity.min(MAX_BATCH);
-        let mut passed = Vec::new();
-        let mut state = reader.state.lock();
-        reader.is_called.store(false, Relaxed);
-        reader.pass_marks(&mut state, &mut passed);
-        let found = if !state.own.is_empty() {
-            let item = self.may_begin().then(|| state.own.pop_front()).flatten();
-            item.map_or(Found::TurnOver, |item| Found::Item(item, None))
-        } else if let count @ 1.. = reader.take(&mut state, &mut self.batch, max) {
-            self.is_streaming = (2..max / 2).contains(&count);
-            if self.handler.is_empty() {
-                self.handler.clone_from(&state.handler);
-            }
-            Found::Records
-        } else if state.is_closed() {
-            Found::Ended
-        } else {
-            Found::Nothing
-        };
-        let needs_review = mem::take(&mut state.needs_review);
-        drop(state);
-        match locked {
-            Some((state, after)) => {
-                after.epochs.append(&mut passed);
-                self.queue.review(reader, state, after);
-            }
-            None if needs_review => self
-                .queue
-                .locked(|state, after| self.queue.review(reader, state, after)),
-            None => {}
-        }
-        found
-    }
-
-    /// Stays off the cache line that the publisher is writing, unless somebody waits for this reader.
-    fn linger(&self) {
-        let is_wanted = |reader: &Arc<Reader>| {
-            let state = reader.state.lock();
-            state.needs_review || state.is_awaited()
-        };
-        if self.batch.has_caught_up() && !self.reader.as_ref().is_some_and(is_wanted) {
-            wait::linger(LINGER);
-        }
-    }
-
-    /// Watches for news with no lock. Returns false when it is time to sleep.
-    fn watch(&self, wait: Option<WaitStrategy>) -> bool {
-        let is_called = &self
-            .reader
-            .as_ref()
-            .expect("only a log has readers")
-            .is_called;
-        // A ring is for latency, so it looks closely for a while before it lets others run.
-        let closely = wait.map_or(0, |_| patience(32));
-        let mut looks = 0u32;
-        while !self.batch.has_news() && !is_called.load(Relaxed) {
-            looks = looks.saturating_add(1);
-            match wait.unwrap_or(WaitStrategy::Park) {
-                // Not even a pause instruction, which would add its length to the latency.
-                WaitStrategy::Spin => {}
-                WaitStrategy::Park if looks <= closely => spin_loop(),
-                WaitStrategy::Park if looks > closely + patience(32) => return false,
-                _ => thread::yield_now(),
-            }
-        }
-        true
-    }
-
-    fn take_from_list(&mut self, waker: &Waker, is_filling: bool) -> Found {
-        let (may_begin, queue) = (is_filling || self.may_begin(), &self.queue);
-        let mut waker = Some(waker.clone());
-        queue.locked(|state, after| {
-            let Store::List(list) = &mut state.store else {
-                unreachable!("a log has a reader");
-            };
-            if !may_begin && list.has_next() {
-                return Found::TurnOver;
-            }
-            let Some((item, key)) = list.pop(queue.settings.reading == Reading::ByKey) else {
-                if !list.is_open && list.len() == 0 {
-                    return Found::Ended;
-                }
-                waker = list.set_waker(0, waker.take());
-                return Found::Nothing;
-            };
-            list.in_flight += 1;
-            self.handler.clone_from(&list.handler);
-            queue.grant_room(state, after);
-            Found::Item(item, key)
-        })
-    }
-
     /// Makes a job of an item. Returns it, unless its deliveries could be ended on the spot.
     fn begin(&mut self, mut item: Item, key: Option<OrderKey>, waker: &Waker) -> Option<QueuedJob> {
         let is_addressed = !item.recipients.is_empty();
         if !is_addressed {
             item.recipients = mem::take(&mut self.handler);
         }
-        let (thread, status) = (self.queue.shared.thread(), &self.status);
+        let (thread, status) = (self.shared.thread(), &self.status);
         let epoch = item.epoch.as_ref().map_or(0, |epoch| epoch.id);
         thread.set_epoch(epoch);
         status.begin_events(1);
         let mut job = Job::new(item, epoch);
-        let is_over = match self.queue.settings.reading {
+        let is_over = match self.settings.reading {
             Reading::ByKey => false,
             Reading::Batches => screen(&mut job),
             _ => {
@@ -329,7 +182,7 @@ impl QueueSource {
 
     fn rest(&self, thread: &ThreadState) {
         thread.set_epoch(0);
-        if self.queue.settings.reading != Reading::ByKey {
+        if self.settings.reading != Reading::ByKey {
             self.status.activity.rest();
         }
     }
@@ -388,16 +241,11 @@ fn call_items<const SHARES_THREAD: bool>(
         };
         status.begin_events(1);
         let (event, named, item) = record.contents();
-        if item.is_some_and(|item| item.context.is_some()) {
-            return ControlFlow::Break(None);
-        }
-        if let stopped @ Some(_) =
-            caller.call_each(if named.is_empty() { own } else { named }, event, item)
-        {
-            return ControlFlow::Break(stopped);
-        }
-        if item.is_some() {
+        if let Some(item) = item {
+            caller.call_item(named.or(own), item)?;
             named.count_addressed(false);
+        } else if let stopped @ Some(_) = caller.call_each(named.or(own), event, None) {
+            return ControlFlow::Break(stopped);
         }
         batch.pop(true);
         status.finished.add(1);
@@ -427,7 +275,7 @@ impl Source for QueueSource {
                 Ok(goes_on) => goes_on,
                 Err(job) => return Poll::Ready(Some(job)),
             };
-            self.rest(self.queue.shared.thread());
+            self.rest(self.shared.thread());
             let found = match self.reader {
                 _ if !goes_on => Found::TurnOver,
                 Some(_) => self.take_from_log(cx.waker()),
@@ -471,7 +319,7 @@ impl Source for QueueSource {
 
     fn finish(&mut self, mut queued: QueuedJob) {
         // The event's destructor may publish, and a flush waits for that too.
-        self.queue.shared.thread().set_epoch(queued.job.epoch);
+        self.shared.thread().set_epoch(queued.job.epoch);
         let key = queued.key.take();
         match &self.reader {
             Some(_) if mem::take(&mut self.is_lent) => {
@@ -525,20 +373,5 @@ impl Drop for QueueSource {
             });
             self.handler = Recipients::None;
         });
-    }
-}
-
-impl Queue {
-    /// What a log's reader does under the queue's lock, when it is asked to and before it sleeps.
-    fn review(&self, reader: &Reader, state: &mut State, after: &mut AfterUnlock) {
-        let Store::Log(log) = &mut state.store else {
-            return;
-        };
-        if log.tail.sweep(&mut after.headers) {
-            reader.state.lock().needs_review = true;
-        }
-        if let Some(was_last) = log.review(reader, after) {
-            self.reader_moved(state, was_last, after);
-        }
     }
 }
