@@ -255,7 +255,7 @@ macro_rules! publish_and_subscribe {
             request: R,
             timeout: Duration,
         ) -> Result<R::Reply, RequestError> {
-            wait::block_on(self.core.request(request, timeout, true))
+            wait::block_on(self.core.request(request, timeout, WaitMode::Blocking))
         }
 
         /// As [`request`](Self::request), without blocking the thread, on any runtime.
@@ -270,7 +270,7 @@ macro_rules! publish_and_subscribe {
             request: R,
             timeout: Duration,
         ) -> Result<R::Reply, RequestError> {
-            self.core.request(request, timeout, false).await
+            self.core.request_async(request, timeout).await
         }
 
         /// Keeps the newest `E` of each key from now on, for up to this many `keys`.

@@ -11,7 +11,7 @@ use futures_core::Stream;
 
 use super::subscribe::Started;
 use crate::event::Event;
-use crate::queue::{self, ErasedHandler, Pull, Pulled, Queue};
+use crate::queue::{self, ErasedHandler, Pull, Queue};
 use crate::runtime::wait;
 use crate::worker::{Ending, Subscription, SubscriptionStats};
 
@@ -153,11 +153,18 @@ impl<E: Event + ?Sized> Receiver<E> {
             return Poll::Ready(None);
         };
         loop {
-            let item = match queue.pull(pull, waker, is_task) {
-                Pulled::Item(item) => item,
-                Pulled::Nothing => return Poll::Pending,
-                Pulled::Ended => return Poll::Ready(None),
+            let Some(mut item) = ready!(queue.pull(pull, waker, is_task)) else {
+                return Poll::Ready(None);
             };
+            if item.context.is_none() && handler.takes_all() {
+                match item.event.into_arc() {
+                    Ok(event) => {
+                        queue.count_pulled();
+                        return Poll::Ready(Some(event));
+                    }
+                    Err(event) => item.event = event,
+                }
+            }
             let ending = match handler
                 .screen(&item)
                 .ok_or_else(|| queue::share(Some(&item)))

@@ -4,7 +4,7 @@ use std::any::Any;
 use std::fmt;
 use std::future::poll_fn;
 use std::mem::ManuallyDrop;
-use std::pin::Pin;
+use std::pin::{Pin, pin};
 use std::sync::Arc;
 use std::task::Poll;
 use std::time::Duration;
@@ -153,9 +153,17 @@ fn reply(tracker: Option<&Arc<Tracker>>, responder: u64, value: impl Any + Send)
 struct Caller<'a>(&'a Tracker);
 
 impl Caller<'_> {
-    /// Stops waiting, and takes the answer if there is one.
-    fn leave(self) -> Option<anyhow::Result<Box<dyn Any + Send>>> {
-        ManuallyDrop::new(self).0.leave()
+    /// Stops waiting, and takes the answer. Unless the request `is_settled`, the time has run out.
+    #[inline]
+    fn reply<R: Request>(self, is_settled: bool) -> Result<R::Reply, RequestError> {
+        match ManuallyDrop::new(self).0.leave() {
+            Some(Ok(reply)) => Ok(*reply
+                .downcast()
+                .expect("a responder takes only its own type")),
+            Some(Err(error)) => Err(RequestError::Failed(error)),
+            None if is_settled => Err(RequestError::Dropped),
+            None => Err(RequestError::Timeout),
+        }
     }
 }
 
@@ -166,62 +174,59 @@ impl Drop for Caller<'_> {
 }
 
 impl Core {
+    pub(super) async fn request_async<R: Request>(
+        &self,
+        request: R,
+        timeout: Duration,
+    ) -> Result<R::Reply, RequestError> {
+        wait::cooperate().await;
+        let tracker = match self.try_request(request) {
+            Ok(tracker) => tracker,
+            // Boxed, so that the future of a request on the fast path stays small.
+            Err(request) => return Box::pin(self.request(request, timeout, WaitMode::Async)).await,
+        };
+        let (caller, mut timer) = (Caller(&tracker), wait::sleep(timeout));
+        let is_settled = poll_fn(|cx| match tracker.poll_settled(cx) {
+            Poll::Ready(()) => Poll::Ready(true),
+            Poll::Pending => Pin::new(&mut timer).poll(cx).map(|()| false),
+        });
+        let is_settled = is_settled.await;
+        let reply = caller.reply::<R>(is_settled);
+        if reply.is_ok() {
+            tracker.recycle();
+        }
+        reply
+    }
+
+    /// The general way.
     pub(super) async fn request<R: Request>(
         &self,
         request: R,
         timeout: Duration,
-        blocks: bool,
+        mode: WaitMode,
     ) -> Result<R::Reply, RequestError> {
-        let (tracker, unsent) = match blocks {
-            true => (Arc::default(), Some(request)),
-            false => match self.try_request(request).await {
-                Ok(tracker) => (tracker, None),
-                Err(request) => (Arc::default(), Some(request)),
-            },
-        };
-        // Boxed, so that the future of a request on the fast path stays small.
-        let mut publishing = unsent.map(|request| {
-            let mode = if blocks {
-                WaitMode::Blocking
-            } else {
-                WaitMode::Async
-            };
+        let tracker = Arc::<Tracker>::default();
+        let asked = pin!(async {
             let mut publish = Publish::new(mode, Purpose::Request(tracker.clone()));
-            Box::pin(async move { self.publish_for(request, &mut publish).await })
+            let published = self.publish_for(request, &mut publish).await;
+            drop(publish);
+            published.map_err(|(_, refusal)| refusal)?;
+            poll_fn(|cx| tracker.poll_settled(cx)).await;
+            Ok(())
         });
         // Declared after the future, so that the caller has gone by the time that is dropped.
         let caller = Caller(&tracker);
-        let mut timer = wait::sleep(timeout);
-        let ended = poll_fn(|cx| {
-            let published = publishing.as_mut().map(|future| future.as_mut().poll(cx));
-            match published {
-                Some(Poll::Ready(Err((_, refusal)))) => return Poll::Ready(Some(Err(refusal))),
-                Some(Poll::Pending) => {}
-                Some(Poll::Ready(Ok(()))) | None => {
-                    publishing = None;
-                    if tracker.poll_settled(cx).is_ready() {
-                        return Poll::Ready(Some(Ok(())));
-                    }
-                }
-            }
-            Pin::new(&mut timer).poll(cx).map(|()| None)
-        });
-        let ended = ended.await;
-        match (caller.leave(), ended) {
-            (Some(Ok(reply)), _) => Ok(*reply
-                .downcast()
-                .expect("a responder takes only its own type")),
-            (Some(Err(error)), _) => Err(RequestError::Failed(error)),
-            (None, None) => Err(RequestError::Timeout),
-            (None, Some(Ok(()))) => Err(RequestError::Dropped),
-            (None, Some(Err(Refusal::NoResponder))) => Err(RequestError::NoResponder),
-            (None, Some(Err(Refusal::WouldDeadlock))) => Err(RequestError::WouldDeadlock),
-            (None, Some(Err(Refusal::Vetoed(cause)))) => {
+        match wait::unless(wait::sleep(timeout), asked).await {
+            None => caller.reply::<R>(false),
+            Some(Ok(())) => caller.reply::<R>(true),
+            Some(Err(Refusal::NoResponder)) => Err(RequestError::NoResponder),
+            Some(Err(Refusal::WouldDeadlock)) => Err(RequestError::WouldDeadlock),
+            Some(Err(Refusal::Vetoed(cause))) => {
                 let (request, cause) = (std::any::type_name::<R>(), format!("{cause:#}"));
                 tracing::warn!(target: "typebus", request, ?cause, "a middleware vetoed a request");
                 Err(RequestError::Refused(PublishErrorKind::Vetoed))
             }
-            (None, Some(Err(Refusal::Because(kind)))) => Err(RequestError::Refused(kind)),
+            Some(Err(Refusal::Because(kind))) => Err(RequestError::Refused(kind)),
         }
     }
 }

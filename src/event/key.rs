@@ -45,6 +45,16 @@ impl Key<'_> {
         })
     }
 
+    /// Its bytes as one number, if there are 8.
+    #[inline(always)]
+    pub(crate) fn as_word(&self) -> Option<u64> {
+        match self.0 {
+            Repr::Word(word) => Some(word),
+            _ => self.as_bytes().try_into().ok(),
+        }
+        .map(u64::from_ne_bytes)
+    }
+
     /// Which of `slots` this key belongs to, by the rule of Kafka's Java client.
     #[inline]
     pub(crate) fn slot(&self, slots: u32) -> u32 {
@@ -129,17 +139,10 @@ impl Eq for Key<'_> {}
 impl Hash for Key<'_> {
     #[inline(always)]
     fn hash<H: Hasher>(&self, state: &mut H) {
-        #[inline(never)]
-        fn of_bytes(bytes: &[u8], state: &mut impl Hasher) {
-            match bytes.try_into() {
-                Ok(word) => state.write_u64(u64::from_ne_bytes(word)),
-                Err(_) => bytes.hash(state),
-            }
-        }
         // Most keys are integers, and a hasher takes a word much faster than a slice.
-        match self.0 {
-            Repr::Word(word) => state.write_u64(u64::from_ne_bytes(word)),
-            _ => of_bytes(self.as_bytes(), state),
+        match self.as_word() {
+            Some(word) => state.write_u64(word),
+            None => self.as_bytes().hash(state),
         }
     }
 }

@@ -116,7 +116,7 @@ impl Queue {
     }
 
     /// Adds an item from a thread that is in `epoch`, whatever the room.
-    #[inline]
+    #[inline(always)]
     fn push(
         &self,
         store: &mut Store,

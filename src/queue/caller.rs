@@ -4,7 +4,7 @@ use std::ops::ControlFlow;
 use std::sync::Arc;
 use std::task::{Context, Waker};
 
-use super::{ErasedHandler, Item, Recipients};
+use super::{ErasedHandler, Function, Item, Recipients};
 use crate::event::View;
 use crate::runtime::cold_path;
 use crate::worker::{Activity, CallResult, Count, ThreadState};
@@ -131,7 +131,7 @@ impl<'a> Caller<'a> {
 
     /// Calls the handlers in order and counts their deliveries, until one needs more than a call.
     /// The event has no context.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn call_each(
         &self,
         handlers: &Recipients,
@@ -143,6 +143,27 @@ impl<'a> Caller<'a> {
         };
         let stopped = self.call_while_done(handlers, event, item)?;
         self.go_on(handlers, stopped, event, item)
+    }
+
+    /// As `call_each`, for one handler whose function and id the caller has at hand. It does not look
+    /// whether that has been aborted, so the caller must have found it subscribed a moment ago.
+    #[inline(always)]
+    pub(crate) fn call_function(
+        &self,
+        function: &dyn Function,
+        subscriber: u64,
+        alone: &Recipients,
+        event: View<'_>,
+    ) -> Option<Stopped> {
+        self.activity.call(subscriber);
+        let result = function.call_bare(event);
+        if !matches!(result, CallResult::Done) {
+            cold_path();
+            return self.settle(alone.only()?, result).map(|result| (0, result));
+        }
+        std::mem::forget(result);
+        self.thread.add(Count::Delivered, 1);
+        None
     }
 
     /// `first` is the result of the first of these handlers, if that has been called.

@@ -4,6 +4,7 @@
 #![allow(unsafe_code)]
 
 use std::alloc::{Layout, alloc, dealloc, handle_alloc_error};
+use std::any::TypeId;
 use std::mem::ManuallyDrop;
 use std::ptr::{self, NonNull};
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -407,6 +408,28 @@ impl EventRef {
     #[inline]
     pub(crate) fn share<E: Event + ?Sized>(&self) -> Option<Arc<E>> {
         self.view().share(self.arc()?)
+    }
+
+    /// As `share` for the event's own type, with no reference counted. Any other is handed back.
+    #[inline]
+    pub(crate) fn into_arc<E: Event + ?Sized>(self) -> Result<Arc<E>, Self> {
+        let is_own_type =
+            size_of::<&E>() == size_of::<&()>() && self.kind.id() == TypeId::of::<E>();
+        if !is_own_type || self.arc().is_none() {
+            return Err(self);
+        }
+        let mut this = ManuallyDrop::new(self);
+        // SAFETY: `this` is not dropped, so its owner is taken once. By the invariant and the checks,
+        // that is an `Arc` of an `E`, to which a pointer is thin.
+        unsafe {
+            let Owner::Arc(DeadEvent(arc)) = ManuallyDrop::take(&mut this.owner) else {
+                unreachable!("it has been checked");
+            };
+            let event = Arc::into_raw(arc).cast::<()>();
+            Ok(Arc::from_raw(
+                std::mem::transmute_copy::<*const (), *const E>(&event),
+            ))
+        }
     }
 
     fn stored(&self, chunk: Chunk) -> Stored {

@@ -258,6 +258,12 @@ impl ErasedHandler {
         }
     }
 
+    /// Whether `screen` lets every item with no context pass.
+    #[inline]
+    pub(crate) fn takes_all(&self) -> bool {
+        self.live_id.load(Relaxed) != 0 && matches!(self.function.extras(), Extras::None)
+    }
+
     /// How the delivery ends, if the handler is not to get this event.
     #[inline]
     pub(crate) fn screen(&self, item: &Item) -> Option<Ending> {

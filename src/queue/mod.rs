@@ -39,7 +39,7 @@ pub(crate) use job::{Item, Job};
 use list::{List, ListReader};
 use log::Log;
 pub(crate) use log::Reader;
-pub(crate) use pull::{Pull, Pulled};
+pub(crate) use pull::Pull;
 pub(crate) use recipients::Recipients;
 use record::Batch;
 use room::{LastRead, Waiters};

@@ -1,12 +1,13 @@
 //! Following one event to the end of its deliveries: for a receipt, a request, or a topic's commit.
 
 use std::any::Any;
+use std::cell::Cell;
 use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
 
 use super::{Count, DeadLetter, Subscriber};
 use crate::runtime::sync::atomic::{AtomicBool, Ordering};
-use crate::runtime::sync::{BriefGuard, BriefLock};
+use crate::runtime::sync::{BriefGuard, BriefLock, thread_local};
 use crate::runtime::wait::graph::Waiting;
 use crate::runtime::wait::{self, Latch};
 
@@ -25,6 +26,8 @@ pub struct Report {
     /// Deliveries that failed in every attempt.
     pub failures: Vec<DeadLetter>,
 }
+
+thread_local!(static SPARE: Cell<Option<Arc<Tracker>>> = const { Cell::new(None) });
 
 #[derive(Default)]
 pub(crate) struct Tracker {
@@ -69,14 +72,19 @@ impl Tracker {
 
     /// For a request that this subscriber must answer.
     #[inline]
-    pub(crate) fn with_responder(id: u64) -> Self {
-        let state = TrackerState {
-            responder: Some(id),
-            ..TrackerState::default()
-        };
-        Self {
-            state: BriefLock::new(state),
-            ..Self::default()
+    pub(crate) fn with_responder(id: u64) -> Arc<Self> {
+        let spare = SPARE.try_with(Cell::take).ok().flatten();
+        let tracker = spare.unwrap_or_default();
+        tracker.is_settled.store(false, Ordering::Relaxed);
+        tracker.state.lock().responder = Some(id);
+        tracker
+    }
+
+    /// Keeps the tracker of an answered request for this thread's next one, if nothing else has it.
+    #[inline]
+    pub(crate) fn recycle(mut self: Arc<Self>) {
+        if Arc::get_mut(&mut self).is_some() {
+            let _ = SPARE.try_with(|spare| spare.set(Some(self)));
         }
     }
 

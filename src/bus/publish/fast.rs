@@ -9,7 +9,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use super::inline::{Frame, Handover};
 use crate::bus::core::Core;
-use crate::bus::routing::{Hint, KeyMap, Path, Route, RouteSnapshot};
+use crate::bus::routing::{Hint, KeyMap, Path, Route, RouteSnapshot, Target};
 use crate::event::{Event, KindOf, Movable, OfSize, Unsent, UnsentOf, shard_hash};
 use crate::queue::{Caller, ErasedHandler, EventRef, Item, Queue, Recipients};
 use crate::runtime::cold_path;
@@ -160,6 +160,7 @@ impl Core {
         }
     }
 
+    /// For subscribers of keys.
     #[inline(never)]
     fn to_keyed<'e>(
         &self,
@@ -170,23 +171,53 @@ impl Core {
         handover: Handover<'_>,
     ) -> Option<Unsent<'e>> {
         let key = event.view().event().key();
-        let subscribers = key.and_then(|key| map.lease(&key, thread));
-        match subscribers.as_deref() {
-            Some(alone @ Recipients::One(handler)) => match (&handler.queues, handler.only_queue())
-            {
-                (None, _) => self.to_list(&thread, alone, snapshot, event, handover),
-                (_, Some(queue)) => self.to_items(&thread, queue, alone, handler.needs_arc, event),
-                _ => Some(event),
-            },
-            Some(handlers) if handlers.are_inline() => {
-                self.to_list(&thread, handlers, snapshot, event, handover)
+        let Some(only) = key.and_then(|key| map.only(&key, thread)) else {
+            return self.to_many_keyed(&thread, map, snapshot, event, handover);
+        };
+        let handlers = only.recipients();
+        match only.target() {
+            Target::Queue { queue, needs_arc } => {
+                self.to_items(&thread, queue, handlers, needs_arc, event)
             }
-            _ => Some(event),
+            Target::Inline {
+                function,
+                subscriber,
+            } => {
+                thread.count_publish(1);
+                let _frame = Frame::enter(&thread);
+                thread.begin();
+                let caller = Caller::inline(&thread);
+                let stopped = caller.call_function(function, subscriber, handlers, event.view());
+                let stopped = stopped.map(|at| (handlers, at));
+                self.end_inline(
+                    &thread,
+                    || self.cascades.store(event),
+                    stopped,
+                    snapshot,
+                    handover,
+                );
+                None
+            }
+        }
+    }
+
+    #[inline(never)]
+    fn to_many_keyed<'e>(
+        &self,
+        thread: &ThreadState,
+        map: &KeyMap,
+        snapshot: &RouteSnapshot,
+        event: Unsent<'e>,
+        handover: Handover<'_>,
+    ) -> Option<Unsent<'e>> {
+        let handlers = event.view().event().key().and_then(|key| map.get(&key));
+        match handlers.filter(Recipients::are_inline) {
+            Some(handlers) => self.to_list(thread, &handlers, snapshot, event, handover),
+            None => Some(event),
         }
     }
 
     /// As `run_inline`, for handlers that are not the snapshot's `flat` ones.
-    #[inline(always)]
     fn to_list<'e>(
         &self,
         thread: &ThreadState,
@@ -267,7 +298,7 @@ impl Core {
             && let (Path::Items(queue, alone), Some(responder)) =
                 (&snapshot.path, snapshot.responder())
         {
-            let tracker = Arc::new(Tracker::with_responder(responder.id()));
+            let tracker = Tracker::with_responder(responder.id());
             let context = Some(EventContext::tracked_by(tracker.clone()));
             let to_item = |event| {
                 Item::new(

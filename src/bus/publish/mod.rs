@@ -174,8 +174,8 @@ impl Core {
     }
 
     /// The fast path of an async request. It hands back one that needs the general way.
-    pub(super) async fn try_request<R: Event>(&self, request: R) -> Result<Arc<Tracker>, R> {
-        wait::cooperate().await;
+    #[inline]
+    pub(super) fn try_request<R: Event>(&self, request: R) -> Result<Arc<Tracker>, R> {
         let (kind, route) = self.route();
         let mut place = MaybeUninit::uninit();
         let request = UnsentOf::new(&mut place, request).erase(kind);

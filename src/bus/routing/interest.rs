@@ -51,7 +51,11 @@ impl Interest {
 
     /// Whether somebody has one of these keys or, if there are none, takes every key.
     pub(super) fn has_any_of(&self, keys: &[Key<'_>]) -> bool {
-        let has = |key: &Key<'_>| self.by_key.as_ref().is_some_and(|map| map.contains(key));
+        let has = |key: &Key<'_>| {
+            self.by_key
+                .as_ref()
+                .is_some_and(|map| map.get(key).is_some())
+        };
         keys.iter().any(has) || (keys.is_empty() && !self.groups.is_empty())
     }
 

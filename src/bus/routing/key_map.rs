@@ -1,130 +1,191 @@
 //! The subscribers of each key.
 //!
+//! Among many keys, a publish spends its time on cache misses. So a key with one subscriber, as most
+//! have, points straight at that one's function or queue.
+//!
 //! A publisher cannot call a handler under the map's lock, since the handler may subscribe or cancel.
-//! Counting a reference to it instead would be a third of the time of a publish, and more among many
-//! keys, where the count is not in the cache. So the publisher notes the handler's address while it
+//! Nor does it count a reference, which would be one more miss. It notes the handler's address while it
 //! has the lock, as a lease does, and whoever removes a handler looks for such notes.
 #![allow(unsafe_code)]
 
-use std::borrow::Borrow;
+use std::hash::Hash;
 use std::mem::ManuallyDrop;
-use std::ops::Deref;
-use std::ptr;
+use std::ptr::{self, NonNull};
 use std::sync::Arc;
 
 use dashmap::DashMap;
 use dashmap::mapref::entry::Entry;
 
 use crate::event::Key;
-use crate::queue::{ErasedHandler, Rank, Recipients};
+use crate::queue::{ErasedHandler, Function, Queue, Rank, Recipients};
 use crate::runtime::lease::{Current, Note, Threads};
 use crate::worker::ThreadState;
+
+type Map<K> = DashMap<K, Members, foldhash::fast::RandomState>;
 
 /// Publishers read it with no lock of the registry's, so a change of one key's subscribers makes no
 /// snapshot stale, and costs the same however many keys there are.
 ///
-/// Invariant: a handler leaves `map` only in `remove`, or when the map is dropped.
+/// Invariant: a handler leaves it only in `remove`, or when it is dropped.
 pub(in crate::bus) struct KeyMap {
-    map: DashMap<OwnedKey, Recipients, foldhash::fast::RandomState>,
+    /// Keys of 8 bytes, which every integer is. They are quicker to hash and to compare.
+    words: Map<u64>,
+    others: Map<Box<[u8]>>,
     threads: Arc<Threads<ThreadState>>,
 }
 
-#[derive(PartialEq, Eq, Hash)]
-struct OwnedKey(Key<'static>);
-
-/// Lets a key that borrows from an event find one that is owned.
-impl<'a> Borrow<Key<'a>> for OwnedKey {
-    fn borrow(&self) -> &Key<'a> {
-        &self.0
-    }
+/// Invariant: `target` is `None`, or `all` is one handler, which owns what `target` points to.
+#[derive(Default)]
+struct Members {
+    all: Recipients,
+    target: Option<Target<NonNull<dyn Function>, NonNull<Queue>>>,
 }
 
-/// The subscribers that a key had when it was looked up.
-pub(in crate::bus) struct Subscribers<'a> {
-    /// With a note, this is a copy of the map's own, and must not be dropped.
-    recipients: ManuallyDrop<Recipients>,
-    note: Option<Note<'a>>,
+// SAFETY: its pointers stand for shared references to values that are `Sync`.
+unsafe impl Send for Members {}
+// SAFETY: as above.
+unsafe impl Sync for Members {}
+
+/// Where the events of a key with one subscriber go.
+#[derive(Clone, Copy)]
+pub(in crate::bus) enum Target<F, Q> {
+    Inline { function: F, subscriber: u64 },
+    Queue { queue: Q, needs_arc: bool },
+}
+
+/// A key's one subscriber, which stays alive for as long as this does.
+pub(in crate::bus) struct Only<'a> {
+    /// A copy of the map's own, which must not be dropped.
+    members: ManuallyDrop<Members>,
+    _note: Note<'a>,
 }
 
 impl KeyMap {
     pub(super) fn new(threads: &Arc<Threads<ThreadState>>) -> Self {
+        const SHARDS: usize = 16;
         Self {
-            map: DashMap::with_hasher_and_shard_amount(Default::default(), 16),
+            words: Map::with_hasher_and_shard_amount(Default::default(), SHARDS),
+            others: Map::with_hasher_and_shard_amount(Default::default(), SHARDS),
             threads: threads.clone(),
         }
     }
 
-    #[inline]
-    pub(super) fn get(&self, key: &Key<'_>) -> Option<Recipients> {
-        self.map.get(key).map(|found| found.clone())
+    /// Runs `look` under the map's lock.
+    #[inline(always)]
+    fn read<R>(&self, key: &Key<'_>, look: impl FnOnce(&Members) -> Option<R>) -> Option<R> {
+        match key.as_word() {
+            Some(word) => look(&*self.words.get(&word)?),
+            None => look(&*self.others.get(key.as_bytes())?),
+        }
     }
 
-    /// As `get`, with no reference counted where the key has one subscriber.
+    fn change(&self, key: &Key<'_>, change: impl FnOnce(&mut Recipients)) {
+        fn change_in<K: Hash + Eq>(map: &Map<K>, key: K, change: impl FnOnce(&mut Recipients)) {
+            let changed = |members: &mut Members| {
+                change(&mut members.all);
+                members.target = members.all.only().and_then(target_of);
+                !members.all.is_empty()
+            };
+            match map.entry(key) {
+                Entry::Occupied(mut entry) => {
+                    if !changed(entry.get_mut()) {
+                        entry.remove();
+                    }
+                }
+                Entry::Vacant(entry) => {
+                    let mut members = Members::default();
+                    if changed(&mut members) {
+                        entry.insert(members);
+                    }
+                }
+            }
+        }
+        match key.as_word() {
+            Some(word) => change_in(&self.words, word, change),
+            None => change_in(&self.others, key.as_bytes().into(), change),
+        }
+    }
+
+    pub(in crate::bus) fn get(&self, key: &Key<'_>) -> Option<Recipients> {
+        self.read(key, |members| Some(members.all.clone()))
+    }
+
+    /// The key's subscriber, if it has only one and that is not on shards.
     ///
     /// Call it inside a lease of the route's snapshot, whose end drops a handler removed meanwhile.
     #[inline(always)]
-    pub(in crate::bus) fn lease<'a>(
+    pub(in crate::bus) fn only<'a>(
         &'a self,
         key: &Key<'_>,
         thread: Current<'a, ThreadState>,
-    ) -> Option<Subscribers<'a>> {
+    ) -> Option<Only<'a>> {
         debug_assert!(ptr::eq(thread.state(), self.threads.current().state()));
-        let found = self.map.get(key)?;
-        let note = found.only().and_then(|only| thread.note(only));
-        let recipients = ManuallyDrop::new(match note {
+        self.read(key, |members| {
+            let _note = thread.note(members.target.and(members.all.only())?)?;
             // SAFETY: the copy is never dropped, and its handler outlives the note. The map outlives
             // `'a`, and `remove` needs the lock that is held here, so it sees the note and keeps the
             // handler until that has gone.
-            Some(_) => unsafe { ptr::read(&*found) },
-            None => found.clone(),
-        });
-        Some(Subscribers { recipients, note })
+            let members = ManuallyDrop::new(unsafe { ptr::read(members) });
+            Some(Only { members, _note })
+        })
     }
 
-    pub(super) fn contains(&self, key: &Key<'_>) -> bool {
-        self.map.contains_key(key)
-    }
-
-    pub(super) fn insert(&self, key: &Key<'static>, handler: &Arc<ErasedHandler>) {
-        let mut members = self.map.entry(OwnedKey(key.clone())).or_default();
-        members.insert(handler.clone());
+    pub(super) fn insert(&self, key: &Key<'_>, handler: &Arc<ErasedHandler>) {
+        self.change(key, |all| all.insert(handler.clone()));
     }
 
     /// Removes a handler from its keys, and says whether a publisher is still using it. If one is,
     /// the caller must make the snapshots stale, so that the end of that publish drops the handler.
     pub(super) fn remove(
         &self,
-        keys: &[Key<'static>],
+        keys: &[Key<'_>],
         rank: Rank,
     ) -> Option<(Arc<ErasedHandler>, bool)> {
         let mut removed = None;
         for key in keys {
-            if let Entry::Occupied(mut members) = self.map.entry(OwnedKey(key.clone())) {
-                removed = members.get_mut().remove(rank).or(removed);
-                if members.get().is_empty() {
-                    members.remove();
-                }
-            }
+            self.change(key, |all| removed = all.remove(rank).or(removed.take()));
         }
         let is_in_use = self.threads.keep_while_noted(removed.as_ref()?);
         removed.map(|handler| (handler, is_in_use))
     }
 }
 
-impl Deref for Subscribers<'_> {
-    type Target = Recipients;
-
-    #[inline(always)]
-    fn deref(&self) -> &Recipients {
-        &self.recipients
-    }
+fn target_of(handler: &ErasedHandler) -> Option<Target<NonNull<dyn Function>, NonNull<Queue>>> {
+    Some(match handler.queues {
+        None => Target::Inline {
+            function: NonNull::from(&*handler.function),
+            subscriber: handler.id(),
+        },
+        Some(_) => Target::Queue {
+            queue: NonNull::from(&**handler.only_queue()?),
+            needs_arc: handler.needs_arc,
+        },
+    })
 }
 
-impl Drop for Subscribers<'_> {
+impl Only<'_> {
     #[inline(always)]
-    fn drop(&mut self) {
-        if self.note.is_none() {
-            drop(std::mem::take(&mut *self.recipients));
+    pub(in crate::bus) fn recipients(&self) -> &Recipients {
+        &self.members.all
+    }
+
+    #[inline(always)]
+    pub(in crate::bus) fn target(&self) -> Target<&dyn Function, &Queue> {
+        // SAFETY: the handler owns both, changes neither while it is shared, and outlives `self`.
+        unsafe {
+            match self.members.target.expect("`only` has checked it") {
+                Target::Inline {
+                    function,
+                    subscriber,
+                } => Target::Inline {
+                    function: function.as_ref(),
+                    subscriber,
+                },
+                Target::Queue { queue, needs_arc } => Target::Queue {
+                    queue: queue.as_ref(),
+                    needs_arc,
+                },
+            }
         }
     }
 }

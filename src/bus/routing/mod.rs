@@ -23,7 +23,7 @@ use group::Groups;
 pub(super) use group::{Placement, Sharing};
 use interest::Interest;
 pub(super) use interest::Role;
-pub(super) use key_map::KeyMap;
+pub(super) use key_map::{KeyMap, Target};
 pub(super) use retained::{RetainedEvent, RetainedStore};
 pub(super) use select::{Matches, Selection};
 pub(super) use snapshot::{Hint, Path, Route, RouteSnapshot};

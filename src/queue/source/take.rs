@@ -91,15 +91,17 @@ impl QueueSource {
                 if let (Found::Nothing, true, Store::Log(log)) =
                     (&found, is_last, &mut locked.store)
                 {
-                    waker = waker.take().and_then(|waker| log.park(reader, waker));
+                    let replaced = waker.take().and_then(|waker| log.park(reader, waker));
                     // The reader still has a clone, so no destructor runs here.
                     self.handler = Recipients::None;
+                    drop(locked);
+                    drop(replaced);
                 }
             }
-            drop((after, waker));
             if is_last || !matches!(found, Found::Nothing) {
                 return found;
             }
+            drop(after);
             is_last = !(has_own_thread && self.watch(reader));
         }
     }

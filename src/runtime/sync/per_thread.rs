@@ -3,6 +3,7 @@
 
 use std::cell::Cell;
 use std::sync::OnceLock;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use once_cell::race::OnceBox;
 
@@ -14,15 +15,17 @@ const NEAR: usize = 128;
 /// What `NEAR_NUMBER` is for any other thread.
 const NOT_NEAR: u8 = NEAR as u8;
 
-/// Numbers that ended threads gave back, and the lowest never used.
-static NUMBERS: Mutex<(Vec<usize>, usize)> = Mutex::new((Vec::new(), 0));
+/// Numbers that ended threads gave back.
+static GIVEN_BACK: Mutex<Vec<usize>> = Mutex::new(Vec::new());
+/// The lowest number that no thread has had.
+static NEVER_USED: AtomicUsize = AtomicUsize::new(0);
 
 struct GiveBack;
 
 impl Drop for GiveBack {
     fn drop(&mut self) {
         NEAR_NUMBER.set(NOT_NEAR);
-        NUMBERS.lock().0.push(NUMBER.replace(NONE));
+        GIVEN_BACK.lock().push(NUMBER.replace(NONE));
     }
 }
 
@@ -37,11 +40,8 @@ thread_local! {
 
 fn number() -> usize {
     if NUMBER.get() == NONE {
-        let (free, fresh) = &mut *NUMBERS.lock();
-        NUMBER.set(
-            free.pop()
-                .unwrap_or_else(|| std::mem::replace(fresh, *fresh + 1)),
-        );
+        let given_back = GIVEN_BACK.lock().pop();
+        NUMBER.set(given_back.unwrap_or_else(|| NEVER_USED.fetch_add(1, Relaxed)));
         NEAR_NUMBER.set(NUMBER.get().min(NEAR) as u8);
         let _ = GIVE_BACK
             .try_with(|_| ())
@@ -101,7 +101,7 @@ impl<T: Default> ThreadLocal<T> {
 
     /// Leaves out the values of threads that have ended.
     pub(crate) fn iter_live(&self) -> impl Iterator<Item = &T> {
-        let ended = NUMBERS.lock().0.clone();
+        let ended = GIVEN_BACK.lock().clone();
         let live = self.numbered().filter(move |(n, _)| !ended.contains(n));
         live.map(|(_, value)| value)
     }
@@ -110,7 +110,10 @@ impl<T: Default> ThreadLocal<T> {
         let far = self.far.iter().filter_map(OnceLock::get);
         // A bucket's first number is its length.
         let far = far.flat_map(|bucket| (bucket.len()..).zip(bucket));
+        // A thread takes its number before it makes a value, so whoever must see the value sees this too.
+        let used = NEVER_USED.load(Relaxed);
         let slots = self.near[..NEAR].iter().enumerate().chain(far);
+        let slots = slots.take_while(move |(number, _)| *number < used);
         slots.filter_map(|(number, slot)| Some((number, slot.get()?)))
     }
 }
