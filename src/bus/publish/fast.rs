@@ -170,8 +170,12 @@ impl Core {
         event: Unsent<'e>,
         handover: Handover<'_>,
     ) -> Option<Unsent<'e>> {
-        let key = event.view().event().key();
-        let Some(only) = key.and_then(|key| map.only(&key, thread)) else {
+        // By reference, since copying a key that has just been written stalls the processor.
+        let only = match &event.view().event().key() {
+            Some(key) => map.only(key, thread),
+            None => None,
+        };
+        let Some(only) = &only else {
             return self.to_many_keyed(&thread, map, snapshot, event, handover);
         };
         let handlers = only.recipients();
