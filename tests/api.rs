@@ -77,9 +77,29 @@ impl Request for Opaque {
 fn the_types_for_services_and_main_loops_have_their_auto_traits() {
     fn local<T: Unpin + Debug>() {}
     pin!(shared: Receipt, Report, RequestError, Retained<Opaque>);
-    pin!(local: Attempt<'_>, Inbox<Opaque>, LocalSubscription);
+    pin!(local: Inbox<Opaque>, LocalSubscription);
     pin!(cloned: Inbox<Opaque>, Retained<Opaque>);
-    pin!(error: RequestError);
+    pin!(error: RequestError, PublishErrorKind);
+    pin!(plain: Clock, HandlerSpans);
+    pin!(copied: Clock, HandlerSpans);
+    pin!(shared: Attempt<'_>);
+    pin!(cloned: Report);
+}
+
+#[test]
+fn an_error_that_can_hold_a_veto_is_still_comparable() {
+    fn comparable<T: Clone + Eq>() {}
+    pin!(comparable: PublishError<String>);
+}
+
+#[test]
+fn the_futures_of_readers_batches_and_stops_cross_threads() {
+    let _never_run = |broker: Broker, topic: Topic<Opaque>, mut reader: Reader<Opaque>| {
+        send(reader.poll_async(1, Duration::ZERO));
+        send(reader.commit_async());
+        send(topic.publish_batch_async(&mut Vec::new()));
+        send(broker.stop_async(Duration::ZERO));
+    };
 }
 
 #[test]
