@@ -20,7 +20,7 @@ use crate::runtime::time::Instant;
 /// ```
 ///
 /// The pump's thread is the one that pumped last or, before that, the one that made this value. The
-/// bus never waits there: a full queue takes events into its headroom, and `flush` is refused.
+/// bus never blocks it: a full queue takes a `publish` into its headroom, and `flush` is refused.
 #[derive(Clone)]
 pub struct Manual(Arc<Pump>);
 

@@ -215,6 +215,11 @@ impl Queue {
             || workers.is_some_and(|workers| workers.dispatcher.needs_current_thread())
     }
 
+    /// Only an inbox has workers that are not awaited.
+    fn is_inbox_of_this_thread(&self) -> bool {
+        self.workers.is_some() && !self.is_awaited() && self.needs_current_thread()
+    }
+
     /// Gives the queue a reader for `handler` or, on a shard, for the recipients that events name.
     /// A log returns that reader. A list has only one, which its other methods take as `None`.
     pub(crate) fn attach(&self, handler: Recipients) -> Option<Arc<Reader>> {

@@ -37,6 +37,17 @@ suite! {
         assert!(batched.stats().queued >= 1);
     }
 
+    all fn a_batch_handler_may_own_what_it_changes(on) {
+        let (bus, seen, mut total) = (on.bus(), Seen::new(), std::cell::Cell::new(0));
+        let add = cloned!(seen => move |batch: &[Arc<A>]| {
+            *total.get_mut() += batch.len();
+            seen.push(total.get());
+        });
+        let _batched = bus.on::<A>().subscribe_batch(2, NEVER, add).unwrap();
+        publish_all(&bus, 0..4);
+        assert_eq!(seen.wait_for(2), [2, 4]);
+    }
+
     all fn a_batch_goes_after_its_linger_however_often_events_come(on) {
         const LINGER: Duration = Duration::from_millis(30);
         let bus = on.bus();

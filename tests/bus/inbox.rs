@@ -133,6 +133,21 @@ suite! {
         assert!(stats.dropped >= 2 && stats.dropped + stats.dead_events == 10 && !bus.has_subscribers::<A>(), "{stats:?}");
     }
 
+    all fn the_task_that_pumps_may_publish_into_the_headroom_and_then_waits(on) {
+        let bus = on.builder().capacity(2).headroom(50).build().unwrap();
+        let inbox = bus.inbox();
+        let _local = log_each(&inbox);
+        for n in 0..52 {
+            assert!(try_finish(pin!(bus.publish_async(A(n)))).is_some_and(|sent| sent.is_ok()), "{n}");
+        }
+        let (mut last, mut log) = (pin!(bus.publish_async(A(52))), Log::new());
+        assert!(try_finish(last.as_mut()).is_none());
+        inbox.pump(&mut log, usize::MAX);
+        block_on(last).unwrap();
+        inbox.pump(&mut log, usize::MAX);
+        assert!(log.into_iter().eq(0..53));
+    }
+
     all fn its_own_thread_is_never_blocked_and_others_wait_for_room(on) {
         let bus = on.builder().capacity(2).headroom(50).build().unwrap();
         let inbox = bus.inbox();

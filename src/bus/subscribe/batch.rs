@@ -8,7 +8,7 @@ use super::{Form, SubscriptionBuilder};
 use crate::bus::SubscribeError;
 use crate::event::{Event, View};
 use crate::queue::{self, BatchFunction, Extras, Function, Item};
-use crate::worker::{Batches, CallResult, Outcome, Subscription};
+use crate::worker::{self, Batches, CallResult, Outcome, Subscription};
 
 impl<E: Event + ?Sized> SubscriptionBuilder<E> {
     /// Subscribes a function to batches of up to `size` events (1 to 1,048,576), in order.
@@ -35,9 +35,11 @@ impl<E: Event + ?Sized> SubscriptionBuilder<E> {
         self,
         size: usize,
         linger: Duration,
-        handler: impl Fn(&[Arc<E>]) -> O + Send + Sync + 'static,
+        mut handler: impl FnMut(&[Arc<E>]) -> O + Send + 'static,
     ) -> Result<Subscription, SubscribeError> {
-        let call = move |events: Vec<Arc<E>>| CallResult::call(|| handler(&events));
+        let handler =
+            worker::exclusive(move |events: &[Arc<E>]| CallResult::call(|| handler(events)));
+        let call = move |events: Vec<Arc<E>>| handler(&events);
         let function = Box::new(Batched(call, PhantomData));
         self.options
             .subscribe(Form::Batch(Batches::new(size, linger)), function)

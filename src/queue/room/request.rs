@@ -110,6 +110,10 @@ impl RoomRequest {
         if self.blocks() && queue.needs_current_thread() {
             return self.overdraw(queue);
         }
+        // This task may be the one that pumps the inbox.
+        if !self.has_overdrawn(queue) && queue.is_inbox_of_this_thread() {
+            return self.yield_or_overdraw(queue).await;
+        }
         if std::mem::take(&mut self.gives_way) && queue.has_only_granted_waiters() {
             wait::yield_now().await;
             return Ok(());
@@ -135,11 +139,8 @@ impl RoomRequest {
         } = joined
         else {
             return match joined {
-                Joined::OwnReceiver if !std::mem::replace(&mut self.has_yielded, true) => {
-                    wait::yield_now().await;
-                    Ok(())
-                }
-                Joined::OwnReceiver | Joined::WouldDeadlock => self.overdraw(queue),
+                Joined::OwnReceiver => self.yield_or_overdraw(queue).await,
+                Joined::WouldDeadlock => self.overdraw(queue),
                 _ => Ok(()),
             };
         };
@@ -215,6 +216,15 @@ impl RoomRequest {
             true => self.goes_first = HAS_WAITING_TASKS.with(Cell::get) || graph::is_in_task(),
             false => HAS_WAITING_TASKS.with(|has| has.set(true)),
         }
+    }
+
+    /// For a task that may have to empty the queue itself. Its other futures get one chance to.
+    async fn yield_or_overdraw(&mut self, queue: &Queue) -> Result<(), NoRoom> {
+        if std::mem::replace(&mut self.has_yielded, true) {
+            return self.overdraw(queue);
+        }
+        wait::yield_now().await;
+        Ok(())
     }
 
     /// Takes the queue's headroom or, if that was full too, fails.
