@@ -11,7 +11,7 @@ use futures_core::Stream;
 
 use super::subscribe::Started;
 use crate::event::Event;
-use crate::queue::{self, ErasedHandler, Pull, Queue};
+use crate::queue::{self, ErasedHandler, Item, Pull, Queue};
 use crate::runtime::wait;
 use crate::worker::{Ending, Subscription, SubscriptionStats};
 
@@ -165,20 +165,29 @@ impl<E: Event + ?Sized> Receiver<E> {
                     Err(event) => item.event = event,
                 }
             }
-            let ending = match handler
-                .screen(&item)
-                .ok_or_else(|| queue::share(Some(&item)))
-            {
-                Ok(ending) => ending,
-                Err(Err(error)) => Ending::refused(error),
-                Err(Ok(event)) => {
-                    handler.end(&item, Ending::Delivered);
-                    return Poll::Ready(Some(event));
-                }
-            };
-            handler.end(&item, ending);
-            handler.subscriber.shared.discard([item]);
+            if let Some(event) = Self::deliver(handler, item) {
+                return Poll::Ready(Some(event));
+            }
         }
+    }
+
+    /// Ends the delivery of an item, and returns its event unless the receiver is not to get that.
+    #[inline(never)]
+    fn deliver(handler: &ErasedHandler, item: Item) -> Option<Arc<E>> {
+        let ending = match handler
+            .screen(&item)
+            .ok_or_else(|| queue::share(Some(&item)))
+        {
+            Ok(ending) => ending,
+            Err(Err(error)) => Ending::refused(error),
+            Err(Ok(event)) => {
+                handler.end(&item, Ending::Delivered);
+                return Some(event);
+            }
+        };
+        handler.end(&item, ending);
+        handler.subscriber.shared.discard([item]);
+        None
     }
 }
 

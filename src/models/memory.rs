@@ -67,6 +67,23 @@ fn a_pointer_keeps_the_chunk_of_another_queue() {
     });
 }
 
+/// Guards `lend(1)` in `Tail::write_and_keep`.
+#[test]
+fn an_inline_handler_keeps_the_chunk_of_a_queue() {
+    check_queued(8, |bus| {
+        let [queued, inline] = <[Notes; 2]>::default();
+        let _queued = bus.subscribe(note_wide(&queued));
+        let _inline = bus
+            .on()
+            .dispatcher(Inline)
+            .subscribe(note_wide(&inline))
+            .unwrap();
+        publish_wide(bus, 7).join().unwrap();
+        bus.flush(FOREVER).unwrap();
+        assert_eq!([queued.read(), inline.read()], [[0, 1, 2, 3, 4, 5, 6]; 2]);
+    });
+}
+
 /// Notes its number when it is dropped.
 struct Mortal(u32, Notes);
 impl Event for Mortal {}

@@ -4,24 +4,22 @@ use std::mem::ManuallyDrop;
 use std::sync::Arc;
 use std::task::Waker;
 
-use smallvec::SmallVec;
-
 use super::record::Header;
 use super::{Epoch, Recipients};
 use crate::runtime::wait::wake;
 
 /// Dropping it calls the wakers and drops the rest, so it must be dropped with no lock held.
 ///
-/// Most are left with one waker or nothing, and then cost two tests.
+/// Most are left with a waker or two at most, and then cost no allocation.
 #[derive(Default)]
 pub(crate) struct AfterUnlock {
-    first: ManuallyDrop<Option<Waker>>,
-    rest: ManuallyDrop<Option<Rest>>,
+    wakers: ManuallyDrop<[Option<Waker>; 2]>,
+    rest: ManuallyDrop<Option<Box<Rest>>>,
 }
 
 #[derive(Default)]
 pub(super) struct Rest {
-    wakers: SmallVec<[Waker; 2]>,
+    wakers: Vec<Waker>,
     pub(super) headers: Vec<Arc<Header>>,
     pub(super) handlers: Vec<Recipients>,
     pub(super) epochs: Vec<Arc<Epoch>>,
@@ -30,9 +28,9 @@ pub(super) struct Rest {
 impl AfterUnlock {
     #[inline]
     pub(super) fn wake(&mut self, waker: Waker) {
-        match *self.first {
-            None => self.first = ManuallyDrop::new(Some(waker)),
-            Some(_) => self.rest().wakers.push(waker),
+        match &mut *self.wakers {
+            [free @ None, _] | [_, free @ None] => *free = Some(waker),
+            _ => self.rest().wakers.push(waker),
         }
     }
 
@@ -43,11 +41,15 @@ impl AfterUnlock {
 
     /// Itself, if it has anybody to wake.
     pub(crate) fn if_any(self) -> Option<Self> {
-        self.first.is_some().then_some(self)
+        self.wakers[0].is_some().then_some(self)
     }
 
-    #[cold]
-    fn finish_rest(&mut self) {
+    #[inline(never)]
+    fn finish(&mut self) {
+        self.wakers
+            .iter_mut()
+            .filter_map(Option::take)
+            .for_each(wake);
         if let Some(mut rest) = self.rest.take() {
             rest.wakers.drain(..).for_each(wake);
         }
@@ -64,11 +66,8 @@ impl Extend<Waker> for AfterUnlock {
 impl Drop for AfterUnlock {
     #[inline(always)]
     fn drop(&mut self) {
-        if let Some(waker) = self.first.take() {
-            wake(waker);
-        }
-        if self.rest.is_some() {
-            self.finish_rest();
+        if self.wakers[0].is_some() || self.rest.is_some() {
+            self.finish();
         }
     }
 }

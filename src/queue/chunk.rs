@@ -340,7 +340,15 @@ impl Stored {
                 (*self.owners(kind.layout())).fetch_add(1, Ordering::Relaxed);
             }
             self.chunk.add_share();
+            self.into_ref(kind)
         }
+    }
+
+    /// # Safety
+    /// The event is of this kind. The caller hands over one place among its owners, and one share of
+    /// the chunk.
+    #[inline(always)]
+    pub(super) unsafe fn into_ref(self, kind: &'static Kind) -> EventRef {
         EventRef::new(self.event, kind, Owner::Chunk(self.chunk))
     }
 }
@@ -381,7 +389,7 @@ impl EventRef {
         Self { event, kind, owner }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn in_arc(event: Unsent<'_>) -> Self {
         let kind = event.kind();
         let arc: Arc<dyn Event> = event.into_arc();
@@ -411,7 +419,7 @@ impl EventRef {
     }
 
     /// As `share` for the event's own type, with no reference counted. Any other is handed back.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn into_arc<E: Event + ?Sized>(self) -> Result<Arc<E>, Self> {
         let is_own_type =
             size_of::<&E>() == size_of::<&()>() && self.kind.id() == TypeId::of::<E>();
@@ -480,13 +488,12 @@ impl Storage {
         };
         // SAFETY: the record is new and of this kind's stride. The reference gets the share that is
         // lent here, and is the one owner.
-        let stored = unsafe {
+        unsafe {
             let owners = kind.needs_drop().then_some(1);
             let stored = Stored::prepare(space.take(stride), space.lend(1), kind.layout(), owners);
             event.move_to(stored.event);
-            stored
-        };
-        EventRef::new(stored.event, kind, Owner::Chunk(stored.chunk))
+            stored.into_ref(kind)
+        }
     }
 
     #[cold]

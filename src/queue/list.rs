@@ -92,7 +92,7 @@ impl List {
     }
 
     /// `key` must be given if the list is by key.
-    #[inline]
+    #[inline(always)]
     pub(super) fn push(&mut self, item: Item, key: Option<&OrderKey>, after: &mut AfterUnlock) {
         match &mut self.items {
             Items::ByKey(items) => items.push(key.expect("its handler needs a key"), item),
@@ -137,7 +137,7 @@ impl List {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn pop_oldest(&mut self) -> Option<Item> {
         match &mut self.items {
             Items::ByKey(items) => items.pop_oldest(),

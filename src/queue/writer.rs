@@ -10,8 +10,8 @@ use std::sync::Arc;
 use super::log::Log;
 use super::record::{Header, POINTER_STRIDE, event_stride};
 use super::room::Waiters;
-use super::{Queue, Queues, Recipients, State, Store, shard_index};
-use crate::event::{Kind, Movable};
+use super::{EventRef, Queue, Queues, Recipients, State, Store, shard_index};
+use crate::event::{Kind, Movable, Unsent};
 use crate::runtime::cold_path;
 use crate::runtime::sync::BriefGuard;
 use crate::runtime::wait::wake;
@@ -93,6 +93,31 @@ impl Writer {
         }
         cold_path();
         Some(event)
+    }
+
+    /// As `write`, for a publisher that still needs the event.
+    #[inline]
+    pub(crate) fn write_and_keep<'e>(
+        &self,
+        event: Unsent<'e>,
+        thread: &ThreadState,
+    ) -> Result<EventRef, Unsent<'e>> {
+        let (mut state, stride) = (self.queue.state.lock(), event_stride(&event));
+        let State { store, waiters, .. } = &mut *state;
+        if ptr::eq(self.kind, event.kind())
+            && let Store::Log(log) = store
+            && (log.take_credit(stride, thread.epoch())
+                || self.prepare_and_take(log, waiters, stride, thread))
+        {
+            // SAFETY: by the invariant, and the event is of its kind.
+            let (kept, deliveries) = unsafe { log.tail.write_and_keep(&self.header, event) };
+            thread.count_publish(deliveries);
+            if log.must_wake() {
+                unlock_and_wake(state, None);
+            }
+            return Ok(kept);
+        }
+        Err(event)
     }
 
     #[cold]

@@ -139,7 +139,7 @@ impl Core {
         }
     }
 
-    /// For inline handlers that are in a tree, and a queue of items.
+    /// For a queue of items, a queue beside inline handlers, and inline handlers that are in a tree.
     #[inline(never)]
     fn to_others<'e>(
         &self,
@@ -153,7 +153,22 @@ impl Core {
                 self.to_items(thread, queue, members, snapshot.needs_arc, event)
             }
             Path::Items(queue, members) => {
-                self.to_items_and_inline(thread, queue, members, snapshot, event, handover)
+                let mut kept = None;
+                let to_item = |event| {
+                    let event = kept.insert(self.store(event, snapshot.needs_arc));
+                    Item::new(event.clone(), None, Recipients::None)
+                };
+                let unsent = queue.try_push(event, to_item, members, thread);
+                if let Some(event) = kept {
+                    self.call_after_queueing(thread, event, snapshot, handover);
+                }
+                unsent
+            }
+            Path::OneQueueAndInline(writers) => {
+                let writer = writers.choose(|| event.view().shard_hash(), || {});
+                let kept = writer.write_and_keep(event, thread);
+                kept.map(|event| self.call_after_queueing(thread, event, snapshot, handover))
+                    .err()
             }
             Path::Inline => self.to_list(thread, &snapshot.inline, snapshot, event, handover),
             _ => Some(event),
@@ -258,32 +273,21 @@ impl Core {
         queue.try_push(event, to_item, recipients, thread)
     }
 
-    #[inline(never)]
-    fn to_items_and_inline<'e>(
+    /// Calls the inline handlers of an event that is in its queue, and has been counted as published.
+    fn call_after_queueing(
         &self,
         thread: &ThreadState,
-        queue: &Queue,
-        recipients: &Recipients,
+        event: EventRef,
         snapshot: &RouteSnapshot,
-        event: Unsent<'e>,
         handover: Handover<'_>,
-    ) -> Option<Unsent<'e>> {
-        let mut kept = None;
-        let to_item = |event| {
-            let event = kept.insert(self.store(event, snapshot.needs_arc));
-            Item::new(event.clone(), None, Recipients::None)
-        };
-        let unsent = queue.try_push(event, to_item, recipients, thread);
-        let (Some(event), handlers) = (kept, &snapshot.inline) else {
-            return unsent;
-        };
+    ) {
+        let handlers = &snapshot.inline;
         thread.add(Count::Accepted, handlers.len() as u64);
         let _frame = Frame::enter(thread);
         thread.begin();
         let stopped = Caller::inline(thread).call_each(handlers, event.view(), None);
         let stopped = stopped.map(|at| (handlers, at));
         self.end_inline(thread, || event, stopped, snapshot, handover);
-        None
     }
 
     /// For an async request whose only subscriber is a responder with a queue.
@@ -319,7 +323,7 @@ impl Core {
     }
 
     /// Gives the event a place to live that outlasts the publish.
-    #[inline]
+    #[inline(always)]
     pub(super) fn store(&self, event: Unsent<'_>, needs_arc: bool) -> EventRef {
         match needs_arc {
             true => EventRef::in_arc(event),

@@ -1,7 +1,7 @@
 //! The calls that publish.
 //!
-//! Each tries the fast path, in `fast.rs`, which serves the usual cases: inline handlers only, or one
-//! or two queues that have room. Everything else goes the general way, in `general.rs`.
+//! Each tries the fast path, in `fast.rs`, which serves the usual cases: inline handlers, one or
+//! two queues that have room, or subscribers of keys. Everything else goes the general way, in `general.rs`.
 
 mod cascade;
 mod fast;

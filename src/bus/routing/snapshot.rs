@@ -76,7 +76,9 @@ impl Route {
             Path::Inline if snapshot.flat.len() == 1 => Hint::ONE_INLINE,
             Path::OneQueue(_) => Hint::ONE_QUEUE,
             Path::TwoQueues(_) => Hint::TWO_QUEUES,
-            Path::Inline | Path::ByKey(_) | Path::Items(..) => Hint::INLINE,
+            Path::Inline | Path::ByKey(_) | Path::Items(..) | Path::OneQueueAndInline(_) => {
+                Hint::INLINE
+            }
             Path::General => Hint::GENERAL,
         };
         self.hint.store(hint.0, Relaxed);
@@ -113,11 +115,12 @@ pub(in crate::bus) enum Path {
     Inline,
     /// Subscribers of single keys, and nothing else.
     ByKey(Arc<KeyMap>),
-    /// One queue that cannot hold the event in its own memory, since its subscribers take an `Arc`,
-    /// or it is a list, or inline handlers need the event too.
+    /// One queue that cannot hold the event in its own memory, as a receiver's or an async handler's,
+    /// and any inline handlers.
     Items(Arc<Queue>, Recipients),
     /// One queue, or one of several shards.
     OneQueue(Writers),
+    OneQueueAndInline(Writers),
     TwoQueues(PairWriter),
     General,
 }
@@ -219,14 +222,15 @@ impl RouteSnapshot {
             _ if self.responder().is_some() => Path::General,
             (0, [], [(map, true)]) => Path::ByKey(map.clone()),
             _ if !self.is_heard => Path::General,
-            (inline, [(queues, members)], [])
-                if (inline > 0 || !is_in_place) && !queues[0].settings.is_shard =>
-            {
+            (_, [(queues, members)], []) if !is_in_place && !queues[0].settings.is_shard => {
                 Path::Items(queues[0].clone(), members.clone())
             }
             _ if !is_in_place => Path::General,
             (_, [], []) => Path::Inline,
             (0, [(queues, members)], []) => Path::OneQueue(Writers::new(queues, members, kind)),
+            (_, [(queues, members)], []) => {
+                Path::OneQueueAndInline(Writers::new(queues, members, kind))
+            }
             (0, [(first, _), (second, _)], [])
                 if !(first[0].settings.is_shard || second[0].settings.is_shard) =>
             {

@@ -20,8 +20,8 @@ use dashmap::DashMap;
 use once_cell::sync::Lazy;
 
 use super::chunk::{ALIGN, BODY, Chunk, Preallocated, Size, Space, Stored, stride_of};
-use super::{Item, Recipients};
-use crate::event::{Kind, Movable};
+use super::{EventRef, Item, Recipients};
+use crate::event::{Kind, Movable, Unsent};
 use crate::runtime::sync::preemption_point;
 use crate::worker::Tally;
 
@@ -360,6 +360,29 @@ impl Tail {
         self.complete(record, header);
         tail.complete(other, pointer);
         self.readers + more
+    }
+
+    /// As `write_event` with one log, and makes the caller one more owner of the event.
+    ///
+    /// # Safety
+    /// As for `write_event`.
+    #[inline(always)]
+    pub(super) unsafe fn write_and_keep(
+        &mut self,
+        header: &Header,
+        event: Unsent<'_>,
+    ) -> (EventRef, usize) {
+        let kind = event.kind();
+        let owners = kind.needs_drop().then_some(self.readers + 1);
+        let (record, chunk) = (self.space.take(event_stride(&event)), self.space.lend(1));
+        // SAFETY: the record is new, and of this type's stride. The caller's part of it, and of the
+        // chunk, has been counted above.
+        let kept = unsafe {
+            let stored = Stored::prepare(record, chunk, kind.layout(), owners);
+            event.move_to(stored.event);
+            stored.into_ref(kind)
+        };
+        (kept, self.complete_with(record, header))
     }
 
     /// The tail has a reader. Panics if `ITEM_STRIDE` does not fit.

@@ -53,7 +53,8 @@ impl QueueSource {
         let mut is_last = !(has_own_thread || self.batch.has_news());
         loop {
             // Declared before the locks, so that they are dropped after them.
-            let (mut after, mut waker) = (AfterUnlock::default(), is_last.then(|| waker.clone()));
+            let mut after = AfterUnlock::default();
+            let mut waker = is_last.then(|| waker.clone());
             // Under the queue's lock nothing can be written between the last look and the sleep.
             let mut locked = is_last.then(|| queue.state.lock());
             if let Some(State {

@@ -16,33 +16,44 @@ fn builder() -> BusBuilder {
     EventBus::builder().attempts(1u32).on_error(|_| {})
 }
 
+/// A subscriber beside the typed one.
+#[derive(Clone, Copy, PartialEq)]
+enum Second {
+    Tap,
+    Receiver,
+    Inline,
+}
+
 /// Publishes three events on each path, and returns how many that made. Each is checked by every
 /// subscriber, and has been dropped by the time that this returns.
 fn on_every_path<E: Event>(make: impl Fn() -> E, is_whole: fn(&E) -> bool) -> u32 {
     let paths = [
-        // On the stack; a record; a record and a pointer; a shard; a list; an `Arc`.
-        (builder().dispatcher(Inline), false, false),
-        (builder().dispatcher(PerHandler), false, false),
-        (builder().dispatcher(PerHandler), true, false),
-        (builder().dispatcher(Sharded::new(2)), false, false),
+        // On the stack; a record; a record and a pointer; a shard; a list; an `Arc`; a record that
+        // the publisher keeps for an inline handler.
+        (builder().dispatcher(Inline), None),
+        (builder().dispatcher(PerHandler), None),
+        (builder().dispatcher(PerHandler), Some(Second::Tap)),
+        (builder().dispatcher(Sharded::new(2)), None),
         (
             builder()
                 .dispatcher(PerHandler)
                 .overflow(Overflow::DropOldest),
-            false,
-            false,
+            None,
         ),
-        (builder().dispatcher(Inline), false, true),
+        (builder().dispatcher(Inline), Some(Second::Receiver)),
+        (builder().dispatcher(Sharded::new(2)), Some(Second::Inline)),
     ];
     let events = 3 * paths.len() as u32;
-    for (builder, is_tapped, is_received) in paths {
+    for (builder, second) in paths {
         let bus = builder.build().unwrap();
         let check =
             move |event: &E| assert!(std::ptr::from_ref(event).is_aligned() && is_whole(event));
         let _typed = bus.subscribe(check);
         let tap = move |event: &dyn Event| check(event.downcast_ref().unwrap());
-        let _tap = is_tapped.then(|| bus.subscribe::<dyn Event>(tap));
-        let receiver = is_received.then(|| bus.receiver::<E>());
+        let _tap = (second == Some(Second::Tap)).then(|| bus.subscribe::<dyn Event>(tap));
+        let inline = || bus.on::<E>().dispatcher(Inline).subscribe(check).unwrap();
+        let _inline = (second == Some(Second::Inline)).then(inline);
+        let receiver = (second == Some(Second::Receiver)).then(|| bus.receiver::<E>());
         // A thread's first publish goes the general way.
         (0..2).for_each(|_| assert!(bus.publish(make()).is_ok()));
         bus.publish_boxed(Box::new(make())).unwrap();
@@ -52,7 +63,7 @@ fn on_every_path<E: Event>(make: impl Fn() -> E, is_whole: fn(&E) -> bool) -> u3
             // The last `Arc` runs the destructor here, outside the bus.
             let _ = catch_unwind(AssertUnwindSafe(|| drop(event)));
         }
-        let subscribers = 1 + u64::from(is_tapped) + u64::from(is_received);
+        let subscribers = 1 + u64::from(second.is_some());
         assert_eq!(bus.stats().delivered, 3 * subscribers);
     }
     events
