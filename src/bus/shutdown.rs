@@ -125,7 +125,7 @@ impl Core {
 
     fn begin_shutdown(&self) {
         self.shared.dead_letters.keep_apart();
-        self.registry.enter(Phase::Draining);
+        self.registry.advance_to(Phase::Draining);
         let entries = self.registry.entries();
         let receivers = entries
             .iter()
@@ -174,7 +174,7 @@ impl Core {
     }
 
     fn close(&self) {
-        self.registry.enter(Phase::Closed);
+        self.registry.advance_to(Phase::Closed);
         self.registry
             .entries()
             .iter()

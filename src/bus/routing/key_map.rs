@@ -34,12 +34,19 @@ pub(in crate::bus) struct KeyMap {
     threads: Arc<Threads<ThreadState>>,
 }
 
-/// Invariant: `target` is `None`, or `all` is one handler, which owns what `target` points to.
-#[derive(Default)]
+/// Invariant: `target` is `NOWHERE`, or `all` is one handler, which owns what `target` points to.
 struct Members {
     all: Recipients,
-    target: Option<Target<NonNull<dyn Function>, NonNull<Queue>>>,
+    target: RawTarget,
 }
+
+/// An `Option` around it would make each entry of the map a word longer.
+type RawTarget = Target<NonNull<dyn Function>, Option<NonNull<Queue>>>;
+
+const NOWHERE: RawTarget = Target::Queue {
+    queue: None,
+    needs_arc: false,
+};
 
 // SAFETY: its pointers stand for shared references to values that are `Sync`.
 unsafe impl Send for Members {}
@@ -83,7 +90,7 @@ impl KeyMap {
         fn change_in<K: Hash + Eq>(map: &Map<K>, key: K, change: impl FnOnce(&mut Recipients)) {
             let changed = |members: &mut Members| {
                 change(&mut members.all);
-                members.target = members.all.only().and_then(target_of);
+                members.target = members.all.only().map_or(NOWHERE, target_of);
                 !members.all.is_empty()
             };
             match map.entry(key) {
@@ -93,7 +100,10 @@ impl KeyMap {
                     }
                 }
                 Entry::Vacant(entry) => {
-                    let mut members = Members::default();
+                    let mut members = Members {
+                        all: Recipients::None,
+                        target: NOWHERE,
+                    };
                     if changed(&mut members) {
                         entry.insert(members);
                     }
@@ -121,7 +131,10 @@ impl KeyMap {
     ) -> Option<Only<'a>> {
         debug_assert!(ptr::eq(thread.state(), self.threads.current().state()));
         self.read(key, |members| {
-            let _note = thread.note(members.target.and(members.all.only())?)?;
+            if matches!(members.target, Target::Queue { queue: None, .. }) {
+                return None;
+            }
+            let _note = thread.note(members.all.only()?)?;
             // SAFETY: the copy is never dropped, and its handler outlives the note. The map outlives
             // `'a`, and `remove` needs the lock that is held here, so it sees the note and keeps the
             // handler until that has gone.
@@ -150,17 +163,17 @@ impl KeyMap {
     }
 }
 
-fn target_of(handler: &ErasedHandler) -> Option<Target<NonNull<dyn Function>, NonNull<Queue>>> {
-    Some(match handler.queues {
+fn target_of(handler: &ErasedHandler) -> RawTarget {
+    match handler.queues {
         None => Target::Inline {
             function: NonNull::from(&*handler.function),
             subscriber: handler.id(),
         },
         Some(_) => Target::Queue {
-            queue: NonNull::from(&**handler.only_queue()?),
+            queue: handler.only_queue().map(|queue| NonNull::from(&**queue)),
             needs_arc: handler.needs_arc,
         },
-    })
+    }
 }
 
 impl Only<'_> {
@@ -173,7 +186,7 @@ impl Only<'_> {
     pub(in crate::bus) fn target(&self) -> Target<&dyn Function, &Queue> {
         // SAFETY: the handler owns both, changes neither while it is shared, and outlives `self`.
         unsafe {
-            match self.members.target.expect("`only` has checked it") {
+            match self.members.target {
                 Target::Inline {
                     function,
                     subscriber,
@@ -182,7 +195,7 @@ impl Only<'_> {
                     subscriber,
                 },
                 Target::Queue { queue, needs_arc } => Target::Queue {
-                    queue: queue.as_ref(),
+                    queue: queue.expect("`only` has checked it").as_ref(),
                     needs_arc,
                 },
             }

@@ -13,7 +13,7 @@ mod snapshot;
 
 use std::any::TypeId;
 use std::collections::{BTreeMap, HashMap};
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
 
 use arc_swap::Guard;
@@ -57,7 +57,8 @@ struct State {
     /// By the type that was subscribed to, which may be a `dyn Trait`.
     interests: HashMap<(TypeId, Role), Interest>,
     groups: Groups,
-    entries: BTreeMap<u64, Standing>,
+    /// Each with the hold that a shutdown waits for, if it is awaited.
+    entries: BTreeMap<u64, (Arc<Entry>, Option<Hold>)>,
 }
 
 /// One subscription, from when it is made until its handler is released.
@@ -73,19 +74,14 @@ pub(super) struct Entry {
     pub(super) dispatcher: &'static str,
     /// Whether `flush` and `shutdown` wait for it.
     pub(super) is_awaited: bool,
+    /// These two are used only under the registry's lock.
+    is_cancelled: AtomicBool,
+    /// Whether it no longer wants its backlog.
+    is_aborted: AtomicBool,
     /// `None` if it runs inline.
     pub(super) queues: Option<Queues>,
     /// Its own reader, if it has a log that is not a shard.
     pub(super) reader: Option<Arc<Reader>>,
-}
-
-struct Standing {
-    entry: Arc<Entry>,
-    is_cancelled: bool,
-    /// Whether it no longer wants its backlog.
-    is_aborted: bool,
-    /// Shutdown waits for this.
-    _hold: Option<Hold>,
 }
 
 /// A subscription that is about to be added.
@@ -264,16 +260,13 @@ impl Registry {
             keys: keys.into(),
             dispatcher: placement.name,
             is_awaited: placement.is_awaited,
+            is_cancelled: false.into(),
+            is_aborted: false.into(),
             queues,
             reader,
         });
-        let standing = Standing {
-            entry: entry.clone(),
-            is_cancelled: false,
-            is_aborted: false,
-            _hold: state.unreleased.clone().filter(|_| entry.is_awaited),
-        };
-        state.entries.insert(handler.id(), standing);
+        let hold = state.unreleased.clone().filter(|_| entry.is_awaited);
+        state.entries.insert(handler.id(), (entry.clone(), hold));
         let added = Added {
             entry,
             handler,
@@ -292,8 +285,8 @@ impl Registry {
         let mut guard = self.state.lock();
         let state = &mut *guard;
         let (mut _dropped_unlocked, mut is_unused) = (None, false);
-        if let Some(standing) = state.entries.get_mut(&entry.subscriber.id)
-            && !std::mem::replace(&mut standing.is_cancelled, true)
+        if state.entries.contains_key(&entry.subscriber.id)
+            && !entry.is_cancelled.swap(true, Relaxed)
         {
             let interest = state
                 .interests
@@ -319,8 +312,8 @@ impl Registry {
     pub(super) fn discard(&self, entry: &Entry) {
         let mut guard = self.state.lock();
         let state = &mut *guard;
-        let standing = state.entries.get_mut(&entry.subscriber.id);
-        let is_first = standing.is_some_and(|it| !std::mem::replace(&mut it.is_aborted, true));
+        let is_first = state.entries.contains_key(&entry.subscriber.id)
+            && !entry.is_aborted.swap(true, Relaxed);
         let is_unwanted = state.groups.abort(entry, is_first);
         drop(guard);
         if is_unwanted || !entry.is_on_shards() {
@@ -346,18 +339,15 @@ impl Registry {
     /// Forgets a subscription whose handler has been dropped.
     pub(super) fn release(&self, id: u64) {
         let mut state = self.state.lock();
-        let standing = state.entries.remove(&id);
-        if let Some(Standing {
-            entry, is_aborted, ..
-        }) = &standing
-        {
-            state.groups.release(entry, *is_aborted);
+        let removed = state.entries.remove(&id);
+        if let Some((entry, _)) = &removed {
+            state.groups.release(entry, entry.is_aborted.load(Relaxed));
         }
         drop(state);
     }
 
     /// Moves shutdown on to `phase`.
-    pub(super) fn enter(&self, phase: Phase) {
+    pub(super) fn advance_to(&self, phase: Phase) {
         let mut state = self.state.lock();
         if state.phase < phase {
             state.phase = phase;
@@ -375,10 +365,7 @@ impl Registry {
 
     pub(super) fn entry(&self, id: u64) -> Option<Arc<Entry>> {
         let state = self.state.lock();
-        state
-            .entries
-            .get(&id)
-            .map(|standing| standing.entry.clone())
+        state.entries.get(&id).map(|(entry, _)| entry.clone())
     }
 
     /// The subscription's handler, if it has not been cancelled, and the bus's phase.
@@ -394,7 +381,7 @@ impl Registry {
         state
             .entries
             .values()
-            .map(|standing| standing.entry.clone())
+            .map(|(entry, _)| entry.clone())
             .collect()
     }
 
