@@ -66,7 +66,7 @@ struct Owner(Arc<Core>);
 
 impl Drop for Owner {
     fn drop(&mut self) {
-        self.0.abandon();
+        self.0.on_last_handle_dropped();
     }
 }
 

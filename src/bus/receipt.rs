@@ -49,14 +49,14 @@ pub(crate) enum Verdict {
 }
 
 impl Core {
-    /// An event from a topic has an `origin`: the tag of the subscribers that skip it, and its route.
+    /// An event from a topic has an `origin`: the tag of the subscribers that skip it, and its via.
     pub(crate) async fn publish_tracked<E: Event>(
         &self,
         event: E,
         blocks: bool,
         origin: Option<(NonZeroU64, &str)>,
     ) -> Result<Receipt, PublishError<E>> {
-        let tracker = Arc::new(Tracker::with_route(origin.map_or("", |(_, route)| route)));
+        let tracker = Arc::new(Tracker::with_via(origin.map_or("", |(_, via)| via)));
         let mode = if blocks {
             WaitMode::Blocking
         } else {

@@ -150,9 +150,9 @@ fn reply(tracker: Option<&Arc<Tracker>>, responder: u64, value: impl Any + Send)
 }
 
 /// The caller's side of a tracker. Once it is dropped, a responder's failure is a dead letter.
-struct Caller<'a>(&'a Tracker);
+struct Requester<'a>(&'a Tracker);
 
-impl Caller<'_> {
+impl Requester<'_> {
     /// Stops waiting, and takes the answer. Unless the request `is_settled`, the time has run out.
     #[inline]
     fn reply<R: Request>(self, is_settled: bool) -> Result<R::Reply, RequestError> {
@@ -167,7 +167,7 @@ impl Caller<'_> {
     }
 }
 
-impl Drop for Caller<'_> {
+impl Drop for Requester<'_> {
     fn drop(&mut self) {
         self.0.leave();
     }
@@ -185,7 +185,7 @@ impl Core {
             // Boxed, so that the future of a request on the fast path stays small.
             Err(request) => return Box::pin(self.request(request, timeout, WaitMode::Async)).await,
         };
-        let (caller, mut timer) = (Caller(&tracker), wait::sleep(timeout));
+        let (caller, mut timer) = (Requester(&tracker), wait::sleep(timeout));
         let is_settled = poll_fn(|cx| match tracker.poll_settled(cx) {
             Poll::Ready(()) => Poll::Ready(true),
             Poll::Pending => Pin::new(&mut timer).poll(cx).map(|()| false),
@@ -215,7 +215,7 @@ impl Core {
             Ok(())
         });
         // Declared after the future, so that the caller has gone by the time that is dropped.
-        let caller = Caller(&tracker);
+        let caller = Requester(&tracker);
         match wait::unless(wait::sleep(timeout), asked).await {
             None => caller.reply::<R>(false),
             Some(Ok(())) => caller.reply::<R>(true),

@@ -107,8 +107,7 @@ impl Core {
         Ok(())
     }
 
-    /// What dropping the last handle does.
-    pub(super) fn abandon(self: &Arc<Self>) {
+    pub(super) fn on_last_handle_dropped(self: &Arc<Self>) {
         // The dead queues and the hook may hold handles of this bus, which would keep it for ever.
         let clear = |core: &Self| {
             core.shared.discard(core.dead_events.drain());
@@ -141,7 +140,7 @@ impl Core {
     async fn wind_down(&self, deadline: Option<Instant>, blocks: bool) -> Result<(), WaitError> {
         self.wait_for(self.drain(), deadline, blocks)
             .await
-            .unwrap_or_else(|| Err(self.halt()))
+            .unwrap_or_else(|| Err(self.abort_at_deadline()))
     }
 
     /// Winds down for a caller that cannot wait: here if there is nothing to wait for, else by deputy.
@@ -158,7 +157,7 @@ impl Core {
             then(&core);
         });
         if started.is_err() {
-            self.halt();
+            self.abort_at_deadline();
             then(self);
         }
     }
@@ -182,7 +181,7 @@ impl Core {
     }
 
     /// Gives up on the backlog. A receiver or an inbox keeps its own.
-    fn halt(&self) -> WaitError {
+    fn abort_at_deadline(&self) -> WaitError {
         let error = self.timed_out();
         self.halted.get_or_init(|| error);
         let mut handlers = self.registry.entries();

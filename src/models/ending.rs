@@ -114,7 +114,7 @@ fn a_backlog_ends_once_when_an_abort_races_its_reader() {
     });
 }
 
-/// Guards `discard` in `Core::halt`.
+/// Guards `discard` in `Core::abort_at_deadline`.
 #[test]
 fn a_missed_deadline_takes_the_backlog_of_a_stuck_reader() {
     check_queued(4, |bus| {

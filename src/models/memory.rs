@@ -166,7 +166,7 @@ fn a_replaced_value_lives_until_its_last_lease_ends_and_no_longer() {
             thread::spawn(move || {
                 let thread = threads.current();
                 thread.prepare(cell.threads());
-                let (outer, inner) = (thread.lease_first(&cell), thread.lease(&cell));
+                let (outer, inner) = (thread.lease_for_inline(&cell), thread.lease(&cell));
                 for lease in [inner, outer].into_iter().flatten() {
                     assert!(lease.0 <= 2 && survives(&lease, &dropped));
                 }
@@ -212,7 +212,7 @@ impl Event for Keyed {
     }
 }
 
-/// Guards `keep_while_noted` in `KeyMap::remove`, and `is_in_use` in `Interest::remove`.
+/// Guards `keep_while_protected` in `KeyMap::remove`, and `is_in_use` in `Interest::remove`.
 #[test]
 fn a_keyed_handler_outlives_its_last_call_and_goes_with_it() {
     const CALLED: u32 = 0;

@@ -97,7 +97,7 @@ fn a_request_is_answered_or_refused_by_a_shutdown() {
     check_queued(1, model);
 }
 
-/// Guards `discard` in `Core::halt`.
+/// Guards `discard` in `Core::abort_at_deadline`.
 #[test]
 fn a_missed_deadline_ends_a_request_that_waits_behind_a_stuck_one() {
     check_queued(2, |bus| {

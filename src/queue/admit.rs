@@ -44,7 +44,7 @@ struct Displaced<'a> {
 impl<'a> Displaced<'a> {
     /// Call it under the queue's lock, so that whoever finds the item gone also finds it counted.
     #[inline]
-    fn count(item: Item, handlers: &'a Recipients, count: Count) -> Self {
+    fn counted(item: Item, handlers: &'a Recipients, count: Count) -> Self {
         item.recipients.count_addressed(false);
         let recipients = item.recipients.or(handlers);
         recipients.for_each(|handler| handler.subscriber.count(count, 1));
@@ -55,7 +55,7 @@ impl<'a> Displaced<'a> {
         }
     }
 
-    /// Tells whoever waits for the item, and drops it. That runs user code, so it needs no lock held.
+    /// Tells whoever waits for the item, and drops it. That runs user code, so no lock may be held.
     #[inline]
     fn finish(self) {
         if let Some(tracker) = self.item.tracker() {
@@ -85,7 +85,7 @@ impl Queue {
         if let Some(waiting) = self.replaceable(&mut state.store, key.as_ref(), event.kind()) {
             thread.count_publish(recipients.len());
             let older = self.replace(waiting, to_item(event), epoch);
-            let older = Displaced::count(older, recipients, Count::Skipped);
+            let older = Displaced::counted(older, recipients, Count::Skipped);
             drop(state);
             thread.inside(|| older.finish());
             return None;
@@ -154,7 +154,8 @@ impl Queue {
         // A flush that waited for the older event, or for this one's publisher, now waits for this one.
         newer.epoch.clone_from(&waiting.epoch);
         if let (Some(held), Some(epochs)) = (&mut newer.epoch, self.epochs())
-            && (1..held.id).contains(&epoch)
+            && epoch != 0
+            && epoch < held.id
         {
             // The other hold leaves with the older item, since dropping it may wake a flush.
             let mut other = epochs.hold(epoch);
@@ -241,7 +242,7 @@ impl<'a> Reservation<'a> {
             }
             let (store, kind) = (&mut state.store, copy.event.view().kind());
             let mut displace =
-                |item, count| displaced.push(Displaced::count(item, recipients, count));
+                |item, count| displaced.push(Displaced::counted(item, recipients, count));
             if *admission == Admission::Overflow(Overflow::DropNewest) {
                 displace(copy, Count::Dropped);
             } else if let Some(waiting) = queue.replaceable(store, key, kind) {

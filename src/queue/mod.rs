@@ -7,6 +7,7 @@ mod after_unlock;
 mod caller;
 mod chunk;
 mod epoch;
+mod event_ref;
 mod handler;
 mod job;
 mod list;
@@ -29,8 +30,8 @@ pub(crate) use after_unlock::AfterUnlock;
 pub(crate) use caller::{Caller, Stopped};
 #[cfg(all(test, shuttle))]
 pub(crate) use chunk::IN_USE as CHUNKS_IN_USE;
-pub(crate) use chunk::{EventRef, Storage};
 pub(crate) use epoch::{Epoch, Epochs};
+pub(crate) use event_ref::{EventRef, Storage};
 pub(crate) use handler::{
     BatchFunction, ErasedHandler, Extras, Filter, Filtered, Function, HandlerOwner, Rank, cast,
     cast_slowly, share, typed,

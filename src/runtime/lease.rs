@@ -25,7 +25,7 @@ use crate::runtime::sync::{Mutex, ThreadLocal};
 /// How many leases one thread can hold at a time.
 const NOTES: usize = 8;
 /// The notes of a thread that does not lease, or not yet. They are not 0, so none is free.
-const NEVER_USED: usize = 1;
+const LEASING_OFF: usize = 1;
 
 /// Each thread's notes, beside its state `S`, so that one look-up finds both.
 pub(crate) struct Threads<S> {
@@ -39,8 +39,9 @@ pub(crate) struct Threads<S> {
 struct Slot<S> {
     state: S,
     notes: [AtomicUsize; NOTES],
-    /// See `Current::note`. A model checker must not run another thread while that lock is held.
-    locked_note: std::sync::atomic::AtomicUsize,
+    /// See `Current::protect`. It is std's atomic, since it is written under a `DashMap`'s lock, where a
+    /// model checker must not switch threads.
+    protected: std::sync::atomic::AtomicUsize,
     /// Whether the thread relies on the kernel's fence, so that only that makes its notes visible.
     skips_fences: AtomicBool,
 }
@@ -48,8 +49,8 @@ struct Slot<S> {
 impl<S: Default> Default for Slot<S> {
     fn default() -> Self {
         Self {
-            notes: [NEVER_USED; NOTES].map(AtomicUsize::new),
-            locked_note: 0.into(),
+            notes: [LEASING_OFF; NOTES].map(AtomicUsize::new),
+            protected: 0.into(),
             skips_fences: AtomicBool::new(false),
             state: S::default(),
         }
@@ -98,31 +99,31 @@ impl<S: Default> Threads<S> {
         // an earlier note comes before the drop.
         let notes = self.slots.iter().flat_map(|slot| &slot.notes);
         let noted = notes.map(|note| note.load(Ordering::Acquire));
-        let noted = noted.chain(self.locked_notes());
-        let noted: Vec<_> = noted.filter(|&address| address > NEVER_USED).collect();
+        let noted = noted.chain(self.protected());
+        let noted: Vec<_> = noted.filter(|&address| address > LEASING_OFF).collect();
         let _dropped_unlocked: Vec<_> = retired
             .extract_if(.., |value| !noted.contains(&Arc::as_ptr(value).addr()))
             .collect();
         drop(retired);
     }
 
-    /// For a value that has been taken out of reach under the lock that `Current::note` is called
+    /// For a value that has been taken out of reach under the lock that `Current::protect` is called
     /// with. If a thread has noted it, this returns true, and keeps it for a `collect` after that.
-    pub(crate) fn keep_while_noted(&self, value: &Arc<impl Send + Sync + 'static>) -> bool {
-        let is_noted = self
-            .locked_notes()
+    pub(crate) fn keep_while_protected(&self, value: &Arc<impl Send + Sync + 'static>) -> bool {
+        let is_protected = self
+            .protected()
             .any(|note| note == Arc::as_ptr(value).addr());
-        if is_noted {
+        if is_protected {
             self.retired.lock().push(value.clone());
         }
-        is_noted
+        is_protected
     }
 
-    fn locked_notes(&self) -> impl Iterator<Item = usize> {
-        // Acquire: pairs with the store that ends a `Note`.
+    fn protected(&self) -> impl Iterator<Item = usize> {
+        // Acquire: pairs with the store that ends a `Protected`.
         self.slots
             .iter()
-            .map(|slot| slot.locked_note.load(Ordering::Acquire))
+            .map(|slot| slot.protected.load(Ordering::Acquire))
     }
 
     /// The writer's fence. If it fails, any value may be in use.
@@ -159,19 +160,19 @@ impl<'a, S: Default> Current<'a, S> {
 
     /// As `lease`, with no search for a note. It fails if the first is in use.
     #[inline(always)]
-    pub(crate) fn lease_first<T>(&self, cell: &'a Leased<T, S>) -> Option<Lease<'a, T, S>> {
+    pub(crate) fn lease_for_inline<T>(&self, cell: &'a Leased<T, S>) -> Option<Lease<'a, T, S>> {
         self.lease_with(self.free_note(0)?, cell)
     }
 
-    /// As `lease_first`, with the last note, for a lease that may be taken inside that one.
+    /// As `lease_for_inline`, with the last note, for a lease that may be taken inside that one.
     #[inline(always)]
-    pub(crate) fn lease_last<T>(&self, cell: &'a Leased<T, S>) -> Option<Lease<'a, T, S>> {
+    pub(crate) fn lease_for_queue<T>(&self, cell: &'a Leased<T, S>) -> Option<Lease<'a, T, S>> {
         self.lease_with(self.free_note(NOTES - 1)?, cell)
     }
 
-    /// As `lease_first`, with a third note, for a lease that outlives those inside it.
+    /// As `lease_for_inline`, with a third note, for a lease that outlives those inside it.
     #[inline(always)]
-    pub(crate) fn lease_apart<T>(&self, cell: &'a Leased<T, S>) -> Option<Lease<'a, T, S>> {
+    pub(crate) fn lease_for_epoch<T>(&self, cell: &'a Leased<T, S>) -> Option<Lease<'a, T, S>> {
         self.lease_with(self.free_note(NOTES - 2)?, cell)
     }
 
@@ -220,11 +221,11 @@ impl<'a, S: Default> Current<'a, S> {
     /// Notes a value that the caller has found under a lock, which makes the note visible to whoever
     /// takes the value away. It fails if this thread has such a note already.
     #[inline(always)]
-    pub(crate) fn note<T>(&self, value: &T) -> Option<Note<'a>> {
-        let note = &self.slot.locked_note;
+    pub(crate) fn protect<T>(&self, value: &T) -> Option<Protected<'a>> {
+        let note = &self.slot.protected;
         (note.load(Ordering::Relaxed) == 0).then(|| {
             note.store(ptr::from_ref(value).addr(), Ordering::Release);
-            Note(note)
+            Protected(note)
         })
     }
 
@@ -232,7 +233,7 @@ impl<'a, S: Default> Current<'a, S> {
     /// Call it whenever a lease has failed.
     #[inline]
     pub(crate) fn prepare(&self, threads: &Threads<S>) {
-        let leases = self.slot.notes[0].load(Ordering::Relaxed) != NEVER_USED;
+        let leases = self.slot.notes[0].load(Ordering::Relaxed) != LEASING_OFF;
         if leases != kernel::allows_leases() {
             self.set_leasing(!leases, threads);
         }
@@ -251,17 +252,17 @@ impl<'a, S: Default> Current<'a, S> {
             fence(Ordering::SeqCst);
             set_notes(0);
         } else if notes.iter().all(|note| note.load(Ordering::Relaxed) == 0) {
-            set_notes(NEVER_USED);
+            set_notes(LEASING_OFF);
             skips_fences.store(false, Ordering::Release);
             threads.collect();
         }
     }
 }
 
-/// See `Current::note`.
-pub(crate) struct Note<'a>(&'a std::sync::atomic::AtomicUsize);
+/// See `Current::protect`.
+pub(crate) struct Protected<'a>(&'a std::sync::atomic::AtomicUsize);
 
-impl Drop for Note<'_> {
+impl Drop for Protected<'_> {
     #[inline(always)]
     fn drop(&mut self) {
         self.0.store(0, Ordering::Release);

@@ -29,8 +29,11 @@ fn each_replaced_value_goes_with_its_own_lease() {
     let (threads, cell) = new_cell();
     let thread = threads.current();
     thread.prepare(&threads);
-    let mut held = vec![(set(&threads, &cell, 0), thread.lease_first(&cell).unwrap())];
-    assert!(thread.lease_first(&cell).is_none());
+    let mut held = vec![(
+        set(&threads, &cell, 0),
+        thread.lease_for_inline(&cell).unwrap(),
+    )];
+    assert!(thread.lease_for_inline(&cell).is_none());
     for number in 1..8 {
         let value = set(&threads, &cell, number);
         held.push((value, thread.lease(&cell).unwrap()));

@@ -37,7 +37,7 @@ pub(crate) struct Tracker {
     is_settled: AtomicBool,
     pub(crate) state: BriefLock<TrackerState>,
     /// For an event from a topic, the marks of the buses that it has been on before.
-    pub(crate) route: Box<str>,
+    pub(crate) via: Box<str>,
 }
 
 #[derive(Default)]
@@ -61,11 +61,11 @@ pub(crate) struct TrackerState {
 }
 
 impl Tracker {
-    /// For an event that has been on these buses before: see `route`.
-    pub(crate) fn with_route(route: &str) -> Self {
-        let route = route.into();
+    /// For an event that has been on these buses before: see `via`.
+    pub(crate) fn with_via(via: &str) -> Self {
+        let via = via.into();
         Self {
-            route,
+            via,
             ..Self::default()
         }
     }
@@ -159,7 +159,7 @@ impl Tracker {
         }
     }
 
-    /// Notes that no delivery is left.
+    /// Notes that no delivery is left. A receipt is settled only here, and a request needs no `done`.
     #[inline]
     pub(super) fn finish(&self) {
         if !self.is_settled.load(Ordering::Acquire) {

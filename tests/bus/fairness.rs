@@ -2,13 +2,14 @@
 
 use std::cell::Cell;
 use std::future::poll_fn;
-use std::pin::pin;
+use std::pin::{Pin, pin};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::{Duration, Instant};
 
 use futures_lite::StreamExt;
 use futures_lite::future::block_on;
-use typebus::{Broker, Event, EventBus, Supertypes};
+use typebus::{Broker, Event, EventBus, Key, Receiver, Supertypes};
 
 use crate::rig::*;
 use crate::support::{eventually, within_deadline};
@@ -270,3 +271,69 @@ macro_rules! event_of {
 event_of!(ToLeft: Left);
 event_of!(ToRight: Right);
 event_of!(ToBoth: Left, Right);
+
+/// A receiver with room for one event, which it holds, and a publish that waits for it.
+fn full_with_a_waiting_future(bus: &EventBus) -> (Receiver<A>, Pin<Box<impl Future>>) {
+    let receiver = bus.on::<A>().capacity(1).receiver().unwrap();
+    publish_all(bus, [0]);
+    let mut waiting = Box::pin(bus.publish_async(A(1)));
+    assert!(try_finish(waiting.as_mut()).is_none());
+    (receiver, waiting)
+}
+
+#[test]
+fn a_publish_that_never_waits_takes_back_the_place_of_a_future_that_nobody_polls() {
+    let bus = EventBus::new();
+    let (receiver, _set_aside) = full_with_a_waiting_future(&bus);
+    receiver.recv().unwrap();
+    eventually("there is room", || bus.try_publish(A(2)).is_ok());
+    assert_eq!(receiver.recv().unwrap().0, 2);
+}
+
+#[test]
+fn a_place_is_kept_for_a_second_from_when_it_was_granted() {
+    within_deadline(|| {
+        let bus = EventBus::new();
+        let (receiver, _set_aside) = full_with_a_waiting_future(&bus);
+        let mut later = pin!(bus.publish_async(A(2)));
+        assert!(try_finish(later.as_mut()).is_none());
+        // This uses up some of the second that `later` waits for before it looks.
+        bus.publish_timeout(A(3), Duration::from_millis(300))
+            .unwrap_err();
+        let granted = Instant::now();
+        receiver.recv().unwrap();
+        block_on(later).unwrap();
+        assert!(granted.elapsed() >= Duration::from_secs(1));
+    });
+}
+
+#[test]
+fn a_future_that_goes_ahead_of_a_waiter_and_is_set_aside_does_not_hold_it_for_ever() {
+    struct To(u8);
+    impl Event for To {
+        fn key(&self) -> Option<Key<'_>> {
+            Some(self.0.into())
+        }
+    }
+    within_deadline(|| {
+        let bus = EventBus::new();
+        let one = bus.on::<To>().key(1u8).capacity(1).receiver().unwrap();
+        let all = bus.on::<To>().capacity(1).receiver().unwrap();
+        bus.publish(To(1)).unwrap();
+        let mut older = pin!(bus.publish_async(To(1)));
+        assert!(try_finish(older.as_mut()).is_none());
+        // A task, so that it is polled again only when it is woken.
+        let (runtime, publisher) = (one_thread(), bus.publisher());
+        let younger = runtime.spawn(async move { publisher.publish_async(To(2)).await.is_ok() });
+        runtime.block_on(async {
+            for _ in 0..3 {
+                tokio::task::yield_now().await;
+            }
+        });
+        // The older one moves on to the second queue, and is granted its place.
+        one.recv().unwrap();
+        assert!(try_finish(older.as_mut()).is_none());
+        all.recv().unwrap();
+        assert!(runtime.block_on(younger).unwrap());
+    });
+}

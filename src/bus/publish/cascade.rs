@@ -27,7 +27,7 @@ unsafe impl Send for Cascades {}
 #[derive(Default)]
 pub(super) struct Cascade<'bus> {
     /// The next publish, if it is leased. Most handlers publish one event, which then needs no deque.
-    first: Option<Leased<'bus>>,
+    first: Option<NestedPublish<'bus>>,
     rest: VecDeque<Deferred<'bus>>,
     /// A nested publish has returned, so a flush must wait for its handlers. This holds the epoch of
     /// the leased ones, and a job holds its own.
@@ -36,14 +36,14 @@ pub(super) struct Cascade<'bus> {
 }
 
 /// An event for the inline handlers of a snapshot.
-pub(super) struct Leased<'bus> {
+pub(super) struct NestedPublish<'bus> {
     pub(super) event: EventRef,
     pub(super) snapshot: Lease<'bus, RouteSnapshot, ThreadState>,
     pub(super) epoch: u64,
 }
 
 pub(super) enum Deferred<'bus> {
-    Leased(Leased<'bus>),
+    Leased(NestedPublish<'bus>),
     Job(Job),
     /// Something whose destructor may publish. Dropping it in turn keeps the stack flat.
     Drop(Box<dyn Send + Sync>),
@@ -59,7 +59,7 @@ impl<'bus> Cascade<'bus> {
     }
 
     #[inline(always)]
-    pub(super) fn push_leased(&mut self, leased: Leased<'bus>) {
+    pub(super) fn push_leased(&mut self, leased: NestedPublish<'bus>) {
         if self.is_empty() {
             // It is `None`, and dropping that would be a test.
             std::mem::forget(self.first.replace(leased));
@@ -90,7 +90,7 @@ impl<'bus> Cascade<'bus> {
     }
 
     #[inline(always)]
-    pub(super) fn pop_first(&mut self) -> Option<Leased<'bus>> {
+    pub(super) fn pop_first(&mut self) -> Option<NestedPublish<'bus>> {
         self.first.take()
     }
 

@@ -1,7 +1,8 @@
 //! The fast path of a publish: one small function for each `Path`.
 //!
 //! Each leases the route's snapshot and publishes, or hands the event back for the general way. Only
-//! the one that writes into a single queue is compiled for each event type.
+//! the one that writes into a single queue is compiled for each event type, and the one for two
+//! queues for each size of event.
 
 use std::mem::needs_drop;
 use std::sync::Arc;
@@ -42,8 +43,8 @@ impl Core {
             self.to_one_inline(thread, route, event.erase(kind), handover)
         } else if hint.is_within(Hint::TWO_QUEUES.with(INLINE)) {
             to_two_queues_by_size(thread, route, event, kind)
-        } else if hint.is_within(Hint::INLINE) {
-            self.to_inline(thread, route, event.erase(kind), handover)
+        } else if hint.is_within(Hint::OTHER) {
+            self.by_path(thread, route, event.erase(kind), handover)
         } else {
             self.publish_nested(thread, route, event.erase(kind))
         };
@@ -68,7 +69,7 @@ impl Core {
         if hint.is_within(Hint::TWO_QUEUES.with(INLINE)) {
             to_two_queues(thread, route, event)
         } else if thread.flags() == 0 {
-            self.to_inline(thread, route, event, None)
+            self.by_path(thread, route, event, None)
         } else {
             self.publish_nested(thread, route, event)
         }
@@ -82,7 +83,7 @@ impl Core {
         event: Unsent<'e>,
         handover: Handover<'_>,
     ) -> Option<Unsent<'e>> {
-        let Some(snapshot) = thread.lease_first(&route.snapshot) else {
+        let Some(snapshot) = thread.lease_for_inline(&route.snapshot) else {
             return Some(event);
         };
         let only @ [_] = &*snapshot.flat else {
@@ -94,21 +95,21 @@ impl Core {
     }
 
     #[inline(never)]
-    fn to_inline<'a, 'e>(
+    fn by_path<'a, 'e>(
         &'a self,
         thread: Thread<'a>,
         route: &'a Route,
         event: Unsent<'e>,
         handover: Handover<'_>,
     ) -> Option<Unsent<'e>> {
-        let Some(snapshot) = thread.lease_first(&route.snapshot) else {
+        let Some(snapshot) = thread.lease_for_inline(&route.snapshot) else {
             return Some(event);
         };
         let handlers @ [_, ..] = &*snapshot.flat else {
             cold_path();
             return match &snapshot.path {
                 Path::ByKey(map) => self.to_keyed(thread, map, &snapshot, event, handover),
-                _ => self.to_others(thread.state(), &snapshot, event, handover),
+                _ => self.to_queue_or_tree(thread.state(), &snapshot, event, handover),
             };
         };
         self.run_inline(thread.state(), event, handlers, &snapshot, handover);
@@ -141,7 +142,7 @@ impl Core {
 
     /// For a queue of items, a queue beside inline handlers, and inline handlers that are in a tree.
     #[inline(never)]
-    fn to_others<'e>(
+    fn to_queue_or_tree<'e>(
         &self,
         thread: &ThreadState,
         snapshot: &RouteSnapshot,
@@ -170,7 +171,7 @@ impl Core {
                 kept.map(|event| self.call_after_queueing(thread, event, snapshot, handover))
                     .err()
             }
-            Path::Inline => self.to_list(thread, &snapshot.inline, snapshot, event, handover),
+            Path::Inline => self.to_recipients(thread, &snapshot.inline, snapshot, event, handover),
             _ => Some(event),
         }
     }
@@ -231,13 +232,13 @@ impl Core {
     ) -> Option<Unsent<'e>> {
         let handlers = event.view().event().key().and_then(|key| map.get(&key));
         match handlers.filter(Recipients::are_inline) {
-            Some(handlers) => self.to_list(thread, &handlers, snapshot, event, handover),
+            Some(handlers) => self.to_recipients(thread, &handlers, snapshot, event, handover),
             None => Some(event),
         }
     }
 
     /// As `run_inline`, for handlers that are not the snapshot's `flat` ones.
-    fn to_list<'e>(
+    fn to_recipients<'e>(
         &self,
         thread: &ThreadState,
         handlers: &Recipients,
@@ -302,7 +303,7 @@ impl Core {
         // A request from a handler could close a circle of waits, which only the general way checks.
         if thread.flags() == 0
             && graph::plays_none()
-            && let Some(snapshot) = thread.lease_first(&route.snapshot)
+            && let Some(snapshot) = thread.lease_for_inline(&route.snapshot)
             && let (Path::Items(queue, alone), Some(responder)) =
                 (&snapshot.path, snapshot.responder())
         {
@@ -354,7 +355,7 @@ fn write_to_one<'a, M: Movable>(
     hash: impl FnOnce(&M) -> u32,
     call_key: impl FnOnce(&M),
 ) -> Option<M> {
-    let Some(snapshot) = thread.lease_last(&route.snapshot) else {
+    let Some(snapshot) = thread.lease_for_queue(&route.snapshot) else {
         return Some(event);
     };
     let Path::OneQueue(writers) = &snapshot.path else {
@@ -389,7 +390,7 @@ fn to_two_queues_by_size<'a, 'e, E: Event>(
 
 #[inline(never)]
 fn to_two_queues<'a, M: Movable>(thread: Thread<'a>, route: &'a Route, event: M) -> Option<M> {
-    let Some(snapshot) = thread.lease_last(&route.snapshot) else {
+    let Some(snapshot) = thread.lease_for_queue(&route.snapshot) else {
         return Some(event);
     };
     let Path::TwoQueues(writer) = &snapshot.path else {

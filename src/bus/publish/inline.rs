@@ -4,7 +4,7 @@ use std::cell::RefCell;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::cascade::{Cascade, Deferred, Leased};
+use super::cascade::{Cascade, Deferred, NestedPublish};
 use super::unfinished::Unfinished;
 use crate::bus::core::Core;
 use crate::bus::routing::{Route, RouteSnapshot};
@@ -119,7 +119,7 @@ impl Core {
             thread.cascade.store(nested + 1, Relaxed);
             let cascade = &mut *cascade.borrow_mut();
             let event = cascade.storage.store(event);
-            cascade.push_leased(Leased {
+            cascade.push_leased(NestedPublish {
                 event,
                 snapshot,
                 epoch,
@@ -130,8 +130,8 @@ impl Core {
         Some(event)
     }
 
-    /// The epoch of a nested publish, which is then held until the cascade is empty. There is none if
-    /// the handler's own event is of an older epoch, which only the general way can hold.
+    /// The epoch of a nested publish, which is then held until the cascade is empty. It is `None` if the
+    /// handler's own event is of another epoch, or no note is free. The general way then holds it.
     #[inline(always)]
     fn hold_epoch<'a>(
         &'a self,
@@ -139,7 +139,7 @@ impl Core {
         cascade: &RefCell<Cascade<'a>>,
     ) -> Option<u64> {
         let serves = |held: &Epoch| thread.epoch() == 0 || thread.epoch() == held.id;
-        let Some(lease) = thread.lease_apart(&self.epochs.leased) else {
+        let Some(lease) = thread.lease_for_epoch(&self.epochs.leased) else {
             let held = &cascade.borrow_mut().epoch;
             return held
                 .as_deref()
@@ -268,8 +268,13 @@ impl Core {
 
     /// If a delivery needs more than a call, the rest of the event goes back to the cascade's front.
     #[inline(always)]
-    fn run_leased(&self, leased: Leased<'_>, cascade: &RefCell<Cascade<'_>>, thread: &ThreadState) {
-        let Leased {
+    fn run_leased(
+        &self,
+        leased: NestedPublish<'_>,
+        cascade: &RefCell<Cascade<'_>>,
+        thread: &ThreadState,
+    ) {
+        let NestedPublish {
             event,
             snapshot,
             epoch,
@@ -289,7 +294,7 @@ impl Core {
     #[inline(never)]
     fn run_leased_apart(
         &self,
-        leased: Leased<'_>,
+        leased: NestedPublish<'_>,
         cascade: &RefCell<Cascade<'_>>,
         thread: &ThreadState,
     ) {

@@ -1,6 +1,6 @@
 //! The rest of a cascade that an async publisher sees through, because a delivery has to wait.
 
-use super::cascade::{Cascade, Deferred, Leased};
+use super::cascade::{Cascade, Deferred, NestedPublish};
 use super::inline::Frame;
 use crate::bus::core::Core;
 use crate::bus::routing::Route;
@@ -49,7 +49,7 @@ impl Unfinished {
         while !is_over(&cascade.borrow()) {
             let next = cascade.borrow_mut().pop();
             match next {
-                Some(Deferred::Leased(Leased {
+                Some(Deferred::Leased(NestedPublish {
                     event,
                     snapshot,
                     epoch,

@@ -18,13 +18,13 @@ use dashmap::mapref::entry::Entry;
 
 use crate::event::Key;
 use crate::queue::{ErasedHandler, Function, Queue, Rank, Recipients};
-use crate::runtime::lease::{Current, Note, Threads};
+use crate::runtime::lease::{Current, Protected, Threads};
 use crate::worker::ThreadState;
 
 type Map<K> = DashMap<K, Members, foldhash::fast::RandomState>;
 
-/// Publishers read it with no lock of the registry's, so a change of one key's subscribers makes no
-/// snapshot stale, and costs the same however many keys there are.
+/// Publishers read it with no lock of the registry's, so a change of one key's subscribers costs the
+/// same however many keys there are. Only a cancel during that handler's call makes snapshots stale.
 ///
 /// Invariant: a handler leaves it only in `remove`, or when it is dropped.
 pub(in crate::bus) struct KeyMap {
@@ -34,7 +34,7 @@ pub(in crate::bus) struct KeyMap {
     threads: Arc<Threads<ThreadState>>,
 }
 
-/// Invariant: `target` is `NOWHERE`, or `all` is one handler, which owns what `target` points to.
+/// Invariant: `target` is `NO_SHORTCUT`, or `all` is one handler, which owns what `target` points to.
 struct Members {
     all: Recipients,
     target: RawTarget,
@@ -43,7 +43,7 @@ struct Members {
 /// An `Option` around it would make each entry of the map a word longer.
 type RawTarget = Target<NonNull<dyn Function>, Option<NonNull<Queue>>>;
 
-const NOWHERE: RawTarget = Target::Queue {
+const NO_SHORTCUT: RawTarget = Target::Queue {
     queue: None,
     needs_arc: false,
 };
@@ -61,10 +61,10 @@ pub(in crate::bus) enum Target<F, Q> {
 }
 
 /// A key's one subscriber, which stays alive for as long as this does.
-pub(in crate::bus) struct Only<'a> {
+pub(in crate::bus) struct SoleSubscriber<'a> {
     /// A copy of the map's own, which must not be dropped.
     members: ManuallyDrop<Members>,
-    _note: Note<'a>,
+    _protected: Protected<'a>,
 }
 
 impl KeyMap {
@@ -90,7 +90,7 @@ impl KeyMap {
         fn change_in<K: Hash + Eq>(map: &Map<K>, key: K, change: impl FnOnce(&mut Recipients)) {
             let changed = |members: &mut Members| {
                 change(&mut members.all);
-                members.target = members.all.only().map_or(NOWHERE, target_of);
+                members.target = members.all.only().map_or(NO_SHORTCUT, target_of);
                 !members.all.is_empty()
             };
             match map.entry(key) {
@@ -102,7 +102,7 @@ impl KeyMap {
                 Entry::Vacant(entry) => {
                     let mut members = Members {
                         all: Recipients::None,
-                        target: NOWHERE,
+                        target: NO_SHORTCUT,
                     };
                     if changed(&mut members) {
                         entry.insert(members);
@@ -128,18 +128,21 @@ impl KeyMap {
         &'a self,
         key: &Key<'_>,
         thread: Current<'a, ThreadState>,
-    ) -> Option<Only<'a>> {
+    ) -> Option<SoleSubscriber<'a>> {
         debug_assert!(ptr::eq(thread.state(), self.threads.current().state()));
         self.read(key, |members| {
             if matches!(members.target, Target::Queue { queue: None, .. }) {
                 return None;
             }
-            let _note = thread.note(members.all.only()?)?;
+            let _protected = thread.protect(members.all.only()?)?;
             // SAFETY: the copy is never dropped, and its handler outlives the note. The map outlives
             // `'a`, and `remove` needs the lock that is held here, so it sees the note and keeps the
             // handler until that has gone.
             let members = ManuallyDrop::new(unsafe { ptr::read(members) });
-            Some(Only { members, _note })
+            Some(SoleSubscriber {
+                members,
+                _protected,
+            })
         })
     }
 
@@ -158,7 +161,7 @@ impl KeyMap {
         for key in keys {
             self.change(key, |all| removed = all.remove(rank).or(removed.take()));
         }
-        let is_in_use = self.threads.keep_while_noted(removed.as_ref()?);
+        let is_in_use = self.threads.keep_while_protected(removed.as_ref()?);
         removed.map(|handler| (handler, is_in_use))
     }
 }
@@ -176,7 +179,7 @@ fn target_of(handler: &ErasedHandler) -> RawTarget {
     }
 }
 
-impl Only<'_> {
+impl SoleSubscriber<'_> {
     #[inline(always)]
     pub(in crate::bus) fn recipients(&self) -> &Recipients {
         &self.members.all

@@ -107,7 +107,8 @@ impl Entry {
         (std::cmp::Reverse(self.priority), self.subscriber.id)
     }
 
-    /// Stops its handler from being called, and ends a backoff or an async call.
+    /// Stops its handler from being called, and ends a backoff or an async call. The one inline handler
+    /// of a key is stopped only by the cancel that follows.
     pub(super) fn abort(&self) {
         if let Some(handler) = self.handler.upgrade() {
             handler.live_id.store(0, Relaxed);

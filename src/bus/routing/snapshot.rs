@@ -38,7 +38,7 @@ impl Hint {
     pub(in crate::bus) const ONE_QUEUE: Self = Self(0);
     pub(in crate::bus) const ONE_INLINE: Self = Self(1 << 4);
     pub(in crate::bus) const TWO_QUEUES: Self = Self(2 << 4);
-    pub(in crate::bus) const INLINE: Self = Self(4 << 4);
+    pub(in crate::bus) const OTHER: Self = Self(4 << 4);
     pub(in crate::bus) const GENERAL: Self = Self(7 << 4);
 
     /// Adds a thread's flags, which use other bits.
@@ -77,7 +77,7 @@ impl Route {
             Path::OneQueue(_) => Hint::ONE_QUEUE,
             Path::TwoQueues(_) => Hint::TWO_QUEUES,
             Path::Inline | Path::ByKey(_) | Path::Items(..) | Path::OneQueueAndInline(_) => {
-                Hint::INLINE
+                Hint::OTHER
             }
             Path::General => Hint::GENERAL,
         };
@@ -115,7 +115,7 @@ pub(in crate::bus) enum Path {
     Inline,
     /// Subscribers of single keys, and nothing else.
     ByKey(Arc<KeyMap>),
-    /// One queue that cannot hold the event in its own memory, as a receiver's or an async handler's,
+    /// One queue that takes an `Item`, as a receiver's, an async handler's or a responder's,
     /// and any inline handlers.
     Items(Arc<Queue>, Recipients),
     /// One queue, or one of several shards.

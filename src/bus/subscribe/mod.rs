@@ -73,7 +73,7 @@ impl<E: Event + ?Sized> SubscriptionBuilder<E> {
     }
 
     /// Subscribes a forwarder. It skips the events that come from the topic with this `tag`, and is
-    /// given each other event's [route](worker::Tracker::route).
+    /// given each other event's [`via`](worker::Tracker::via).
     pub(crate) fn subscribe_forwarder(
         mut self,
         tag: NonZeroU64,
@@ -82,7 +82,7 @@ impl<E: Event + ?Sized> SubscriptionBuilder<E> {
         self.options.tag = Some(tag);
         let function = queue::typed(move |event: &E, item| {
             let tracker = item.and_then(|item| item.tracker());
-            CallResult::call(|| forward(event, tracker.map_or("", |tracker| &tracker.route)))
+            CallResult::call(|| forward(event, tracker.map_or("", |tracker| &tracker.via)))
         });
         self.options.subscribe(Form::Fn, function)
     }

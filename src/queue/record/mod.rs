@@ -19,7 +19,8 @@ use crossbeam::utils::CachePadded;
 use dashmap::DashMap;
 use once_cell::sync::Lazy;
 
-use super::chunk::{ALIGN, BODY, Chunk, Preallocated, Size, Space, Stored, stride_of};
+use super::chunk::{ALIGN, BODY, Chunk, Preallocated, Size, Space};
+use super::event_ref::{Stored, stride_of};
 use super::{EventRef, Item, Recipients};
 use crate::event::{Kind, Movable, Unsent};
 use crate::runtime::sync::preemption_point;

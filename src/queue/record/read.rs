@@ -3,7 +3,8 @@
 
 use super::{EPOCH, EPOCH_STRIDE, Form, Header, JUMP, Release, SharedItem, body, first_word};
 use crate::event::View;
-use crate::queue::chunk::{BODY, Chunk, Stored, is_last_owner};
+use crate::queue::chunk::{BODY, Chunk};
+use crate::queue::event_ref::{Stored, is_last_owner};
 use crate::queue::{ErasedHandler, Item, Recipients};
 use std::ops::ControlFlow;
 use std::ptr::{self, NonNull};

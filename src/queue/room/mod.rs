@@ -9,8 +9,12 @@ use std::time::Duration;
 
 use super::list::ListReader;
 use super::{AfterUnlock, Queue, State, Store};
+use crate::runtime::time::Instant;
 use crate::runtime::wait::graph::{self, Actor, Actors};
 use crate::runtime::wait::{Signal, WaitList};
+
+/// How long an empty queue keeps its places for futures that have been woken and are not polled.
+const GRANT_KEPT_FOR: Duration = Duration::from_secs(1);
 
 /// How a publisher waits for room.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -37,6 +41,10 @@ pub(super) struct Waiters {
     is_listened_to: bool,
     /// Whether a future has ever waited here.
     has_had_futures: bool,
+    /// When a place was last granted, if one may have gone to a future.
+    granted_at: Option<Instant>,
+    /// Whether somebody may be waiting who does not look for unused grants.
+    has_waiter_without_timer: bool,
 }
 
 /// Who reads a receiver, as far as the bus knows.
@@ -158,6 +166,9 @@ impl Queue {
                 .capacity
                 .saturating_sub(waiters.list.granted());
             let used = store.used();
+            if places > used && waiters.has_had_futures {
+                waiters.granted_at = Some(Instant::now());
+            }
             waiters.list.grant(places.saturating_sub(used), after);
             let Store::Log(log) = store else { return };
             log.revoke_credit();
@@ -185,14 +196,23 @@ impl Queue {
         }
     }
 
-    /// Takes back the grants of an empty queue. Their holders join again when they run, as old as before.
-    fn revoke_unused_grants(&self) {
+    /// Takes back the old grants of an empty queue, and says whether there were any. Their holders
+    /// join again when they run, with the tickets that they had.
+    fn revoke_unused_grants(&self) -> bool {
         self.locked(|state, after| {
-            if let (0, Some(waiters)) = (state.store.used(), &mut state.waiters) {
+            let Some(waiters) = &mut state.waiters else {
+                return false;
+            };
+            let is_old = |at: Instant| at.elapsed() >= GRANT_KEPT_FOR;
+            let is_due = waiters.list.granted() > 0
+                && state.store.used() == 0
+                && waiters.granted_at.is_some_and(is_old);
+            if is_due {
                 waiters.list.revoke_grants();
                 self.grant_room(state, after);
             }
-        });
+            is_due
+        })
     }
 
     fn has_only_granted_waiters(&self) -> bool {
@@ -212,14 +232,18 @@ impl Queue {
     pub(crate) fn interrupt_waiters(&self) {
         self.locked(|state, after| {
             if let Some(waiters) = &mut state.waiters {
-                waiters.interrupts += 1;
-                waiters.list.wake_all(after);
+                waiters.interrupt(after);
             }
         });
     }
 }
 
 impl Waiters {
+    fn interrupt(&mut self, after: &mut AfterUnlock) {
+        self.interrupts += 1;
+        self.list.wake_all(after);
+    }
+
     fn tell_of_move(&mut self, after: &mut AfterUnlock) {
         if std::mem::take(&mut self.is_listened_to) {
             after.wake(self.moved.clone().into());

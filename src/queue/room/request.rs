@@ -1,6 +1,6 @@
 //! One publisher's wait for room, and whether it may wait at all.
 
-use super::{LastRead, NoRoom, WaitMode};
+use super::{GRANT_KEPT_FOR, LastRead, NoRoom, WaitMode};
 use crate::queue::list::ListReader;
 use crate::queue::{Overflow, Queue, Store};
 use crate::runtime::sync::{next_id, patience, thread, thread_local};
@@ -13,10 +13,7 @@ use std::future::poll_fn;
 use std::pin::pin;
 use std::sync::Arc;
 use std::task::{Poll, Waker};
-use std::time::Duration;
 
-/// How long an empty queue keeps its places for futures that have been woken and are not polled.
-const GRANT_KEPT_FOR: Duration = Duration::from_secs(1);
 /// How often a publisher gives up its place in one full queue to wait for another.
 const MOST_CHANGES: u8 = 3;
 
@@ -57,8 +54,8 @@ enum Joined {
         moved: Option<Listener<Arc<Signal>>>,
         awaited: Actors,
         is_brief: bool,
-        /// Whether futures that nobody polls could come to hold every place.
-        may_stall: bool,
+        /// Whether futures that nobody polls could come to hold every place, which it must then take back.
+        needs_timer: bool,
     },
 }
 
@@ -104,6 +101,9 @@ impl RoomRequest {
         queue: &Arc<Queue>,
         draining: &Latch,
     ) -> Result<(), NoRoom> {
+        if queue.revoke_unused_grants() {
+            return Ok(());
+        }
         if self.mode == WaitMode::Never || queue.settings.overflow != Overflow::Block {
             return Err(NoRoom::Full);
         }
@@ -128,14 +128,14 @@ impl RoomRequest {
             waiter.extend(graph::blocked_with_thread());
         }
         let task = poll_fn(|cx| Poll::Ready(cx.waker().data().addr())).await;
-        let is_involved = is_handler || !waiter.is_empty() || self.goes_first;
-        let joined = self.join(queue, is_involved, is_handler, task);
+        let could_close_circle = is_handler || !waiter.is_empty() || self.goes_first;
+        let joined = self.join(queue, could_close_circle, is_handler, task);
         let Joined::Waits {
             interrupts,
             moved,
             awaited,
             is_brief,
-            may_stall,
+            needs_timer,
         } = joined
         else {
             return match joined {
@@ -194,11 +194,11 @@ impl RoomRequest {
             }
         });
         let mut room = pin!(room);
-        while let Some(review) = wait::deadline(GRANT_KEPT_FOR)
-            && may_stall
-            && self.deadline.is_none_or(|own| review < own)
+        while let Some(next_check) = wait::deadline(GRANT_KEPT_FOR)
+            && needs_timer
+            && self.deadline.is_none_or(|own| next_check < own)
         {
-            if wait::until(Some(review), &mut room).await.is_some() {
+            if wait::until(Some(next_check), &mut room).await.is_some() {
                 return Ok(());
             }
             queue.revoke_unused_grants();
@@ -237,11 +237,11 @@ impl RoomRequest {
         Ok(())
     }
 
-    /// Joins the queue's wait list. A waiter that `is_involved` also learns whom it waits for.
+    /// Joins the queue's wait list. A waiter that `could_close_circle` also learns whom it waits for.
     fn join(
         &mut self,
         queue: &Arc<Queue>,
-        is_involved: bool,
+        could_close_circle: bool,
         is_handler: bool,
         task: usize,
     ) -> Joined {
@@ -264,8 +264,16 @@ impl RoomRequest {
         let (used_up, blocks) = (self.has_overdrawn(queue), self.blocks());
         queue.locked(|state, after| {
             let waiters = state.waiters.get_or_insert_default();
-            waiters.list.join(self.ticket);
+            let has_overtaken = waiters.list.join(self.ticket);
             waiters.has_had_futures |= !blocks;
+            let needs_timer =
+                waiters.has_had_futures && waiters.list.len() > queue.settings.capacity;
+            // Those whom it has pushed back may now need a timer too.
+            if has_overtaken && needs_timer && std::mem::take(&mut waiters.has_waiter_without_timer)
+            {
+                waiters.interrupt(after);
+            }
+            waiters.has_waiter_without_timer |= !needs_timer;
             // Nobody has moved, and two handlers that told each other so would never sleep.
             let was_listened_to = std::mem::take(&mut waiters.is_listened_to);
             let granted = waiters.list.granted();
@@ -279,13 +287,15 @@ impl RoomRequest {
             if is_admitted {
                 return Joined::Over;
             }
-            waiters.is_listened_to |= is_involved;
-            let moved = is_involved.then(|| Listener::new(waiters.moved.clone()));
+            waiters.is_listened_to |= could_close_circle;
+            let moved = could_close_circle.then(|| Listener::new(waiters.moved.clone()));
             let mut workers = SmallVec::<[_; 4]>::new();
             let (mut awaited, mut readers) = (Actors::new(), 1);
             match &state.store {
                 Store::Log(log) => {
-                    let laggards = log.laggards(queue.lag(waiters)).take_while(|_| is_involved);
+                    let laggards = log
+                        .laggards(queue.lag(waiters))
+                        .take_while(|_| could_close_circle);
                     workers.extend(laggards.map(|reader| &reader.status));
                     readers = log.tail.readers();
                 }
@@ -309,7 +319,7 @@ impl RoomRequest {
                 moved,
                 awaited,
                 is_brief: blocks && readers <= 8,
-                may_stall: waiters.has_had_futures && waiters.list.len() > queue.settings.capacity,
+                needs_timer,
             }
         })
     }

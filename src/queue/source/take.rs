@@ -50,13 +50,13 @@ impl QueueSource {
             self.linger(reader);
         }
         // A worker that shares its thread does not watch, so with no news its one look is the last.
-        let mut is_last = !(has_own_thread || self.batch.has_news());
+        let mut is_last_look = !(has_own_thread || self.batch.has_news());
         loop {
             // Declared before the locks, so that they are dropped after them.
             let mut after = AfterUnlock::default();
-            let mut waker = is_last.then(|| waker.clone());
+            let mut waker = is_last_look.then(|| waker.clone());
             // Under the queue's lock nothing can be written between the last look and the sleep.
-            let mut locked = is_last.then(|| queue.state.lock());
+            let mut locked = is_last_look.then(|| queue.state.lock());
             if let Some(State {
                 store: Store::Log(log),
                 ..
@@ -86,24 +86,24 @@ impl QueueSource {
             let needs_review = mem::take(&mut state.needs_review);
             drop(state);
 
-            if is_last || needs_review {
+            if is_last_look || needs_review {
                 let mut locked = locked.take().unwrap_or_else(|| queue.state.lock());
                 queue.review(reader, &mut locked, &mut after);
                 if let (Found::Nothing, true, Store::Log(log)) =
-                    (&found, is_last, &mut locked.store)
+                    (&found, is_last_look, &mut locked.store)
                 {
                     let replaced = waker.take().and_then(|waker| log.park(reader, waker));
-                    // The reader still has a clone, so no destructor runs here.
+                    // `ReaderState::handler` still holds it, so no destructor runs here.
                     self.handler = Recipients::None;
                     drop(locked);
                     drop(replaced);
                 }
             }
-            if is_last || !matches!(found, Found::Nothing) {
+            if is_last_look || !matches!(found, Found::Nothing) {
                 return found;
             }
             drop(after);
-            is_last = !(has_own_thread && self.watch(reader));
+            is_last_look = !(has_own_thread && self.watch(reader));
         }
     }
 

@@ -18,7 +18,7 @@ const NOT_NEAR: u8 = NEAR as u8;
 /// Numbers that ended threads gave back.
 static GIVEN_BACK: Mutex<Vec<usize>> = Mutex::new(Vec::new());
 /// The lowest number that no thread has had.
-static NEVER_USED: AtomicUsize = AtomicUsize::new(0);
+static NEXT_NUMBER: AtomicUsize = AtomicUsize::new(0);
 
 struct GiveBack;
 
@@ -41,7 +41,7 @@ thread_local! {
 fn number() -> usize {
     if NUMBER.get() == NONE {
         let given_back = GIVEN_BACK.lock().pop();
-        NUMBER.set(given_back.unwrap_or_else(|| NEVER_USED.fetch_add(1, Relaxed)));
+        NUMBER.set(given_back.unwrap_or_else(|| NEXT_NUMBER.fetch_add(1, Relaxed)));
         NEAR_NUMBER.set(NUMBER.get().min(NEAR) as u8);
         let _ = GIVE_BACK
             .try_with(|_| ())
@@ -111,7 +111,7 @@ impl<T: Default> ThreadLocal<T> {
         // A bucket's first number is its length.
         let far = far.flat_map(|bucket| (bucket.len()..).zip(bucket));
         // A thread takes its number before it makes a value, so whoever must see the value sees this too.
-        let used = NEVER_USED.load(Relaxed);
+        let used = NEXT_NUMBER.load(Relaxed);
         let slots = self.near[..NEAR].iter().enumerate().chain(far);
         let slots = slots.take_while(move |(number, _)| *number < used);
         slots.filter_map(|(number, slot)| Some((number, slot.get()?)))

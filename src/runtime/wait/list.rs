@@ -14,11 +14,13 @@ pub(crate) struct WaitList {
 }
 
 impl WaitList {
-    /// Does nothing if the ticket is in the list already.
-    pub(crate) fn join(&mut self, ticket: u64) {
-        if let (Err(at), false) = (self.find(ticket), self.is_granted(ticket)) {
-            self.waiting.insert(at, (ticket, None));
-        }
+    /// Does nothing if the ticket is in the list already. Returns whether it has gone ahead of another.
+    pub(crate) fn join(&mut self, ticket: u64) -> bool {
+        let (Err(at), false) = (self.find(ticket), self.is_granted(ticket)) else {
+            return false;
+        };
+        self.waiting.insert(at, (ticket, None));
+        at + 1 < self.waiting.len()
     }
 
     /// Gives up the ticket's turn or its place. Returns its waker, to be dropped after the lock.

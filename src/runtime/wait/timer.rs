@@ -54,7 +54,7 @@ pub(crate) fn sleep_until(due: Option<Instant>) -> Sleep {
     Sleep {
         due,
         ticket: None,
-        is_ahead: false,
+        skips_first_clock_read: false,
     }
 }
 
@@ -64,7 +64,7 @@ pub(crate) fn sleep(time: Duration) -> Sleep {
     Sleep {
         due: super::deadline(time),
         ticket: None,
-        is_ahead: !time.is_zero(),
+        skips_first_clock_read: !time.is_zero(),
     }
 }
 
@@ -74,7 +74,7 @@ pub(crate) struct Sleep {
     ticket: Option<u64>,
     /// Whether `due` was ahead a moment ago, so that the first poll need not read the clock. If it has
     /// passed since, the task is woken at once.
-    is_ahead: bool,
+    skips_first_clock_read: bool,
 }
 
 impl Sleep {
@@ -94,7 +94,7 @@ impl Future for Sleep {
         let Some(due) = self.due else {
             return Poll::Pending;
         };
-        if !std::mem::take(&mut self.is_ahead) && Instant::now() >= due {
+        if !std::mem::take(&mut self.skips_first_clock_read) && Instant::now() >= due {
             return Poll::Ready(());
         }
         match KEEPER.with(Cell::get) {
