@@ -22,7 +22,8 @@ impl Catalog {
         self.state.in_handler() || self.state.needs_current_thread()
     }
 
-    pub(crate) async fn flush(&self, deadline: Option<Instant>) -> Result<()> {
+    pub(crate) async fn flush(&self, deadline: Option<Instant>, blocks: bool) -> Result<()> {
+        let _waiting = self.state.wait_for_feeds(blocks);
         let mut ends = None;
         let work = self.flush_noting(deadline, &mut ends);
         let unfinished = &self.state.unfinished;
@@ -59,7 +60,8 @@ impl Catalog {
         Err(WaitError::Timeout { left }.into())
     }
 
-    pub(crate) async fn shutdown(&self, deadline: Option<Instant>) -> Result<()> {
+    pub(crate) async fn shutdown(&self, deadline: Option<Instant>, blocks: bool) -> Result<()> {
+        let _waiting = self.state.wait_for_feeds(blocks);
         let (work, unfinished) = (self.drain_and_close(deadline), &self.state.unfinished);
         unfinished
             .report(Fails::FlushAndShutdown, work, Vec::new)
@@ -159,8 +161,9 @@ impl Catalog {
         self.leaving.store(false, SeqCst);
     }
 
+    /// Its caller blocks on it.
     pub(crate) async fn shut_down_and_log(&self, timeout: Duration) {
-        if let Err(error) = self.shutdown(wait::deadline(timeout)).await {
+        if let Err(error) = self.shutdown(wait::deadline(timeout), true).await {
             tracing::warn!(target: "typebus", error = ?error.to_string(), "the broker did not shut down cleanly");
         }
     }

@@ -157,7 +157,7 @@ impl Broker {
         if self.catalog().would_deadlock() {
             return Err(WaitError::WouldDeadlock.into());
         }
-        wait::block_on(self.flush_async(timeout))
+        wait::block_on(self.catalog().flush(wait::deadline(timeout), true))
     }
 
     /// As [`flush`](Self::flush), without blocking a thread. It needs no particular runtime.
@@ -171,7 +171,7 @@ impl Broker {
         if self.catalog().state.in_handler() {
             return Err(WaitError::WouldDeadlock.into());
         }
-        self.catalog().flush(wait::deadline(timeout)).await
+        self.catalog().flush(wait::deadline(timeout), false).await
     }
 
     /// Refuses publishes from all but handlers, flushes, ends every subscription, and makes the
@@ -184,7 +184,7 @@ impl Broker {
         if self.catalog().would_deadlock() {
             return Err(self.catalog().delegate_shutdown(timeout));
         }
-        wait::block_on(self.shutdown_async(timeout))
+        wait::block_on(self.catalog().shutdown(wait::deadline(timeout), true))
     }
 
     /// As [`shutdown`](Self::shutdown), without blocking a thread. It needs no particular runtime.
@@ -198,7 +198,9 @@ impl Broker {
         if self.catalog().state.in_handler() {
             return Err(self.catalog().delegate_shutdown(timeout));
         }
-        self.catalog().shutdown(wait::deadline(timeout)).await
+        self.catalog()
+            .shutdown(wait::deadline(timeout), false)
+            .await
     }
 
     /// As [`shutdown`](Self::shutdown), without catching up. Calls under way finish and are

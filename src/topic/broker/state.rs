@@ -10,6 +10,7 @@ use crate::runtime::sync::Mutex;
 use crate::runtime::sync::atomic::Ordering::SeqCst;
 use crate::runtime::sync::atomic::{AtomicBool, AtomicU8, AtomicU64};
 use crate::runtime::wait::Signal;
+use crate::runtime::wait::graph::{self, Actor, Actors, Waiting};
 use crate::store::{Result, TopicError};
 use crate::topic::BrokerConfig;
 use crate::topic::consume::control::ConsumerControl;
@@ -158,6 +159,21 @@ impl BrokerState {
         self.consumers()
             .iter()
             .any(|control| control.needs_current_thread())
+    }
+
+    /// Records that the caller waits for the feeds, until the result is dropped.
+    ///
+    /// A feed may be waiting for room in a receiver that the caller would read next. It then finds
+    /// the circle, and uses the receiver's headroom.
+    pub(crate) fn wait_for_feeds(&self, blocks: bool) -> Option<Waiting> {
+        let consumers = self.consumers();
+        let feeds: Actors = consumers.iter().flat_map(|c| c.workers()).collect();
+        if feeds.is_empty() {
+            return None;
+        }
+        // A main loop counts as the reader of every receiver that has yet to be read.
+        let _role = Actor::MAIN_LOOP.play();
+        graph::wait_for_work(blocks, || feeds)
     }
 
     pub(crate) fn consumers(&self) -> Vec<Arc<ConsumerControl>> {

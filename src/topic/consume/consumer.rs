@@ -397,8 +397,8 @@ impl<E: Event, S> Consumer<E, S> {
             self.group,
             discovery.as_ref().map(TopicDiscovery::matches),
             status.actor,
-            state.consumers_changed.clone(),
-            catalog.is_remote(),
+            feed.as_ref().map(|(bus, _)| bus.core().shared.id),
+            &catalog,
             dispatcher.clone(),
         );
         let offloads = catalog.store.is_some() && runs_on_a_runtime(&*dispatcher);
@@ -409,9 +409,8 @@ impl<E: Event, S> Consumer<E, S> {
             self.commit,
             offloads,
         );
-        let bus = feed.as_ref().map(|(bus, _)| bus.core().shared.id);
         let commits_first = self.commit == Commit::BeforeHandling;
-        let callee = Callee::new(control.clone(), call, failures, commits_first, bus);
+        let callee = Callee::new(control.clone(), call, failures, commits_first);
         let cursors = Cursors::new(control.clone(), cursors, discovery);
         let relay = feed.map(|(bus, slot)| Relay::new(bus, slot));
         let runner = Runner::new(callee, status.clone(), cursors, &draw, relay);

@@ -9,11 +9,12 @@ use std::time::Duration;
 use super::offsets::PartitionOffsets;
 use crate::dispatch::Dispatcher;
 use crate::runtime::sync::Mutex;
+use crate::runtime::sync::atomic::AtomicBool;
 use crate::runtime::sync::atomic::Ordering::{Relaxed, SeqCst};
-use crate::runtime::sync::atomic::{AtomicBool, AtomicU64};
-use crate::runtime::wait::graph::Actor;
+use crate::runtime::wait::graph::{Actor, Actors};
 use crate::runtime::wait::{self, Hold, Latch, Signal};
 use crate::store::{Result, TopicError};
+use crate::topic::broker::catalog::Catalog;
 use crate::topic::broker::entry::Entry;
 use crate::topic::broker::unfinished::GroupId;
 use crate::topic::offload;
@@ -98,10 +99,12 @@ pub(crate) struct ConsumerControl {
     is_recalling: AtomicBool,
     recall: Signal,
     pub(crate) worker: Actor,
+    /// The id of the bus that it publishes on, if it is a feed.
+    pub(super) bus: Option<u64>,
     /// Whether it is a feed, and a handler that it waits for is waiting for it in turn.
     is_in_circle: AtomicBool,
-    /// The bus that its runner is waiting for, or 0.
-    awaited_bus: AtomicU64,
+    /// Whether it is a feed whose publish is waiting.
+    is_publishing: AtomicBool,
     consumers_changed: Arc<Signal>,
     this: Weak<Self>,
     remote: bool,
@@ -127,8 +130,8 @@ impl ConsumerControl {
         group: Option<String>,
         pattern: Option<Matches>,
         worker: Actor,
-        consumers_changed: Arc<Signal>,
-        remote: bool,
+        bus: Option<u64>,
+        catalog: &Catalog,
         dispatcher: Arc<dyn Dispatcher>,
     ) -> Arc<Self> {
         Arc::new_cyclic(|this| Self {
@@ -141,10 +144,11 @@ impl ConsumerControl {
             is_in_circle: AtomicBool::new(false),
             halted: Latch::default(),
             worker,
-            awaited_bus: AtomicU64::new(0),
-            consumers_changed,
+            bus,
+            is_publishing: AtomicBool::new(false),
+            consumers_changed: catalog.state.consumers_changed.clone(),
             this: this.clone(),
-            remote,
+            remote: catalog.is_remote(),
             state: Mutex::new(State {
                 dispatcher: Some(dispatcher),
                 ..State::default()
@@ -152,22 +156,24 @@ impl ConsumerControl {
         })
     }
 
-    /// Awaits `work`. If that has to wait for `bus`, the bus's forwarders are told.
-    pub(crate) async fn waiting_for<T>(
+    /// Awaits a feed's `publish`, and tells the bus's forwarders if that has to wait.
+    ///
+    /// The room that it waits for may never come, as in a receiver that nobody reads. So if it
+    /// `may_give_up`, it returns `None` once the runner wants its jobs back.
+    pub(super) async fn publishing<T>(
         &self,
-        bus: Option<u64>,
-        work: impl Future<Output = T>,
-    ) -> T {
-        let mut work = pin!(work);
+        may_give_up: bool,
+        publish: impl Future<Output = T>,
+    ) -> Option<T> {
+        let (mut publish, mut recalled) = (pin!(publish), pin!(self.recalled()));
         poll_fn(|cx| {
-            let polled = work.as_mut().poll(cx);
-            match bus {
-                None => {}
-                Some(_) if polled.is_ready() => self.awaited_bus.store(0, SeqCst),
-                Some(bus) => {
-                    self.awaited_bus.store(bus, SeqCst);
-                    self.consumers_changed.notify();
-                }
+            let mut polled = publish.as_mut().poll(cx).map(Some);
+            if polled.is_pending() && may_give_up {
+                polled = recalled.as_mut().poll(cx).map(|()| None);
+            }
+            self.is_publishing.store(polled.is_pending(), SeqCst);
+            if polled.is_pending() {
+                self.consumers_changed.notify();
             }
             polled
         })
@@ -176,7 +182,7 @@ impl ConsumerControl {
 
     /// Whether it can go no further until `bus` does.
     pub(crate) fn is_waiting_for(&self, bus: u64) -> bool {
-        self.awaited_bus.load(SeqCst) == bus
+        self.bus == Some(bus) && self.is_publishing.load(SeqCst)
     }
 
     pub(super) fn set_in_circle(&self, is_in_circle: bool) {
@@ -363,6 +369,11 @@ impl Control for ConsumerControl {
     fn needs_current_thread(&self) -> bool {
         let dispatcher = self.state.lock().dispatcher.clone();
         dispatcher.is_some_and(|dispatcher| dispatcher.needs_current_thread())
+    }
+
+    /// Only a feed's. It tries again once a queue's headroom is used up, where a handler would fail.
+    fn workers(&self) -> Actors {
+        self.bus.iter().map(|_| self.worker).collect()
     }
 }
 

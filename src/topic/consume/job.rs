@@ -26,8 +26,6 @@ pub(super) struct Callee<E: Event, C> {
     code: Option<(C, Failures<E>)>,
     /// Whether records are committed before they are handled, so that none may be put back.
     pub(super) commits_first: bool,
-    /// The bus that a feed publishes on.
-    bus: Option<u64>,
 }
 
 impl<E: Event, C> Callee<E, C> {
@@ -36,13 +34,11 @@ impl<E: Event, C> Callee<E, C> {
         call: C,
         failures: Failures<E>,
         commits_first: bool,
-        bus: Option<u64>,
     ) -> Arc<Self> {
         Arc::new(Self {
             control,
             code: Some((call, failures)),
             commits_first,
-            bus,
         })
     }
 
@@ -81,7 +77,7 @@ pub(super) struct Origin<E> {
 /// What has become of a job.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Fate {
-    /// Nothing yet. It is also so after a backoff that was cut short.
+    /// Nothing yet. It is also so after a backoff, or a feed's wait for room, that was cut short.
     Unhandled,
     /// It may be committed.
     Finished,
@@ -206,11 +202,17 @@ impl<E: Event, C: Call<E>> Callee<E, C> {
             interrupt: can_be_put_back.then_some(recalled as _),
         };
         let attempts = subscriber.attempt(delivery, jobs[0].first.take(), || self.call()(&records));
-        let ending = control.waiting_for(self.bus, attempts).await;
+        let ending = match control.bus {
+            None => attempts.await,
+            Some(_) => {
+                let published = control.publishing(can_be_put_back, attempts).await;
+                published.unwrap_or(Ending::Aborted)
+            }
+        };
         for (job, record) in jobs.iter_mut().zip(&records) {
             job.fate = match &ending {
                 Ending::Aborted if !subscriber.aborted.is_open() => return Flow::End,
-                Ending::Delivered if self.bus.is_some() => Fate::Relayed,
+                Ending::Delivered if control.bus.is_some() => Fate::Relayed,
                 Ending::Failed { error, attempts } => {
                     // A redelivered record is in the dead-letter topic already.
                     let letters = job.origin.as_ref().and_then(|it| it.letters.as_ref());

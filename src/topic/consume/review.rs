@@ -2,7 +2,8 @@
 //! partitions, and ends.
 //!
 //! A partition is given up, and a subscription ends, only once the worker has handed back every job.
-//! Calls under way finish first. A backoff is cut short, and its record stays unhandled.
+//! Calls under way finish first. A backoff, or a feed's wait for room, is cut short, and its record
+//! stays unhandled.
 
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};

@@ -100,6 +100,75 @@ fn what_a_receiver_has_not_read_is_uncommitted_and_if_it_is_dropped_is_dead_lett
 }
 
 #[test]
+fn a_full_receiver_that_is_unread_or_that_the_caller_reads_holds_up_no_flush() {
+    run(|fx| {
+        let bus = EventBus::new();
+        let receiver = bus.on::<Order>().capacity(2).receiver().unwrap();
+        let (orders, feed) = feed(fx, &bus);
+        futures_lite::future::block_on(fx.broker.flush_async(LONG)).unwrap();
+        assert_eq!(fx.commits(&orders, "g"), [0]);
+
+        assert_eq!(receiver.try_iter().count(), 5);
+        publish(&orders, 5..10);
+        assert_outcome(fx, &orders, 5, &[], "");
+        assert!(receiver.try_iter().map(|order| order.id).eq(5..10));
+        assert_eq!(feed.stats().failed, 0);
+    });
+}
+
+#[test]
+fn a_full_receiver_that_another_thread_reads_keeps_its_capacity_during_a_flush() {
+    run(|fx| {
+        let bus = EventBus::new();
+        let receiver = bus.on::<Order>().capacity(2).receiver().unwrap();
+        let read = std::thread::spawn(move || (receiver.try_iter().count(), receiver));
+        let (_, _receiver) = read.join().unwrap();
+        let (_orders, _feed) = feed(fx, &bus);
+        eventually("it is full", || bus.stats().published == 2);
+        assert!(fx.broker.flush(BRIEF).is_err());
+        assert_eq!(bus.stats().published, 2);
+    });
+}
+
+#[test]
+fn a_feed_that_waits_for_room_ends_at_a_cancel_or_a_stop_and_leaves_the_rest_for_its_group() {
+    run(|fx| {
+        // With no headroom, only giving up the publish can end the wait.
+        let bus = |()| EventBus::builder().headroom(0).build().unwrap();
+        let (orders, buses) = (fx.orders(1), [(); 2].map(bus));
+        publish(&orders, 0..5);
+        let narrow = buses.each_ref().map(|bus| bus.on::<Order>().capacity(2));
+        let ([rejecting, pumped], inbox) = (narrow, buses[1].inbox::<()>());
+        let _unread = rejecting.overflow(Overflow::Reject).receiver().unwrap();
+        let _unpumped = pumped.subscribe_local(&inbox, |_, _| ()).unwrap();
+        let cancelled = fx.member(&orders, "a").forward_to(&buses[0]).unwrap();
+        let stopped = fx.member(&orders, "b").forward_to(&buses[1]).unwrap();
+        eventually("both are full", || {
+            buses.iter().all(|bus| bus.stats().published == 2)
+        });
+        cancelled.join(LONG).unwrap();
+        fx.broker.stop(LONG).unwrap();
+        assert_eq!(
+            [fx.commits(&orders, "a"), fx.commits(&orders, "b")],
+            [[0], [0]]
+        );
+        assert_eq!((stopped.stats().failed, fx.broker.stats().failed), (0, 0));
+    });
+}
+
+#[test]
+fn a_feed_with_no_group_is_joined_though_its_receiver_is_full() {
+    run(|fx| {
+        let (bus, orders) = (EventBus::new(), fx.orders(1));
+        let receiver = bus.on::<Order>().capacity(2).receiver().unwrap();
+        publish(&orders, 0..5);
+        let feed = earliest(&orders).forward_to(&bus).unwrap();
+        feed.join(LONG).unwrap();
+        assert!(receiver.try_iter().map(|order| order.id).eq(0..5));
+    });
+}
+
+#[test]
 fn what_an_inbox_has_not_pumped_is_uncommitted_and_does_not_hold_up_a_cancel() {
     run(|fx| {
         let bus = EventBus::new();
