@@ -1,5 +1,6 @@
 //! The connection to a cluster, and questions that are asked again until it answers.
 
+use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
 use rdkafka::config::FromClientConfigAndContext;
@@ -21,6 +22,8 @@ pub(super) const FIRST_TIMEOUT: Duration = Duration::from_millis(500);
 pub(super) const RETRY_PAUSE: Duration = Duration::from_millis(25);
 /// How long one broker may be unaware of a change that another has told us of.
 pub(super) const PROPAGATION: Duration = Duration::from_secs(3);
+/// Far more than are deleted while one broker lags.
+const DELETED_IDS: usize = 1024;
 /// Where Kafka keeps its groups. The leader of a group's partition is its coordinator.
 pub(super) const OFFSETS_TOPIC: &str = "__consumer_offsets";
 
@@ -35,6 +38,8 @@ pub(super) struct Cluster {
     pub(super) query_client: DropInBackground<BaseConsumer<Diagnostics>>,
     /// Held to take `query_client`'s events. No callback takes it.
     polling: Mutex<()>,
+    /// The ids of topics that were deleted lately, newest last. A broker that lags still shows them.
+    deleted: Mutex<VecDeque<TopicId>>,
     /// Last, so that it is dropped after the clients.
     _wait_for_close: WaitForClose,
 }
@@ -70,6 +75,7 @@ impl Cluster {
             properties,
             producer: Producer::default(),
             polling: Mutex::default(),
+            deleted: Mutex::default(),
             _wait_for_close: WaitForClose(threads.clone()),
             threads,
         };
@@ -195,7 +201,17 @@ impl Cluster {
         let partitions = client::partitions(self.query_client.client(), topic, timeout)?;
         // The client logs the id before it returns the answer.
         let id = self.poll_events().topic_id(topic);
+        let partitions = partitions.filter(|_| !self.deleted.lock().contains(&id));
         Ok(partitions.map(|partitions| Description { id, partitions }))
+    }
+
+    /// From now on, `describe` takes the topic with this id for missing, whichever broker it asks.
+    pub(super) fn note_deleted(&self, id: TopicId) {
+        let mut deleted = self.deleted.lock();
+        deleted.extend(id.is_known().then_some(id));
+        if deleted.len() > DELETED_IDS {
+            deleted.pop_front();
+        }
     }
 
     /// How many copies the topic's first partition has.

@@ -25,10 +25,15 @@ use crate::runtime::sync::atomic::{AtomicU64, AtomicUsize};
 pub(super) struct TopicId(u64);
 
 impl TopicId {
+    #[inline]
+    pub(super) fn is_known(self) -> bool {
+        self.0 != 0
+    }
+
     /// Whether both ids are known, and differ.
     #[inline]
     pub(super) fn contradicts(self, other: Self) -> bool {
-        self != other && self.0 != 0 && other.0 != 0
+        self != other && self.is_known() && other.is_known()
     }
 }
 

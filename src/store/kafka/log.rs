@@ -16,6 +16,7 @@ use super::client::{self, DropInBackground};
 use super::cluster::{Cluster, Description, FIRST_TIMEOUT, NOT_FOUND, PROPAGATION, RETRY_PAUSE};
 use super::diagnostics::{Diagnostics, TopicId};
 use super::group_list::groups_of;
+use super::opening::{Created, Trust, find_or_create};
 use super::settings::check_supported;
 use crate::runtime::sync::Mutex;
 use crate::runtime::sync::atomic::Ordering::{Relaxed, SeqCst};
@@ -76,7 +77,8 @@ impl KafkaLog {
         create: Option<&Settings>,
     ) -> Result<Self> {
         let deadline = cluster.deadline();
-        let (current, created) = find_or_create(&cluster, name, create, deadline)?;
+        let (current, created) =
+            find_or_create(&cluster, name, create, Trust::AnyBroker, deadline)?;
         let log = Self {
             cluster,
             name: name.to_owned(),
@@ -306,38 +308,6 @@ impl KafkaLog {
     }
 }
 
-/// When a topic that exists was made.
-enum Created<'a> {
-    Earlier,
-    /// Just now, by a process that raced with us.
-    ByAnother,
-    ByUs(&'a Settings),
-}
-
-fn find_or_create<'a>(
-    cluster: &Cluster,
-    name: &str,
-    create: Option<&'a Settings>,
-    deadline: Instant,
-) -> Result<(Description, Created<'a>)> {
-    let retention = create.and_then(|settings| settings.retention);
-    retention.map_or(Ok(()), check_supported)?;
-    let look = |timeout| cluster.describe(name, timeout);
-    if let Some(found) = cluster.ask(&format!("open {name:?}"), deadline, look)? {
-        return Ok((found, Created::Earlier));
-    }
-    let settings = create.ok_or_else(|| TopicError::unknown_topic(name))?;
-    let created = match Admin::new(cluster, deadline)?.create(name, settings)? {
-        true => Created::ByUs(settings),
-        false => Created::ByAnother,
-    };
-    let look = |timeout| look(timeout)?.ok_or(NOT_FOUND);
-    Ok((
-        cluster.ask(&format!("find the new {name:?}"), deadline, look)?,
-        created,
-    ))
-}
-
 fn register<T>(list: &mut Vec<Weak<T>>, item: T) -> Arc<T> {
     let item = Arc::new(item);
     list.retain(|known| known.strong_count() > 0);
@@ -365,7 +335,7 @@ impl Log for KafkaLog {
             let describe = |timeout| self.describe(timeout).map(drop);
             return cluster.ask_about(name, "describe", deadline, describe);
         }
-        let (found, created) = find_or_create(cluster, name, create, deadline)?;
+        let (found, created) = find_or_create(cluster, name, create, Trust::Controller, deadline)?;
         self.observe(found);
         self.finish_creating(created, deadline)
     }

@@ -17,6 +17,7 @@ mod fetcher;
 mod group_list;
 mod log;
 mod member;
+mod opening;
 mod producer;
 mod properties;
 mod session;
@@ -92,6 +93,8 @@ impl ByteStore for KafkaStore {
 
     fn delete(&self, name: &str) -> Result<()> {
         let (cluster, deadline) = (&*self.cluster, self.cluster.deadline());
+        let action = format!("delete {name:?}");
+        let doomed = cluster.ask(&action, deadline, |timeout| cluster.describe(name, timeout))?;
         Admin::new(cluster, deadline)?.delete(name)?;
         self.logs.lock().remove(name);
         cluster.producer.reset();
@@ -103,7 +106,10 @@ impl ByteStore for KafkaStore {
                 Some(_) => Err(KafkaError::MetadataFetch(Code::TopicAlreadyExists)),
                 None => Ok(()),
             },
-        )
+        )?;
+        // That was one broker, and the next question may go to another.
+        cluster.note_deleted(doomed.map(|topic| topic.id).unwrap_or_default());
+        Ok(())
     }
 
     fn close(&self, deadline: Instant) -> Result<()> {
