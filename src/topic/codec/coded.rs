@@ -241,13 +241,14 @@ impl<E: 'static> Sink for Decoder<E> {
                 Some(bytes) => self.codec.decode(bytes),
                 None => self.codec.decode_null(),
             }?;
-            self.records.push(Stored {
+            let stored = Stored {
                 offset: record.position.offset,
                 time: record.time,
                 key: record.key.map(owned_key),
                 headers: mem::take(&mut record.headers),
                 value: Value::Own(event),
-            });
+            };
+            push_in_place(&mut self.records, stored);
             Ok(())
         });
         if let Err(error) = stored {
@@ -262,6 +263,21 @@ impl<E: 'static> Sink for Decoder<E> {
     }
 }
 
+/// A `push` that may grow the list builds its value on the stack, and copying what has just been
+/// written stalls the processor. One that is known to have room writes the fields to their place.
+#[inline(always)]
+fn push_in_place<T>(list: &mut Vec<T>, value: T) {
+    #[cold]
+    #[inline(never)]
+    fn grow_and_push<T>(list: &mut Vec<T>, value: T) {
+        list.push(value);
+    }
+    match list.len() < list.capacity() {
+        true => list.push(value),
+        false => grow_and_push(list, value),
+    }
+}
+
 #[inline(never)]
 fn key_and_header_bytes(record: &RawRecord<'_>) -> usize {
     let headers = record.headers.iter().map(|(k, v)| k.len() + v.len());
@@ -269,6 +285,7 @@ fn key_and_header_bytes(record: &RawRecord<'_>) -> usize {
 }
 
 /// Integers and UUIDs need no allocation.
+#[inline]
 fn owned_key(bytes: &[u8]) -> Key<'static> {
     match (bytes.try_into(), <[u8; 16]>::try_from(bytes)) {
         (Ok(word), _) => u64::from_be_bytes(word).into(),

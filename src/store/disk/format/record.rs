@@ -54,21 +54,22 @@ pub(crate) fn take<'a>(body: &mut &'a [u8]) -> Option<Parts<'a>> {
     if flags & !(KEY | HEADERS | VALUE) != 0 {
         return None;
     }
-    let mut record = Parts {
-        key: None,
-        headers: Headers::new(),
-        value: None,
-    };
+    // Separate variables stay in registers. A `Parts` that was filled in would be copied in memory.
+    let (mut key, mut headers, mut value) = (None, Headers::new(), None);
     if flags & KEY != 0 {
-        record.key = Some(take_field(body)?);
+        key = Some(take_field(body)?);
     }
     if flags & HEADERS != 0 {
-        (record.headers, *body) = take_headers(body)?;
+        (headers, *body) = take_headers(body)?;
     }
     if flags & VALUE != 0 {
-        record.value = Some(take_field(body)?);
+        value = Some(take_field(body)?);
     }
-    Some(record)
+    Some(Parts {
+        key,
+        headers,
+        value,
+    })
 }
 
 /// Whether `body` is exactly `count` records.
