@@ -20,6 +20,7 @@ use rdkafka::error::KafkaError;
 use rdkafka::message::DeliveryResult;
 use rdkafka::producer::{BaseRecord, ProducerContext, ThreadedProducer};
 use rdkafka::{ClientConfig, ClientContext, Message};
+use serde::{Deserialize, Serialize};
 use typebus::{Broker, BrokerConfig, Codec, Event, Key, Start, Topic};
 
 const PARTITIONS: u32 = 6;
@@ -135,6 +136,30 @@ fn publish_bare(
             producer.send(record).map_err(|(error, _)| error)?;
         }
         acknowledged.recv_timeout(LONG)?;
+    }
+    Ok(start.elapsed())
+}
+
+#[derive(Serialize, Deserialize)]
+struct Order {
+    id: u64,
+    customer: String,
+    total: f64,
+    items: Vec<(u32, u16)>,
+}
+
+impl Event for Order {}
+
+fn publish_orders(topic: &Topic<Order>) -> Result<Duration> {
+    let order = |id| Order {
+        id,
+        customer: "customer-4711".into(),
+        total: id as f64 * 1.19,
+        items: vec![(1_001, 2), (20_002, 1), (300_003, 12)],
+    };
+    let start = Instant::now();
+    for first in (0..*PUBLISHED).step_by(BATCH as usize) {
+        topic.publish_batch(&mut (first..first + BATCH).map(order).collect())?;
     }
     Ok(start.elapsed())
 }
@@ -266,6 +291,18 @@ fn main() -> Result<()> {
         |_| publish_bare(&producer, &acknowledged, written.name()),
     )?;
     drop(producer);
+    let orders = |check| {
+        let topic = broker.topic(format!("bench-{}-orders", std::process::id()));
+        let topic = topic.partitions(PARTITIONS).json();
+        topic.check_on_publish(check).create()
+    };
+    let (checked, unchecked) = (orders(true)?, orders(false)?);
+    race(
+        "batched publish of JSON, checked; the peer is typebus unchecked",
+        *PUBLISHED,
+        |_| publish_orders(&checked),
+        |_| publish_orders(&unchecked),
+    )?;
     for (name, whole) in [
         ("group consumption, whole records", true),
         ("group consumption, peer takes values only", false),
@@ -290,6 +327,7 @@ fn main() -> Result<()> {
     )?;
 
     broker.delete_topic(slow.name())?;
+    broker.delete_topic(checked.name())?;
     broker.delete_topic(written.name())?;
     Ok(broker.delete_topic(read.name())?)
 }
