@@ -16,6 +16,7 @@ mod suite;
 #[path = "../support/mod.rs"]
 mod support;
 
+mod acl;
 mod config;
 mod dead_letters;
 mod groups;

@@ -4,8 +4,9 @@ use std::time::Duration;
 
 use typebus::{Broker, Start, Topic, TopicError};
 
+use crate::acl::{Operation::*, Resource, grant};
 use crate::harness::{
-    Cluster, Order, ask_until, login, logs, order, take, trusting, variable, warned,
+    Cluster, Order, ask_until, from_start, login, logs, order, take, trusting, variable, warned,
 };
 use crate::support::{LONG, Seen};
 
@@ -104,4 +105,111 @@ fn each_call_beyond_a_users_rights_is_refused_with_the_reason() {
         assert!(matches!(error, TopicError::Other(_)), "{error}");
         assert!(error.to_string().contains("uthorization"), "{error}");
     }
+}
+
+/// Each block is a row of the table in `docs/kafka.md`, on a topic with only that row's rights.
+#[test]
+fn the_documented_rights_on_a_topic_are_enough() {
+    let cluster = Cluster::shared();
+    let (owner, guest) = (cluster.broker(), as_user("guest", ""));
+    let topic = |name: &str| guest.topic::<Order>(name).json();
+    let name_with = |name, rights: &[_]| {
+        let name = cluster.name(name);
+        grant("guest", Resource::Topic(&name), rights);
+        name
+    };
+    let existing_with = |name, rights: &[_]| {
+        let made = owner.topic(name_with(name, rights)).json().create();
+        let made = made.unwrap();
+        made.publish(order(0)).unwrap();
+        made.name().to_owned()
+    };
+
+    let name = existing_with("described", &[Describe]);
+    assert_eq!(topic(&name).open().unwrap().offsets().unwrap()[0], 0..1);
+    topic(&name).create().unwrap();
+    assert!(topic(&name).open().unwrap().publish(order(1)).is_err());
+
+    topic(&name_with("new", &[Create, Describe]))
+        .create()
+        .unwrap();
+
+    let name = existing_with("compared", &[Describe, DescribeConfigs]);
+    topic(&name).retain_forever().create().unwrap();
+    assert!(warned(&[&name, "keeps its stored settings"]));
+
+    let name = existing_with("updated", &[Describe, AlterConfigs]);
+    topic(&name).retain_forever().update().unwrap();
+
+    let name = existing_with("deleted", &[Delete]);
+    guest.delete_topic(&name).unwrap();
+
+    let written = topic(&existing_with("written", &[Write])).open().unwrap();
+    assert_eq!(written.publish(order(1)).unwrap().offset, 1);
+
+    let read = topic(&existing_with("read", &[Read])).open().unwrap();
+    take(&mut from_start(&read), 1);
+}
+
+/// The rows that name a group.
+#[test]
+fn the_documented_rights_on_a_group_are_enough() {
+    let cluster = Cluster::shared();
+    let (owner, guest) = (cluster.broker(), as_user("guest", ""));
+    let opened_with = |name, right| {
+        let name = cluster.name(name);
+        grant("guest", Resource::Topic(&name), &[right]);
+        let made = owner.topic(&name).json().create().unwrap();
+        made.publish(order(0)).unwrap();
+        (made, guest.topic::<Order>(name).json().open().unwrap())
+    };
+    let group_with = |name, right| {
+        let group = cluster.name(name);
+        grant("guest", Resource::Group(&group), &[right]);
+        group
+    };
+
+    let ((_, read), group) = (opened_with("read", Read), group_with("reading", Read));
+    let letters = format!("{}.{group}.dlq", read.name());
+    grant("guest", Resource::Topic(&letters), &[Write]);
+    let letters = owner.topic::<Order>(letters).json().create().unwrap();
+    read.reset_group(&group, Start::Earliest).unwrap();
+    let member = read.consumer().group(&group);
+    let _failing = member.subscribe(|_| anyhow::bail!("no")).unwrap();
+    guest.flush(LONG).unwrap();
+    assert_eq!(letters.offsets().unwrap()[0].end, 1);
+
+    let (own, described) = opened_with("described", Describe);
+    let (watched, deleted) = (
+        group_with("watched", Describe),
+        group_with("deleted", Delete),
+    );
+    for group in [&watched, &deleted, &cluster.name("hidden")] {
+        own.reset_group(group, Start::Earliest).unwrap();
+    }
+    assert_eq!(described.lag(&watched).unwrap()[0].records, 1);
+    described.delete_group(&deleted).unwrap();
+    grant("guest", Resource::Topic("__consumer_offsets"), &[Describe]);
+    assert_eq!(described.groups().unwrap(), [watched]);
+}
+
+#[test]
+fn the_documented_rights_are_enough_to_remember_where_a_patterns_group_started() {
+    let cluster = Cluster::shared();
+    let (group, seen) = (cluster.name("audit"), Seen::new());
+    grant("guest", Resource::Topics("__typebus-"), &[Create, Describe]);
+    grant("guest", Resource::Topics(&cluster.name("")), &[Read]);
+    grant("guest", Resource::Group(&group), &[Read]);
+    let start = || {
+        let (guest, sink) = (as_user("guest", ""), seen.clone());
+        let pattern = guest.matching::<Order>(cluster.name("orders")).json();
+        let member = pattern.consumer().group(&group);
+        let _member = member.subscribe(move |r| sink.push(r.number)).unwrap();
+        guest.shutdown(LONG).unwrap();
+    };
+    start();
+    let orders = cluster.orders(&cluster.broker(), 1);
+    orders.publish(order(1)).unwrap();
+    start();
+    assert_eq!(seen.get(), [1]);
 }
