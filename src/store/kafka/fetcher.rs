@@ -2,6 +2,7 @@
 //! waits for the network.
 
 use std::collections::VecDeque;
+use std::hint::black_box;
 use std::mem;
 use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -197,6 +198,7 @@ impl Fetcher {
             }
             let millis = record.timestamp().to_millis().unwrap_or(0).max(0) as u64;
             count += 1;
+            prefetch(record.payload().unwrap_or_default());
             bytes += record.key_len() + record.payload_len();
             out.record(RawRecord {
                 position: Position { partition, offset },
@@ -327,6 +329,14 @@ fn failure(topic: &str, error: &KafkaError, diagnostics: &Diagnostics) -> Option
             | Code::Fatal
     );
     stops.then(|| TopicError::other(diagnostics.explain(format!("cannot read {topic:?}: {code}"))))
+}
+
+/// Loads the last cache lines of a value, which another thread has written, all at once. Otherwise
+/// parsing the headers that follow it waits for one miss, and decoding then waits for the others.
+#[inline]
+fn prefetch(value: &[u8]) {
+    let lines = value.iter().rev().step_by(64).take(8);
+    black_box(lines.fold(0, |all, byte| all | byte));
 }
 
 fn headers(headers: &BorrowedHeaders) -> Headers {
