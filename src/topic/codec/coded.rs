@@ -235,21 +235,27 @@ impl<E: 'static> Sink for Decoder<E> {
             self.begin_chunk(partition);
         }
         self.room = self.room.saturating_sub(bytes);
-        // Stored from inside the guard, since passing an event out of it copies it several times.
+        // The event must go from the codec to its slot with nothing in between that could unwind.
+        // Each such step, a `?` or a `push` that may grow, keeps a copy of it on the stack.
+        let key = record.key.map(owned_key);
+        self.records.reserve(1);
         let stored = guarded(|| {
-            let event = match record.value {
+            let decoded = match record.value {
                 Some(bytes) => self.codec.decode(bytes),
                 None => self.codec.decode_null(),
-            }?;
-            let stored = Stored {
-                offset: record.position.offset,
-                time: record.time,
-                key: record.key.map(owned_key),
-                headers: mem::take(&mut record.headers),
-                value: Value::Own(event),
             };
-            push_in_place(&mut self.records, stored);
-            Ok(())
+            if self.records.len() == self.records.capacity() {
+                unreachable!("room was reserved");
+            }
+            decoded.map(|event| {
+                self.records.push(Stored {
+                    offset: record.position.offset,
+                    time: record.time,
+                    key,
+                    headers: mem::take(&mut record.headers),
+                    value: Value::Own(event),
+                })
+            })
         });
         if let Err(error) = stored {
             return self.refuse(record, &error);
@@ -260,21 +266,6 @@ impl<E: 'static> Sink for Decoder<E> {
             let span = record.value.map(|_| from..self.encoded.len());
             self.spans.push(span);
         }
-    }
-}
-
-/// A `push` that may grow the list builds its value on the stack, and copying what has just been
-/// written stalls the processor. One that is known to have room writes the fields to their place.
-#[inline(always)]
-fn push_in_place<T>(list: &mut Vec<T>, value: T) {
-    #[cold]
-    #[inline(never)]
-    fn grow_and_push<T>(list: &mut Vec<T>, value: T) {
-        list.push(value);
-    }
-    match list.len() < list.capacity() {
-        true => list.push(value),
-        false => grow_and_push(list, value),
     }
 }
 
