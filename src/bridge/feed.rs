@@ -11,14 +11,14 @@ use crate::store::{Record, TopicError};
 use crate::topic::{Consumer, Halt, ReceiptSlot};
 use crate::worker::{CallResult, Subscription};
 
-/// A queue that rejects has no way to say when it has room.
+/// The pause after a queue has refused the feed its headroom too. Nothing says when that is free.
 const FULL_PAUSE: Duration = Duration::from_millis(2);
 
 impl<E: Event + Clone, S> Consumer<E, S> {
     /// Publishes each record's event on `bus`, except those that have been on that bus before, and
     /// which [`Topic::forward_from`](crate::Topic::forward_from) took from it. A full queue is waited for,
-    /// except that a flush does not wait for a receiver that is unread, or that its own thread reads:
-    /// that one takes the records in its headroom.
+    /// except that a flush does not wait for an inbox, or for a receiver that is unread or that its own
+    /// thread reads: those take the records in their headroom.
     ///
     /// A record is committed once each subscriber has handled it, read it, or turned it down by a
     /// filter or a drop policy. It fails, and so goes to the group's dead-letter topic, if nobody

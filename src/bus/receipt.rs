@@ -64,6 +64,7 @@ impl Core {
         };
         let mut publish = Publish::new(mode, Purpose::Receipt(tracker.clone()));
         publish.origin_tag = origin.map(|(tag, _)| tag);
+        publish.room.is_feed = origin.is_some();
         let published = self.publish_for(event, &mut publish).await;
         published.map_err(|(event, refusal)| PublishError::new(refusal, event))?;
         Ok(Receipt {

@@ -41,7 +41,7 @@ pub(in crate::bus) enum Purpose {
 
 /// One publish on the general way.
 pub(in crate::bus) struct Publish {
-    room: RoomRequest,
+    pub(in crate::bus) room: RoomRequest,
     purpose: Purpose,
     /// See `EventContext::origin_tag`.
     pub(in crate::bus) origin_tag: Option<NonZeroU64>,

@@ -25,6 +25,9 @@ thread_local! {
 /// One publish's standing with the queues that it has found full. It waits for one at a time.
 pub(crate) struct RoomRequest {
     mode: WaitMode,
+    /// Whether it is a topic's feed, which has nobody to hand a refused event to. It waits for a
+    /// queue that rejects as for one that blocks, and so finds the same circles.
+    pub(crate) is_feed: bool,
     /// 0 until it first waits. It keeps its ticket, and so its age, from queue to queue.
     pub(super) ticket: u64,
     deadline: Option<Instant>,
@@ -64,6 +67,7 @@ impl RoomRequest {
     pub(crate) fn new(mode: WaitMode) -> Self {
         Self {
             mode,
+            is_feed: false,
             ticket: 0,
             deadline: None,
             waiting_in: None,
@@ -104,7 +108,8 @@ impl RoomRequest {
         if queue.revoke_unused_grants() {
             return Ok(());
         }
-        if self.mode == WaitMode::Never || queue.settings.overflow != Overflow::Block {
+        let may_wait = self.is_feed || queue.settings.overflow == Overflow::Block;
+        if self.mode == WaitMode::Never || !may_wait {
             return Err(NoRoom::Full);
         }
         if self.blocks() && queue.needs_current_thread() {
@@ -312,6 +317,10 @@ impl RoomRequest {
             // A worker with no thread may be waiting for the one that this handler would block.
             if is_handler && blocks && !workers.iter().all(|w| w.watch_thread(&waiters.moved)) {
                 return Joined::WouldDeadlock;
+            }
+            // A broker's flush stands for a main loop, so that it need not wait for an inbox.
+            if self.is_feed && !used_up && !workers.is_empty() && !queue.is_awaited() {
+                awaited.push(graph::Actor::MAIN_LOOP);
             }
             awaited.extend(workers.iter().map(|worker| worker.actor));
             Joined::Waits {

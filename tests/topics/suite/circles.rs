@@ -1,7 +1,7 @@
 //! A bus's handlers that publish into a full topic which feeds that bus.
 
 use typebus::dispatch::{PerHandler, Pool};
-use typebus::{EventBus, WhenFull};
+use typebus::{EventBus, Overflow, WhenFull};
 
 use crate::suite::*;
 use crate::support::{LONG, Seen, eventually};
@@ -31,6 +31,32 @@ fn a_handler_that_its_topics_feed_waits_for_passes_the_cap() {
             handler.join(LONG).unwrap();
         });
     }
+}
+
+#[test]
+fn a_handler_whose_queue_rejects_and_is_full_of_the_buss_own_events_passes_the_cap() {
+    run(|fx| {
+        let orders = fx.builder("orders").retain_until_read(4, WhenFull::Block);
+        let (orders, seen) = (orders.create().unwrap(), Seen::new());
+        let bus = EventBus::builder().dispatcher(PerHandler).build().unwrap();
+        let (topic, noted) = (orders.clone(), seen.clone());
+        let narrow = bus.on::<Order>().capacity(1).overflow(Overflow::Reject);
+        let handler = narrow.subscribe(move |heard| {
+            noted.push(heard.id);
+            if heard.id == 100 {
+                topic.publish(order(4))?;
+            }
+            Ok(())
+        });
+        publish(&orders, 0..4);
+        // One is in the handler and one fills the queue.
+        bus.publish(order(100)).unwrap();
+        seen.wait_for(1);
+        bus.publish(order(101)).unwrap();
+        let _feed = fx.member(&orders, "g").forward_to(&bus).unwrap();
+        assert_eq!(seen.wait_for(7), [100, 101, 0, 1, 2, 3, 4]);
+        handler.unwrap().join(LONG).unwrap();
+    });
 }
 
 #[test]

@@ -117,6 +117,22 @@ fn a_full_receiver_that_is_unread_or_that_the_caller_reads_holds_up_no_flush() {
 }
 
 #[test]
+fn a_full_inbox_or_a_full_receiver_that_rejects_holds_up_no_flush() {
+    run(|fx| {
+        let bus = EventBus::new();
+        let (inbox, narrow) = (bus.inbox::<()>(), || bus.on::<Order>().capacity(2));
+        let _pumped = narrow().subscribe_local(&inbox, |_, _| ()).unwrap();
+        let receiver = narrow().overflow(Overflow::Reject).receiver().unwrap();
+        let (orders, _feed) = feed(fx, &bus);
+        assert_outcome(fx, &orders, 0, &[], "");
+        assert_eq!(
+            (inbox.pump(&mut (), 9), receiver.try_iter().count()),
+            (5, 5)
+        );
+    });
+}
+
+#[test]
 fn a_full_receiver_that_another_thread_reads_keeps_its_capacity_during_a_flush() {
     run(|fx| {
         let bus = EventBus::new();
