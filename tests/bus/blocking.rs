@@ -66,6 +66,20 @@ fn an_inline_handler_under_publish_async_floods_a_stream_in_the_same_task() {
 }
 
 #[test]
+fn a_task_publishes_a_flood_into_the_receiver_that_it_reads() {
+    within_deadline(|| {
+        on_each_runtime(async || {
+            let bus = EventBus::new();
+            let receiver = bus.receiver::<A>();
+            publish_all(&bus, [0]);
+            receiver.recv_async().await.unwrap();
+            publish_flood(&bus).await;
+            assert!(receiver.try_iter().map(|a| a.0).eq(flood()));
+        });
+    });
+}
+
+#[test]
 fn handlers_on_every_thread_of_a_runtime_flood_a_receiver_that_its_task_reads() {
     within_deadline(|| {
         for threads in [1, 2] {

@@ -29,10 +29,13 @@ fn show(score: &Score) -> String {
 }
 
 pub fn table(lines: &[Line]) -> String {
-    let mut table = "| Work | typebus | Against | Ratio | Others |\n|---|---|---|---|---|\n".to_owned();
+    let mut table =
+        "| Work | typebus | Against | Ratio | Others |\n|---|---|---|---|---|\n".to_owned();
     let named = |score: &Score| format!("{} {}", score.name, show(score));
     for line in lines {
-        let ratio = line.ratio.map_or(String::new(), |ratio| format!("{ratio:.2}"));
+        let ratio = line
+            .ratio
+            .map_or(String::new(), |ratio| format!("{ratio:.2}"));
         let rival = line.rival.as_ref().map_or(String::new(), named);
         let others = Vec::from_iter(line.others.iter().map(named)).join("; ");
         let (name, ours) = (&line.name, show(&line.ours));
@@ -44,12 +47,22 @@ pub fn table(lines: &[Line]) -> String {
 /// What only the terminal shows: each run's ratio, and the lines that are over their targets.
 pub fn remarks(lines: &[Line]) -> String {
     let mut remarks = String::new();
-    for Line { name, target, ratio, runs, .. } in lines {
+    for Line {
+        name,
+        target,
+        ratio,
+        runs,
+        ..
+    } in lines
+    {
         if !runs.is_empty() {
             let _ = writeln!(remarks, "{name}: each run's ratio {runs:.2?}");
         }
         if let Some((ratio, target)) = ratio.zip(*target).filter(|(ratio, target)| ratio > target) {
-            let _ = writeln!(remarks, "{name}: {ratio:.2} MISSES its target of {target:.2}");
+            let _ = writeln!(
+                remarks,
+                "{name}: {ratio:.2} MISSES its target of {target:.2}"
+            );
         }
     }
     remarks
@@ -111,7 +124,13 @@ pub fn write_chart() -> anyhow::Result<()> {
              <text x='{:.0}' y='{1}'>{ratio:.2}</text>",
             left - 8.0,
             y + 12,
-            left + width + 6.0,
+            // Past the dashed line, if that would cross the figure.
+            left + 6.0
+                + if (unit - 36.0..unit).contains(&width) {
+                    unit
+                } else {
+                    width
+                },
         );
     }
     let (even, bottom) = (left + unit, height - 26);

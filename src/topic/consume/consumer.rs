@@ -237,11 +237,11 @@ impl<E: Event, S> Consumer<E, S> {
         self,
         size: usize,
         linger: Duration,
-        handler: impl Fn(&[Record<E>]) -> O + Send + Sync + 'static,
+        mut handler: impl FnMut(&[Record<E>]) -> O + Send + 'static,
     ) -> Result<Subscription> {
         self.refuse_async_options()?;
         let call = move |records: &[Record<E>]| CallResult::call(|| handler(records));
-        self.launch(call, batches(size, linger)?, None)
+        self.launch(worker::exclusive(call), batches(size, linger)?, None)
     }
 
     /// As [`subscribe`](Self::subscribe), awaiting each call. It runs on the
