@@ -142,3 +142,26 @@ fn a_cap_on_unread_records_holds_after_a_reopen() {
     let refused = notes(&dir).1.publish(String::new()).unwrap_err();
     assert!(matches!(refused.error(), TopicError::Full { .. }));
 }
+
+#[test]
+fn short_runs_whose_reader_starts_at_the_latest_keep_a_bounded_backlog() {
+    const CAP: u64 = 10;
+    let dir = tempfile::tempdir().unwrap();
+    for run in 0..40 {
+        let broker = open_with(&dir, Fsync::Never);
+        let notes = builder(&broker).retain_until_read(CAP, WhenFull::Reject);
+        let notes = notes.segment_records(4).create().unwrap();
+        // Nobody reads the first of each run.
+        let _earlier = notes.try_publish(String::new());
+        let mut latest = notes.consumer().reader().unwrap();
+        write(&notes, [run]);
+        assert_eq!(latest.poll(1, LONG).unwrap().len(), 1);
+        drop(latest);
+        let kept = offsets(&notes);
+        let allowed = kept.end.min(2 * CAP)..=3 * CAP + 4;
+        assert!(
+            allowed.contains(&(kept.end - kept.start)),
+            "{kept:?} in run {run}"
+        );
+    }
+}

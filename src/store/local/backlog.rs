@@ -43,6 +43,8 @@ struct Readers {
     /// Where the readers were when they were first all beyond `read_to`. They started there, so the
     /// records in between wait for a reader that starts earlier.
     skipped_to: Option<u64>,
+    /// The partition's end when it was opened.
+    opened_at: u64,
 }
 
 impl Readers {
@@ -73,10 +75,28 @@ impl Readers {
         }
         let unread = self.read_to..*self.skipped_to.get_or_insert(floor);
         if !unread.is_empty() && end.saturating_sub(unread.end) <= cap {
-            return None;
+            return self.release_earlier_runs(unread, end, cap);
         }
         (self.read_to, self.skipped_to) = (floor, None);
         Some(unread).filter(|unread| !unread.is_empty())
+    }
+
+    /// `skipped_to` is not stored, so a program that publishes less than `cap` in each run would never
+    /// release anything. But a record was within `cap` of the end when it was skipped, so one that is
+    /// twice that behind has waited long enough. They go `cap` at a time, to keep the warnings few.
+    fn release_earlier_runs(
+        &mut self,
+        unread: Range<u64>,
+        end: u64,
+        cap: u64,
+    ) -> Option<Range<u64>> {
+        let overdue_to = end.saturating_sub(cap.saturating_mul(2));
+        let overdue = unread.start..overdue_to.min(unread.end).min(self.opened_at);
+        let is_due = end > unread.end && overdue.end.saturating_sub(overdue.start) >= cap;
+        is_due.then(|| {
+            self.read_to = overdue.end;
+            overdue
+        })
     }
 }
 
@@ -85,7 +105,10 @@ impl Backlog {
         let unread = |partition| Unread {
             floor: AtomicU64::new(storage.start(partition)),
             admitted: AtomicU64::new(0),
-            readers: Mutex::default(),
+            readers: Mutex::new(Readers {
+                opened_at: storage.end(partition),
+                ..Readers::default()
+            }),
         };
         Self {
             topic: topic.to_owned(),
