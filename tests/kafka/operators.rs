@@ -228,7 +228,10 @@ fn while_a_broker_fails_over_groups_lists_all_of_them_or_fails() {
             assert_eq!(listed, groups);
             true
         }
-        Err(_) => false,
+        Err(error) => {
+            eprintln!("not yet: {error}");
+            false
+        }
     });
 }
 

@@ -110,12 +110,11 @@ fn with_every_broker_down_each_call_fails_in_time_and_afterwards_all_goes_on() {
     let broker = cluster.broker_with("timeout = '3s'");
     let orders = cluster.orders(&broker, 1);
     orders.publish(order(0)).unwrap();
-    let mut reader = orders
-        .consumer()
-        .group(cluster.name("audit"))
-        .start(Start::Earliest)
-        .reader()
-        .unwrap();
+    // The group's coordinator may be that broker, and take longer than 3 s to load its groups.
+    let audit = cluster.name("audit");
+    ask_until("the coordinator answers", || orders.lag(&audit).is_ok());
+    let reader = orders.consumer().group(audit).start(Start::Earliest);
+    let mut reader = reader.reader().unwrap();
     take(&mut reader, 1);
     let (stopping, slow_to_stop) = (cluster.broker_with("timeout = '3s'"), cluster.broker());
     let _members = [(&stopping, "a"), (&slow_to_stop, "b")].map(|(broker, group)| {
