@@ -112,7 +112,9 @@ fn with_every_broker_down_each_call_fails_in_time_and_afterwards_all_goes_on() {
     orders.publish(order(0)).unwrap();
     // The group's coordinator may be that broker, and take longer than 3 s to load its groups.
     let audit = cluster.name("audit");
-    ask_until("the coordinator answers", || orders.lag(&audit).is_ok());
+    ask_until("the coordinator answers that the group is new", || {
+        matches!(orders.lag(&audit), Err(TopicError::UnknownGroup { .. }))
+    });
     let reader = orders.consumer().group(audit).start(Start::Earliest);
     let mut reader = reader.reader().unwrap();
     take(&mut reader, 1);
