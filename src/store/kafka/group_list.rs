@@ -1,8 +1,10 @@
 //! Lists a topic's groups, all of them or none.
 //!
 //! The client asks every broker and merges the answers, but keeps only the last one's error. So a
-//! broker that is down, or still loading its groups, looks like one that has none. A broker that
-//! shows no group is therefore asked about one by name, which waits for a true answer.
+//! broker that is down, or still loading its groups, looks like one that has none. And one that has
+//! just taken over lists only the groups below its high watermark, which can lack the newest.
+//! Asking for one group's offsets waits for both, so each partition of the offsets topic is asked
+//! about a group before the list is trusted.
 
 use std::collections::BTreeSet;
 use std::time::Instant;
@@ -43,16 +45,10 @@ fn all_groups(log: &KafkaLog, deadline: Instant) -> Result<BTreeSet<String>> {
     };
     let (mut groups, mut leaders) = (BTreeSet::new(), coordinators(log, deadline)?);
     loop {
-        let listed = list()?;
-        let leader_of = |group: &String| leaders.get(partition_of(group, leaders.len())?);
-        let answered: BTreeSet<_> = listed.iter().filter_map(leader_of).collect();
-        let unheard = (0..leaders.len()).filter(|&p| !answered.contains(&leaders[p]));
-        let unheard: Vec<_> = unheard.collect();
-        groups.extend(listed);
-        if !unheard.is_empty() {
-            await_loaded(log, &unheard, leaders.len(), deadline)?;
-            groups.extend(list()?);
-        }
+        // Before too, for the groups of a broker that fails just after it has answered.
+        groups.extend(list()?);
+        await_loaded(log, leaders.len(), deadline)?;
+        groups.extend(list()?);
         let before = std::mem::replace(&mut leaders, coordinators(log, deadline)?);
         if before == leaders {
             return Ok(groups);
@@ -78,23 +74,19 @@ fn coordinators(log: &KafkaLog, deadline: Instant) -> Result<Vec<i32>> {
     Ok(leaders.into_iter().map(|(_, leader)| leader).collect())
 }
 
-/// Waits until each of these `partitions` of the offsets topic, which has `count`, is served.
-fn await_loaded(
-    log: &KafkaLog,
-    partitions: &[usize],
-    count: usize,
-    deadline: Instant,
-) -> Result<()> {
-    let group_in = |&partition: &usize| {
+/// Waits until each of the offsets topic's `count` partitions is served, up to its end.
+fn await_loaded(log: &KafkaLog, count: usize, deadline: Instant) -> Result<()> {
+    let group_in = |partition| {
         let mut names = (0u64..).map(|number| format!("typebus-{number}"));
         names.find(|name| partition_of(name, count) == Some(partition))
     };
-    let groups: Vec<_> = partitions.iter().filter_map(group_in).collect();
-    for_each_commits(log, &groups, deadline, |_, commits| match commits {
+    let groups: Vec<_> = (0..count).filter_map(group_in).collect();
+    match for_each_commits(log, &groups, deadline, |_, commits| commits.map(drop)) {
         Err(error @ TopicError::Unavailable { .. }) => Err(error),
         // Any other error is a refusal, and a user with few rights cannot expect every group.
+        // A refusal takes a timeout to show, so the first one ends the asking.
         _ => Ok(()),
-    })
+    }
 }
 
 /// Each group needs a client of its own. Connecting takes most of the time, so many do so at once.

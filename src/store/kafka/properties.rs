@@ -138,8 +138,7 @@ impl Properties {
         config
     }
 
-    /// For a client that reads and writes a group's offsets without joining it.
-    pub(super) fn offsets(&self, group: &str) -> ClientConfig {
+    fn consumer(&self, group: &str) -> ClientConfig {
         let mut config = self.plain();
         config.set("group.id", group).remove("group.instance.id");
         config.set("enable.auto.commit", "false");
@@ -147,9 +146,17 @@ impl Properties {
         config
     }
 
+    /// For a client that reads and writes a group's offsets without joining it.
+    pub(super) fn offsets(&self, group: &str) -> ClientConfig {
+        let mut config = self.consumer(group);
+        // Otherwise a coordinator that has just taken over can answer without the newest commits.
+        config.set("isolation.level", "read_committed");
+        config
+    }
+
     /// For a client that fetches. It insists on a group's name, though it never joins.
     pub(super) fn fetcher(&self, group: Option<&str>) -> ClientConfig {
-        let mut config = self.offsets(group.unwrap_or("typebus"));
+        let mut config = self.consumer(group.unwrap_or("typebus"));
         default(&mut config, "check.crcs", "true");
         default(&mut config, "fetch.queue.backoff.ms", "10");
         // A seek or a new partition waits for the fetch that is under way.
