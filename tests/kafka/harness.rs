@@ -10,6 +10,7 @@ use std::{env, process, thread};
 use futures_lite::future::block_on;
 use rdkafka::admin::{AdminClient, AdminOptions, NewPartitions, ResourceSpecifier};
 use rdkafka::client::DefaultClientContext;
+use rdkafka::consumer::{BaseConsumer, CommitMode, Consumer};
 use rdkafka::{ClientConfig, Offset, TopicPartitionList};
 use serde::{Deserialize, Serialize};
 use typebus::{Broker, BrokerConfig, Event, Key, Reader, Record, Start, Topic};
@@ -96,6 +97,9 @@ impl Cluster {
         if !nodes.is_empty() {
             let nodes = nodes.iter().map(String::as_str);
             script(&["start"].into_iter().chain(nodes).collect::<Vec<_>>(), "");
+            // Otherwise the next test could kill the only broker that has a partition's end.
+            ask_until("every copy is in sync again", all_in_sync);
+            commit_at_every_coordinator();
         }
     }
 }
@@ -109,6 +113,32 @@ impl Drop for Cluster {
         drop(users);
         FREED.notify_all();
         assert!(restarted.is_ok() || thread::panicking());
+    }
+}
+
+const OFFSETS_TOPIC: &str = "__consumer_offsets";
+
+fn all_in_sync() -> bool {
+    let (admin, timeout) = (admin(), Duration::from_secs(5));
+    let metadata = admin.inner().fetch_metadata(Some(OFFSETS_TOPIC), timeout);
+    metadata.is_ok_and(|metadata| {
+        let mut partitions = metadata.topics()[0].partitions().iter();
+        partitions.all(|partition| partition.isr().len() == partition.replicas().len())
+    })
+}
+
+/// Does what other groups do all the time on a cluster in use. On an idle one, a coordinator that
+/// has taken over can leave questions about offsets unanswered.
+pub fn commit_at_every_coordinator() {
+    let mut list = TopicPartitionList::new();
+    list.add_partition_offset(OFFSETS_TOPIC, 0, Offset::Offset(0))
+        .unwrap();
+    // Their hashes are consecutive, so there is one in each of the topic's three partitions.
+    for group in ["other-0", "other-1", "other-2"] {
+        let client: BaseConsumer = bare().set("group.id", group).create().unwrap();
+        ask_until("a coordinator takes a commit", || {
+            client.commit(&list, CommitMode::Sync).is_ok()
+        });
     }
 }
 

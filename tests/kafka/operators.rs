@@ -8,7 +8,8 @@ use rdkafka::producer::{BaseProducer, BaseRecord, Producer};
 use typebus::{Start, Topic, TopicError, WaitError};
 
 use crate::harness::{
-    Cluster, Order, admin, ask_until, bare, from_start, order, placement, settings, take, warned,
+    Cluster, Order, admin, ask_until, bare, commit_at_every_coordinator, from_start, order,
+    placement, settings, take, warned,
 };
 use crate::support::{LONG, Latch, Seen};
 
@@ -223,16 +224,13 @@ fn while_a_broker_fails_over_groups_lists_all_of_them_or_fails() {
     }
     let (coordinator, _) = placement("__consumer_offsets");
     cluster.kill(coordinator);
-    ask_until("the groups are listed", || match orders.groups() {
-        Ok(listed) => {
-            assert_eq!(listed, groups);
-            true
-        }
-        Err(error) => {
-            eprintln!("not yet: {error}");
-            false
-        }
+    let listed = orders.groups().or_else(|error| {
+        assert!(matches!(error, TopicError::Unavailable { .. }), "{error:?}");
+        eprintln!("not yet: {error}");
+        commit_at_every_coordinator();
+        orders.groups()
     });
+    assert_eq!(listed.unwrap(), groups);
 }
 
 #[test]
