@@ -46,11 +46,12 @@ fn a_publisher_comes_to_use_the_new_partitions_and_can_name_one_at_once() {
 }
 
 #[test]
-fn a_broker_that_has_the_topic_open_accepts_its_new_count() {
+fn a_broker_that_has_the_topic_open_accepts_its_new_count_as_a_new_one_does() {
     let cluster = Cluster::shared();
     let broker = cluster.broker();
     add_partitions(cluster.orders(&broker, 1).name(), 2);
     assert_eq!(cluster.orders(&broker, 2).partitions(), 2);
+    assert_eq!(cluster.orders(&cluster.broker(), 2).partitions(), 2);
 }
 
 #[test]

@@ -116,7 +116,7 @@ impl Drop for Cluster {
     }
 }
 
-const OFFSETS_TOPIC: &str = "__consumer_offsets";
+pub const OFFSETS_TOPIC: &str = "__consumer_offsets";
 
 fn all_in_sync() -> bool {
     let (admin, timeout) = (admin(), Duration::from_secs(5));

@@ -8,8 +8,8 @@ use rdkafka::producer::{BaseProducer, BaseRecord, Producer};
 use typebus::{Start, Topic, TopicError, WaitError};
 
 use crate::harness::{
-    Cluster, Order, admin, ask_until, bare, commit_at_every_coordinator, from_start, order,
-    placement, settings, take, warned,
+    Cluster, OFFSETS_TOPIC, Order, admin, ask_until, bare, commit_at_every_coordinator, from_start,
+    order, placement, settings, take, warned,
 };
 use crate::support::{LONG, Latch, Seen};
 
@@ -222,7 +222,7 @@ fn while_a_broker_fails_over_groups_lists_all_of_them_or_fails() {
     for group in &groups {
         orders.reset_group(group, Start::Earliest).unwrap();
     }
-    let (coordinator, _) = placement("__consumer_offsets");
+    let (coordinator, _) = placement(OFFSETS_TOPIC);
     cluster.kill(coordinator);
     let listed = orders.groups().or_else(|error| {
         assert!(matches!(error, TopicError::Unavailable { .. }), "{error:?}");

@@ -6,7 +6,8 @@ use typebus::{Broker, Start, Topic, TopicError};
 
 use crate::acl::{Operation::*, Resource, grant};
 use crate::harness::{
-    Cluster, Order, ask_until, from_start, login, logs, order, take, trusting, variable, warned,
+    Cluster, OFFSETS_TOPIC, Order, ask_until, from_start, login, logs, order, take, trusting,
+    variable, warned,
 };
 use crate::support::{LONG, Seen};
 
@@ -189,7 +190,7 @@ fn the_documented_rights_on_a_group_are_enough() {
     }
     assert_eq!(described.lag(&watched).unwrap()[0].records, 1);
     described.delete_group(&deleted).unwrap();
-    grant("guest", Resource::Topic("__consumer_offsets"), &[Describe]);
+    grant("guest", Resource::Topic(OFFSETS_TOPIC), &[Describe]);
     assert_eq!(described.groups().unwrap(), [watched]);
 }
 

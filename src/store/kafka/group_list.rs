@@ -7,6 +7,7 @@
 //! about a group before the list is trusted.
 
 use std::collections::BTreeSet;
+use std::ops::ControlFlow;
 use std::time::Instant;
 
 use rdkafka::consumer::Consumer;
@@ -26,7 +27,7 @@ pub(super) fn groups_of(log: &KafkaLog) -> Result<Vec<String>> {
         if commits?.iter().any(Option::is_some) {
             groups.push(group.to_owned());
         }
-        Ok(())
+        Ok(ControlFlow::Continue(()))
     })?;
     Ok(groups)
 }
@@ -81,12 +82,13 @@ fn await_loaded(log: &KafkaLog, count: usize, deadline: Instant) -> Result<()> {
         names.find(|name| partition_of(name, count) == Some(partition))
     };
     let groups: Vec<_> = (0..count).filter_map(group_in).collect();
-    match for_each_commits(log, &groups, deadline, |_, commits| commits.map(drop)) {
+    for_each_commits(log, &groups, deadline, |_, commits| match commits {
+        Ok(_) => Ok(ControlFlow::Continue(())),
         Err(error @ TopicError::Unavailable { .. }) => Err(error),
         // Any other error is a refusal, and a user with few rights cannot expect every group.
         // A refusal takes a timeout to show, so the first one ends the asking.
-        _ => Ok(()),
-    }
+        Err(_) => Ok(ControlFlow::Break(())),
+    })
 }
 
 /// Each group needs a client of its own. Connecting takes most of the time, so many do so at once.
@@ -94,12 +96,14 @@ fn for_each_commits(
     log: &KafkaLog,
     groups: &[String],
     deadline: Instant,
-    mut visit: impl FnMut(&str, Result<Vec<Option<u64>>>) -> Result<()>,
+    mut visit: impl FnMut(&str, Result<Vec<Option<u64>>>) -> Result<ControlFlow<()>>,
 ) -> Result<()> {
     for some in groups.chunks(AT_ONCE) {
         let clients = some.iter().map(|group| log.offset_client(group));
         for (group, client) in some.iter().zip(clients.collect::<Result<Vec<_>>>()?) {
-            visit(group, log.commits(&client, deadline))?;
+            if visit(group, log.commits(&client, deadline))?.is_break() {
+                return Ok(());
+            }
         }
     }
     Ok(())
