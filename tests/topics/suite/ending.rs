@@ -93,7 +93,8 @@ fn a_dropped_runtime_commits_what_was_handled_and_is_reported() {
         drop(runtime);
         assert_eq!(fx.commits(&orders, "g"), [500]);
         assert_eq!(fx.broker.stats().delivered, 500);
-        assert!(told.wait_for(1)[0].contains("dropped the subscription"));
+        let told = told.wait_for(1);
+        assert!(told[0].contains("dropped the subscription"), "{told:?}");
         assert_fails!(fx.broker.flush(LONG), TopicError::Other(_));
         fx.broker.shutdown(LONG).unwrap();
     });
