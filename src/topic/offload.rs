@@ -117,10 +117,7 @@ impl<T: Send + 'static> Offloaded<T> {
         async move {
             over.opened().await;
             let outcome = outcome.lock().take();
-            outcome.unwrap_or_else(|| {
-                let reason = "the runtime is shutting down".to_owned();
-                Err(TopicError::Unavailable { reason })
-            })
+            outcome.unwrap_or_else(|| Err(TopicError::other("a call to the store was abandoned")))
         }
     }
 }
@@ -129,12 +126,38 @@ impl<T: Send + 'static> Offloaded<T> {
 fn spawn_blocking(work: impl FnOnce() + Send + 'static) {
     #[cfg(feature = "tokio")]
     if let Ok(runtime) = tokio::runtime::Handle::try_current() {
-        return drop(runtime.spawn_blocking(work));
+        let work = Unstarted(Some(work));
+        return drop(runtime.spawn_blocking(|| work.run()));
     }
+    spawn_without_tokio(work);
+}
+
+fn spawn_without_tokio(work: impl FnOnce() + Send + 'static) {
     #[cfg(any(feature = "disk", feature = "kafka"))]
     blocking::unblock(work).detach();
     #[cfg(not(any(feature = "disk", feature = "kafka")))]
     work();
+}
+
+/// A runtime that is shutting down drops work that it has not started. This moves such work to the
+/// other pool, so that the caller gets the store's answer and not a failure that never happened.
+#[cfg(feature = "tokio")]
+struct Unstarted<F: FnOnce() + Send + 'static>(Option<F>);
+
+#[cfg(feature = "tokio")]
+impl<F: FnOnce() + Send + 'static> Unstarted<F> {
+    fn run(mut self) {
+        self.0.take().expect("it is taken once")();
+    }
+}
+
+#[cfg(feature = "tokio")]
+impl<F: FnOnce() + Send + 'static> Drop for Unstarted<F> {
+    fn drop(&mut self) {
+        if let Some(work) = self.0.take() {
+            spawn_without_tokio(work);
+        }
+    }
 }
 
 /// Starts a call that may outlast its caller's deadline, and so must not hold up any pool.

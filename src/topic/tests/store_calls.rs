@@ -193,6 +193,18 @@ fn async_calls_never_call_the_store_on_their_own_thread() {
     store.assert_made_elsewhere(&["append", "close", "commit", "read"]);
 }
 
+#[cfg(all(feature = "disk", feature = "tokio"))]
+#[test]
+fn a_call_that_a_closing_runtime_drops_still_reaches_the_store() {
+    let (store, broker) = Store::failing("a", Vec::new());
+    let topic = broker.topic::<String>("a").raw().open().unwrap();
+    let runtime = tokio::runtime::Builder::new_current_thread().build();
+    let closed = runtime.unwrap().handle().clone();
+    let _entered = closed.enter();
+    futures_lite::future::block_on(topic.publish_async("one".into())).unwrap();
+    store.assert_made_elsewhere(&["append"]);
+}
+
 fn counter() -> (Arc<AtomicU64>, impl Fn(&crate::Record<String>)) {
     let count = Arc::<AtomicU64>::default();
     (count.clone(), move |_| _ = count.fetch_add(1, SeqCst))
