@@ -149,6 +149,7 @@ impl BusConfig {
             headroom: self.headroom,
             is_shard: false,
             keeps_latest: false,
+            stays_large: false,
             reading: Reading::OneByOne,
         }
     }

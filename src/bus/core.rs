@@ -53,6 +53,15 @@ impl Core {
         (kind, route)
     }
 
+    /// As `route`, with the usual look-up inlined.
+    #[inline(always)]
+    pub(super) fn route_quickly<E: Event>(&self) -> (KindOf<E>, &Route) {
+        match self.registry.peek_route() {
+            Some((kind, route)) => (kind, route),
+            None => self.route(),
+        }
+    }
+
     pub(super) fn has_subscribers(&self, route: &Route) -> bool {
         loop {
             if let Some(snapshot) = self.registry.snapshot(route).as_deref() {

@@ -258,7 +258,8 @@ macro_rules! publish_and_subscribe {
             wait::block_on(self.core.request(request, timeout, WaitMode::Blocking))
         }
 
-        /// As [`request`](Self::request), without blocking the thread, on any runtime.
+        /// As [`request`](Self::request), without blocking the thread, on any runtime. A `timeout` of a
+        /// second or more may run 10 ms over.
         ///
         /// # Errors
         /// As `request`.
@@ -270,7 +271,12 @@ macro_rules! publish_and_subscribe {
             request: R,
             timeout: Duration,
         ) -> Result<R::Reply, RequestError> {
-            self.core.request_async(request, timeout).await
+            wait::cooperate().await;
+            match self.core.try_request(request) {
+                Ok(context) => super::request::answer::<R>(context, timeout).await,
+                // Boxed, so that the future of a request on the fast path stays small.
+                Err(request) => Box::pin(self.core.request(request, timeout, WaitMode::Async)).await,
+            }
         }
 
         /// Keeps the newest `E` of each key from now on, for up to this many `keys`.

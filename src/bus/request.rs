@@ -1,8 +1,8 @@
 //! Events that get an answer.
 
-use std::any::Any;
 use std::fmt;
 use std::future::poll_fn;
+use std::marker::PhantomData;
 use std::mem::ManuallyDrop;
 use std::pin::{Pin, pin};
 use std::sync::Arc;
@@ -16,8 +16,8 @@ use super::subscribe::Form;
 use super::{PublishErrorKind, SubscribeError, SubscriptionBuilder};
 use crate::event::Event;
 use crate::queue::{Item, WaitMode};
-use crate::runtime::{unwind, wait};
-use crate::worker::{CallResult, Subscription, Tracker};
+use crate::runtime::wait;
+use crate::worker::{Answer, CallOutput, CallResult, REMINDER_DELAY, RequestContext, Subscription, Tracker};
 
 /// An event that one subscriber, its responder, answers.
 ///
@@ -102,9 +102,8 @@ impl<R: Request> SubscriptionBuilder<R> {
         responder: impl Fn(&R) -> anyhow::Result<R::Reply> + Send + Sync + 'static,
     ) -> Result<Subscription, SubscribeError> {
         self.start_responder(Form::Fn, move |request, item, id| {
-            CallResult::call(|| {
-                responder(request).map(|value| reply(item.and_then(Item::tracker), id, value))
-            })
+            let tracker = item.and_then(Item::tracker).map(Arc::as_ref);
+            CallResult::call(|| Answer(id, responder(request)).finish(tracker))
         })
     }
 
@@ -121,9 +120,8 @@ impl<R: Request> SubscriptionBuilder<R> {
         self.start_responder(Form::Async, move |_, item, id| {
             match crate::queue::share(item) {
                 Ok(request) => CallResult::start(|| {
-                    let (answer, tracker) =
-                        (responder(request), item.and_then(Item::tracker).cloned());
-                    async move { answer.await.map(|value| reply(tracker.as_ref(), id, value)) }
+                    let answer = responder(request);
+                    async move { Answer(id, answer.await) }
                 }),
                 Err(error) => CallResult::Refused(error),
             }
@@ -144,61 +142,69 @@ impl<R: Request> SubscriptionBuilder<R> {
     }
 }
 
-fn reply(tracker: Option<&Arc<Tracker>>, responder: u64, value: impl Any + Send) {
-    let unwanted = tracker.and_then(|tracker| tracker.answer(responder, Ok(Box::new(value))));
-    unwind::discard(unwanted);
-}
-
 /// The caller's side of a tracker. Once it is dropped, a responder's failure is a dead letter.
-struct Requester<'a>(&'a Tracker);
+struct Requester<'a, R: Request>(&'a Tracker, PhantomData<fn() -> R>);
 
-impl Requester<'_> {
+impl<'a, R: Request> Requester<'a, R> {
+    fn new(tracker: &'a Tracker) -> Self {
+        Self(tracker, PhantomData)
+    }
+
     /// Stops waiting, and takes the answer. Unless the request `is_settled`, the time has run out.
     #[inline]
-    fn reply<R: Request>(self, is_settled: bool) -> Result<R::Reply, RequestError> {
+    fn reply(self, is_settled: bool) -> Result<R::Reply, RequestError> {
         match ManuallyDrop::new(self).0.leave() {
-            Some(Ok(reply)) => Ok(*reply
-                .downcast()
-                .expect("a responder takes only its own type")),
-            Some(Err(error)) => Err(RequestError::Failed(error)),
+            Some(answer) => answer.map_err(RequestError::Failed),
             None if is_settled => Err(RequestError::Dropped),
             None => Err(RequestError::Timeout),
         }
     }
 }
 
-impl Drop for Requester<'_> {
+impl<R: Request> Drop for Requester<'_, R> {
     fn drop(&mut self) {
-        self.0.leave();
+        self.0.leave::<R::Reply>();
     }
 }
 
-impl Core {
-    pub(super) async fn request_async<R: Request>(
-        &self,
-        request: R,
-        timeout: Duration,
-    ) -> Result<R::Reply, RequestError> {
-        wait::cooperate().await;
-        let tracker = match self.try_request(request) {
-            Ok(tracker) => tracker,
-            // Boxed, so that the future of a request on the fast path stays small.
-            Err(request) => return Box::pin(self.request(request, timeout, WaitMode::Async)).await,
-        };
-        let (caller, mut timer) = (Requester(&tracker), wait::sleep(timeout));
-        let is_settled = poll_fn(|cx| match tracker.poll_settled(cx) {
-            Poll::Ready(()) => Poll::Ready(true),
-            Poll::Pending => Pin::new(&mut timer).poll(cx).map(|()| false),
-        });
-        let is_settled = is_settled.await;
-        let reply = caller.reply::<R>(is_settled);
-        if reply.is_ok() {
-            tracker.recycle();
-        }
-        reply
-    }
+/// The shortest timeout whose timer waits for a reminder, which makes it up to 1% longer.
+const LONG_TIMEOUT: Duration = REMINDER_DELAY.saturating_mul(100);
 
-    /// The general way.
+/// Waits for the answer to a request that has just been published on the fast path.
+pub(super) async fn answer<R: Request>(
+    context: RequestContext,
+    timeout: Duration,
+) -> Result<R::Reply, RequestError> {
+    let tracker = context.tracker();
+    let (caller, mut timer, mut is_reminded) = (Requester::<R>::new(tracker), None, false);
+    let is_settled = poll_fn(|cx| {
+        let is_first = !is_reminded && timer.is_none();
+        let reminds = is_first && timeout >= LONG_TIMEOUT && wait::needs_alarm(cx);
+        match tracker.poll_settled(cx, reminds) {
+            Poll::Ready(()) => Poll::Ready(true),
+            Poll::Pending if reminds => {
+                is_reminded = true;
+                Poll::Pending
+            }
+            Poll::Pending => {
+                let timer = timer.get_or_insert_with(|| match is_reminded {
+                    true => wait::sleep_until(tracker.began_by().checked_add(timeout)),
+                    false => wait::sleep(timeout),
+                });
+                Pin::new(timer).poll(cx).map(|()| false)
+            }
+        }
+    });
+    let is_settled = is_settled.await;
+    let reply = caller.reply(is_settled);
+    if reply.is_ok() {
+        context.recycle();
+    }
+    reply
+}
+
+impl Core {
+    /// Makes a request the general way.
     pub(super) async fn request<R: Request>(
         &self,
         request: R,
@@ -211,14 +217,14 @@ impl Core {
             let published = self.publish_for(request, &mut publish).await;
             drop(publish);
             published.map_err(|(_, refusal)| refusal)?;
-            poll_fn(|cx| tracker.poll_settled(cx)).await;
+            poll_fn(|cx| tracker.poll_settled(cx, false)).await;
             Ok(())
         });
         // Declared after the future, so that the caller has gone by the time that is dropped.
-        let caller = Requester(&tracker);
+        let caller = Requester::<R>::new(&tracker);
         match wait::unless(wait::sleep(timeout), asked).await {
-            None => caller.reply::<R>(false),
-            Some(Ok(())) => caller.reply::<R>(true),
+            None => caller.reply(false),
+            Some(Ok(())) => caller.reply(true),
             Some(Err(Refusal::NoResponder)) => Err(RequestError::NoResponder),
             Some(Err(Refusal::WouldDeadlock)) => Err(RequestError::WouldDeadlock),
             Some(Err(Refusal::Vetoed(cause))) => {

@@ -7,7 +7,7 @@ use std::task::{Context, Waker};
 use super::{ErasedHandler, Function, Item, Recipients};
 use crate::event::View;
 use crate::runtime::cold_path;
-use crate::worker::{Activity, CallResult, Count, ThreadState};
+use crate::worker::{Activity, CallResult, Count, ThreadState, Tracker};
 
 /// The place in a list of the handler that needs more than a call, and what came of its call.
 pub(crate) type Stopped = (usize, CallResult);
@@ -87,7 +87,8 @@ impl<'a> Caller<'a> {
                     .map_or(ControlFlow::Continue(()), |at| ControlFlow::Break(Some(at)));
             }
         };
-        let count = match self.poll_once(handler.call(event, Some(item), self.activity)) {
+        let tracker = item.tracker().map(Arc::as_ref);
+        let count = match self.poll_once(handler.call(event, Some(item), self.activity), tracker) {
             CallResult::Done => {
                 self.thread.add(Count::Delivered, 1);
                 Count::Delivered
@@ -98,16 +99,16 @@ impl<'a> Caller<'a> {
             }
             result => return ControlFlow::Break(Some((0, result))),
         };
-        if let Some(tracker) = item.tracker() {
+        if let Some(tracker) = tracker {
             tracker.ended_as(handler.id(), count);
         }
         ControlFlow::Continue(())
     }
 
     #[inline(always)]
-    fn poll_once(&self, result: CallResult) -> CallResult {
+    fn poll_once(&self, result: CallResult, tracker: Option<&Tracker>) -> CallResult {
         match self.waker {
-            Some(waker) => result.poll_once(&mut Context::from_waker(waker)),
+            Some(waker) => result.poll_once(&mut Context::from_waker(waker), tracker),
             None => result,
         }
     }
@@ -189,7 +190,7 @@ impl<'a> Caller<'a> {
     /// Counts a result that ends its delivery with no more to do, and hands back any other.
     #[inline(never)]
     fn settle(&self, handler: &ErasedHandler, result: CallResult) -> Option<CallResult> {
-        match self.poll_once(result) {
+        match self.poll_once(result, None) {
             CallResult::Done => self.thread.add(Count::Delivered, 1),
             CallResult::Skipped => handler.subscriber.count(Count::Skipped, 1),
             CallResult::Aborted => handler.subscriber.count(Count::Dropped, 1),

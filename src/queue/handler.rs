@@ -347,6 +347,7 @@ impl ErasedHandler {
             layers: item
                 .layers()
                 .map(|layers| (&**layers, item.event.view().event())),
+            tracker: item.tracker().map(Arc::as_ref),
             events,
             permit,
             interrupt: None,

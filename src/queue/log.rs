@@ -68,6 +68,9 @@ pub(super) struct ReaderState {
     end: Option<u64>,
     /// Whom it delivers to, unless the records say so.
     pub(super) handler: Recipients,
+    /// The worker's own copy of `handler`, while the worker sleeps. A cancel can then release the
+    /// handler without the worker, and a wake-up counts no reference.
+    pub(super) idle_handler: Recipients,
     /// Events for it alone, which go first: redeliveries, and the replay of retained events.
     pub(super) own: VecDeque<Item>,
     /// Each epoch is held until the events below its number are finished.
@@ -277,6 +280,7 @@ impl Log {
                 position: self.written(),
                 end: None,
                 handler,
+                idle_handler: Recipients::None,
                 own: VecDeque::new(),
                 marks: VecDeque::new(),
                 needs_review: false,
@@ -297,7 +301,7 @@ impl Log {
         self.revoke_credit();
         reader.taken.store(CLOSED, Ordering::Relaxed);
         if state.position == self.written() && state.own.is_empty() {
-            after.rest().handlers.push(mem::take(&mut state.handler));
+            after.rest().handlers.push(state.take_handler());
         }
         self.call(reader, after);
         // It may have been the one that was to wake the rest.
@@ -438,13 +442,19 @@ impl ReaderState {
         self.end.is_some()
     }
 
+    fn take_handler(&mut self) -> Recipients {
+        // `handler` still holds it, so no destructor runs here.
+        self.idle_handler = Recipients::None;
+        mem::take(&mut self.handler)
+    }
+
     /// Takes the backlog away from a reader that has been closed, even while its handler is stuck.
     pub(super) fn take_backlog(&mut self) -> Option<Backlog> {
         *self.end.as_mut()? = self.position;
         Some(Backlog {
             cursor: self.cursor.take(),
             own: mem::take(&mut self.own),
-            handler: mem::take(&mut self.handler),
+            handler: self.take_handler(),
             _marks: self.marks.clone(),
         })
     }

@@ -89,6 +89,9 @@ pub(crate) struct Settings {
     pub(crate) is_shard: bool,
     /// Whether a new event replaces a waiting one of the same type and key.
     pub(crate) keeps_latest: bool,
+    /// Whether a log keeps its large chunk while its reader sleeps. A type's responder sleeps after
+    /// most requests, and would otherwise change chunks at every third.
+    pub(crate) stays_large: bool,
     pub(crate) reading: Reading,
 }
 

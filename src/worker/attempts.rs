@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::task::Poll;
 
 use super::call::Running;
-use super::{Attempt, CallResult, Count, Ending, Layers, Permit, Subscriber};
+use super::{Attempt, CallResult, Count, Ending, Layers, Permit, Subscriber, Tracker};
 use crate::event::Event;
 use crate::runtime::time::Instant;
 use crate::runtime::{unwind, wait};
@@ -15,6 +15,8 @@ use crate::runtime::{unwind, wait};
 pub(crate) struct Delivery<'a> {
     /// The middleware that surrounds each call, and the event to show it.
     pub(crate) layers: Option<(&'a Layers, &'a dyn Event)>,
+    /// Where a responder's reply goes.
+    pub(crate) tracker: Option<&'a Tracker>,
     /// How many events each call is given.
     pub(crate) events: u64,
     pub(crate) permit: &'a mut Permit,
@@ -51,7 +53,7 @@ impl Subscriber {
                 None => Layers::around(layers, &mut call).unwrap_or_else(CallResult::Failed),
             };
             if let CallResult::Running(future) = result {
-                result = self.finish(future, layers).await;
+                result = self.finish(future, layers, delivery.tracker).await;
             }
             let observe = |error| {
                 if let (Some((layers, event)), Some(began)) = (delivery.layers, began) {
@@ -111,9 +113,9 @@ impl Subscriber {
     }
 
     /// Polls an async call to its end, its timeout or an abort.
-    async fn finish(&self, mut future: Running, layers: Option<&Layers>) -> CallResult {
+    async fn finish(&self, mut future: Running, layers: Option<&Layers>, tracker: Option<&Tracker>) -> CallResult {
         let polled = poll_fn(|cx| {
-            let poll = Layers::around(layers, &mut || future.poll(cx));
+            let poll = Layers::around(layers, &mut || future.poll(cx, tracker));
             poll.unwrap_or_else(|panic| Poll::Ready(CallResult::Failed(panic)))
         });
         let retry = self.retry();

@@ -7,7 +7,7 @@ use std::task::{Context, Poll};
 
 use anyhow::anyhow;
 
-use super::{IntoResult, Outcome};
+use super::{Outcome, Tracker};
 use crate::runtime::sync::Mutex;
 use crate::runtime::unwind;
 use crate::runtime::wait::graph::{self, Actor};
@@ -47,7 +47,7 @@ impl CallResult {
     #[inline]
     pub(crate) fn start<F>(handler: impl FnOnce() -> F) -> Self
     where
-        F: Future<Output: Outcome> + Send + 'static,
+        F: Future<Output: CallOutput> + Send + 'static,
     {
         match unwind::catch(handler) {
             Ok(future) => Self::Running(Running::new(future)),
@@ -57,14 +57,41 @@ impl CallResult {
 
     /// Polls a running call once, which is all that many need.
     #[inline]
-    pub(crate) fn poll_once(self, cx: &mut Context<'_>) -> Self {
+    pub(crate) fn poll_once(self, cx: &mut Context<'_>, tracker: Option<&Tracker>) -> Self {
         let Self::Running(mut running) = self else {
             return self;
         };
-        match running.poll(cx) {
+        match running.poll(cx, tracker) {
             Poll::Pending => Self::Running(running),
             Poll::Ready(ended) => ended,
         }
+    }
+}
+
+/// What a call returns: a handler's `Outcome`, or a responder's `Answer`.
+pub(crate) trait CallOutput {
+    /// `tracker` is that of the call's event.
+    fn finish(self, tracker: Option<&Tracker>) -> anyhow::Result<()>;
+}
+
+impl<O: Outcome> CallOutput for O {
+    #[inline(always)]
+    fn finish(self, _: Option<&Tracker>) -> anyhow::Result<()> {
+        self.into_result()
+    }
+}
+
+/// A responder's id, and what it has returned.
+pub(crate) struct Answer<T>(pub(crate) u64, pub(crate) anyhow::Result<T>);
+
+impl<T: Any + Send> CallOutput for Answer<T> {
+    #[inline]
+    fn finish(self, tracker: Option<&Tracker>) -> anyhow::Result<()> {
+        let Self(responder, answer) = self;
+        answer.map(|reply| match tracker {
+            Some(tracker) => tracker.reply(responder, reply),
+            None => unwind::discard(reply),
+        })
     }
 }
 
@@ -76,14 +103,14 @@ pub(crate) struct Running(Option<Slot>);
 type Slot = Box<Box<dyn FutureSlot>>;
 
 trait FutureSlot: Any + Send {
-    fn poll(&mut self, cx: &mut Context<'_>) -> Poll<anyhow::Result<()>>;
+    fn poll(&mut self, cx: &mut Context<'_>, tracker: Option<&Tracker>) -> Poll<anyhow::Result<()>>;
     fn clear(&mut self);
 }
 
-impl<F: Future<Output: Outcome> + Send + 'static> FutureSlot for Pin<Box<Option<F>>> {
-    fn poll(&mut self, cx: &mut Context<'_>) -> Poll<anyhow::Result<()>> {
+impl<F: Future<Output: CallOutput> + Send + 'static> FutureSlot for Pin<Box<Option<F>>> {
+    fn poll(&mut self, cx: &mut Context<'_>, tracker: Option<&Tracker>) -> Poll<anyhow::Result<()>> {
         let future = self.as_mut().as_pin_mut().expect("it is polled while full");
-        future.poll(cx).map(IntoResult::into_result)
+        future.poll(cx).map(|output| output.finish(tracker))
     }
 
     fn clear(&mut self) {
@@ -100,7 +127,7 @@ thread_local! {
 
 impl Running {
     #[inline]
-    fn new<F: Future<Output: Outcome> + Send + 'static>(future: F) -> Self {
+    fn new<F: Future<Output: CallOutput> + Send + 'static>(future: F) -> Self {
         let spare = SPARE_SLOTS.try_with(|spares| {
             let mut spares = spares.borrow_mut();
             let fits = |slot: &dyn Any| slot.is::<Pin<Box<Option<F>>>>();
@@ -115,9 +142,9 @@ impl Running {
     }
 
     #[inline]
-    pub(super) fn poll(&mut self, cx: &mut Context<'_>) -> Poll<CallResult> {
+    pub(super) fn poll(&mut self, cx: &mut Context<'_>, tracker: Option<&Tracker>) -> Poll<CallResult> {
         let slot = self.0.as_mut().expect("only `drop` takes it");
-        match unwind::catch(|| slot.poll(cx)) {
+        match unwind::catch(|| slot.poll(cx, tracker)) {
             Ok(Poll::Pending) => Poll::Pending,
             Ok(Poll::Ready(Ok(()))) => Poll::Ready(CallResult::Done),
             Ok(Poll::Ready(Err(error))) | Err(error) => Poll::Ready(CallResult::Failed(error)),

@@ -1,14 +1,17 @@
 //! What travels beside an event that is not the usual one, and the span that its handlers run in.
 
+use std::cell::Cell;
 use std::future::poll_fn;
 use std::num::NonZeroU64;
 use std::pin::Pin;
 use std::sync::Arc;
+use std::sync::atomic::{Ordering, fence};
 
 use tracing::level_filters::LevelFilter;
 use tracing::{Level, Span, dispatcher};
 
 use super::{Layers, Subscriber, Tracker};
+use crate::runtime::sync::thread_local;
 use crate::runtime::unwind;
 
 /// The reactions to trouble that led to a publish. Each may happen once in a chain, so none loops.
@@ -53,18 +56,6 @@ impl EventContext {
         is_echo
     }
 
-    /// A context with nothing but a tracker.
-    #[inline]
-    pub(crate) fn tracked_by(tracker: Arc<Tracker>) -> Arc<Self> {
-        Arc::new(Self {
-            span: None,
-            cause: Cause::NONE,
-            origin_tag: None,
-            layers: None,
-            tracker: Some(tracker),
-        })
-    }
-
     /// Whether it changes nothing about a handler's call, and only wants to know how that ended.
     #[inline]
     pub(crate) fn only_tracks(&self) -> bool {
@@ -91,6 +82,47 @@ impl Drop for EventContext {
         self.layers = None;
         if let Some(tracker) = &self.tracker {
             tracker.finish();
+        }
+    }
+}
+
+/// The context of an async request on the fast path. It has nothing but a tracker, so the thread's next
+/// request can use it again.
+pub(crate) struct RequestContext(Arc<EventContext>);
+
+thread_local!(static SPARE: Cell<Option<RequestContext>> = const { Cell::new(None) });
+
+impl RequestContext {
+    #[inline]
+    pub(crate) fn new() -> Self {
+        let spare = SPARE.try_with(Cell::take).ok().flatten();
+        spare.unwrap_or_else(Self::allocate)
+    }
+
+    #[cold]
+    fn allocate() -> Self {
+        let mut context = EventContext::default();
+        context.tracker = Some(Arc::default());
+        Self(Arc::new(context))
+    }
+
+    #[inline]
+    pub(crate) fn tracker(&self) -> &Arc<Tracker> {
+        self.0.tracker.as_ref().expect("it is made with one")
+    }
+
+    #[inline]
+    pub(crate) fn share(&self) -> Arc<EventContext> {
+        self.0.clone()
+    }
+
+    /// Keeps it for this thread's next request, unless the last one could still reach it.
+    #[inline]
+    pub(crate) fn recycle(self) {
+        if Arc::strong_count(&self.0) == 1 {
+            // Pairs with the drop of the request's share, which follows every use of the tracker.
+            fence(Ordering::Acquire);
+            let _ = SPARE.try_with(|spare| spare.set(Some(self)));
         }
     }
 }

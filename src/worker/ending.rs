@@ -81,10 +81,10 @@ impl Subscriber {
     ) {
         // A responder's error goes to its caller, and makes a dead letter only if that has gone.
         if let Some(tracker) = tracker {
-            error = match Arc::try_unwrap(error).map(|error| tracker.answer(self.id, Err(error))) {
-                Ok(Some(Err(unwanted))) => Arc::new(unwanted),
+            error = match Arc::try_unwrap(error).map(|error| tracker.fail(self.id, error)) {
+                Ok(Some(unwanted)) => Arc::new(unwanted),
                 Err(shared) => shared,
-                Ok(_) => {
+                Ok(None) => {
                     self.count(Count::Failed, 1);
                     return tracker.ended(self.id, |_| {});
                 }

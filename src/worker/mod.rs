@@ -27,19 +27,19 @@ mod tracker;
 pub(crate) use activity::{Activity, Stamp, Tally};
 pub(crate) use attempts::Delivery;
 pub(crate) use by_key::{ByKey, OrderKey};
-pub(crate) use call::{CallResult, exclusive};
+pub(crate) use call::{Answer, CallOutput, CallResult, exclusive};
 pub(crate) use closing::{Deputy, Phase};
 #[cfg(feature = "tokio")]
 pub(crate) use concurrency::{Concurrency, Permit};
 pub use context::HandlerSpans;
-pub(crate) use context::{Cause, EventContext};
+pub(crate) use context::{Cause, EventContext, RequestContext};
 pub(crate) use dead_letter::Undelivered;
 pub use dead_letter::{DeadLetter, DeadLetterQueue, RedeliverError};
 pub(crate) use ending::Ending;
 #[cfg(feature = "tokio")]
 pub(crate) use handler::listen;
 pub use handler::{AsyncHandler, Handler, HandlerMut, HandlerOnce, Listener, Outcome};
-pub(crate) use handler::{IntoResult, NO_RUNTIME};
+pub(crate) use handler::NO_RUNTIME;
 pub use middleware::{Attempt, Middleware};
 pub(crate) use middleware::{ErasedMiddleware, Layers};
 pub use retry::Clock;
@@ -54,7 +54,7 @@ pub(crate) use subscription::Control;
 pub use subscription::{Subscription, WaitError};
 pub(crate) use threads::{ActiveThread, TurnQueue, WorkerThreads};
 pub use tracker::Report;
-pub(crate) use tracker::Tracker;
+pub(crate) use tracker::{REMINDER_DELAY, Tracker};
 
 /// Without tokio no worker makes two calls at a time, so there is nothing to limit.
 #[cfg(not(feature = "tokio"))]

@@ -1,13 +1,17 @@
 //! Following one event to the end of its deliveries: for a receipt, a request, or a topic's commit.
 
 use std::any::Any;
-use std::cell::Cell;
-use std::sync::Arc;
-use std::task::{Context, Poll, Waker};
+use std::mem;
+use std::sync::atomic::AtomicU64;
+use std::sync::{Arc, Weak};
+use std::task::{Context, Poll, Wake, Waker};
+use std::time::Duration;
 
 use super::{Count, DeadLetter, Subscriber};
 use crate::runtime::sync::atomic::{AtomicBool, Ordering};
-use crate::runtime::sync::{BriefGuard, BriefLock, thread_local};
+use crate::runtime::sync::{BriefGuard, BriefLock};
+use crate::runtime::time::Instant;
+use crate::runtime::unwind;
 use crate::runtime::wait::graph::Waiting;
 use crate::runtime::wait::{self, Latch};
 
@@ -27,7 +31,8 @@ pub struct Report {
     pub failures: Vec<DeadLetter>,
 }
 
-thread_local!(static SPARE: Cell<Option<Arc<Tracker>>> = const { Cell::new(None) });
+/// The longest that a caller waits for a `Reminder`.
+pub(crate) const REMINDER_DELAY: Duration = Duration::from_millis(10);
 
 #[derive(Default)]
 pub(crate) struct Tracker {
@@ -35,6 +40,9 @@ pub(crate) struct Tracker {
     pub(crate) done: Latch,
     /// For a request: whether its caller need wait no longer. It is written under `state`.
     is_settled: AtomicBool,
+    /// The id of the subscriber that must answer. 0 for a receipt, and once the caller has gone. It is
+    /// set before the request is published, and is cleared and read under `state`.
+    responder: AtomicU64,
     pub(crate) state: BriefLock<TrackerState>,
     /// For an event from a topic, the marks of the buses that it has been on before.
     pub(crate) via: Box<str>,
@@ -49,15 +57,34 @@ pub(crate) struct TrackerState {
     pub(crate) aborted: Option<Arc<str>>,
     /// Whether a delivery was lost with its worker, though nobody had aborted its subscriber.
     pub(crate) is_abandoned: bool,
-    /// The id of the subscriber that must answer. `None` for a receipt, and once the caller has gone.
-    pub(crate) responder: Option<u64>,
-    /// The responder's reply, or its final error.
-    answer: Option<anyhow::Result<Box<dyn Any + Send>>>,
+    /// An `Option` of the request's `Reply`. The box stays when the reply is taken, for the next one.
+    reply: Option<Box<dyn Any + Send>>,
+    /// The responder's final error.
+    error: Option<anyhow::Error>,
     /// The caller's wait for the responder. It must leave the graph before the responder goes on,
     /// or a request in the other direction would look like a circle.
     pub(crate) waiting: Option<Waiting>,
     /// Wakes the caller of a request.
     caller: Option<Waker>,
+    /// Whether a `Reminder` has been scheduled and has not run yet, and when the last one ran.
+    has_reminder: bool,
+    reminded_at: Option<Instant>,
+}
+
+/// An alarm that wakes whoever is then waiting at a tracker. Most replies come sooner, so the requests
+/// that reuse a tracker share one alarm, and only a slow one reads the clock and sets a timer.
+struct Reminder(Weak<Tracker>);
+
+impl Wake for Reminder {
+    fn wake(self: Arc<Self>) {
+        let caller = self.0.upgrade().and_then(|tracker| {
+            let mut state = tracker.state.lock();
+            // Read under the lock, so that it is later than the start of the waiting request.
+            (state.has_reminder, state.reminded_at) = (false, Some(Instant::now()));
+            state.caller.take()
+        });
+        caller.into_iter().for_each(wait::wake);
+    }
 }
 
 impl Tracker {
@@ -70,64 +97,87 @@ impl Tracker {
         }
     }
 
-    /// For a request that this subscriber must answer.
+    /// For a request that is about to be published, and that this subscriber must answer.
     #[inline]
-    pub(crate) fn with_responder(id: u64) -> Arc<Self> {
-        let spare = SPARE.try_with(Cell::take).ok().flatten();
-        let tracker = spare.unwrap_or_default();
-        tracker.is_settled.store(false, Ordering::Relaxed);
-        tracker.state.lock().responder = Some(id);
-        tracker
+    pub(crate) fn expect_answer_from(&self, responder: u64) {
+        self.is_settled.store(false, Ordering::Relaxed);
+        self.responder.store(responder, Ordering::Relaxed);
     }
 
-    /// Keeps the tracker of an answered request for this thread's next one, if nothing else has it.
-    #[inline]
-    pub(crate) fn recycle(mut self: Arc<Self>) {
-        if Arc::get_mut(&mut self).is_some() {
-            let _ = SPARE.try_with(|spare| spare.set(Some(self)));
-        }
+    fn expects(&self, subscriber: u64) -> bool {
+        self.responder.load(Ordering::Relaxed) == subscriber
     }
 
     /// Ready once the responder's delivery has ended, or the request has gone without one.
+    /// With `reminds`, the task is also woken within `REMINDER_DELAY`.
     #[inline]
-    pub(crate) fn poll_settled(&self, cx: &Context<'_>) -> Poll<()> {
+    pub(crate) fn poll_settled(self: &Arc<Self>, cx: &Context<'_>, reminds: bool) -> Poll<()> {
         if self.is_settled.load(Ordering::Acquire) {
             return Poll::Ready(());
         }
         let waker = cx.waker().clone();
         let mut state = self.state.lock();
         let _dropped_unlocked = state.caller.replace(waker);
-        let is_settled = self.is_settled.load(Ordering::Relaxed);
-        drop(state);
-        if is_settled {
-            Poll::Ready(())
-        } else {
-            Poll::Pending
+        if self.is_settled.load(Ordering::Relaxed) {
+            drop(state);
+            return Poll::Ready(());
         }
+        let needs_reminder = reminds && !mem::replace(&mut state.has_reminder, true);
+        drop(state);
+        if needs_reminder {
+            self.schedule_reminder();
+        }
+        Poll::Pending
     }
 
-    /// Keeps `answer` for the caller, if that still waits for `subscriber`. If not, hands it back.
-    pub(crate) fn answer(
-        &self,
-        subscriber: u64,
-        answer: anyhow::Result<Box<dyn Any + Send>>,
-    ) -> Option<anyhow::Result<Box<dyn Any + Send>>> {
+    #[cold]
+    fn schedule_reminder(self: &Arc<Self>) {
+        let reminder = Arc::new(Reminder(Arc::downgrade(self)));
+        wait::wake_at(Instant::now() + REMINDER_DELAY, &reminder.into());
+    }
+
+    /// For a caller that has asked to be reminded: a time after its request began, and no more than
+    /// `REMINDER_DELAY` after that.
+    pub(crate) fn began_by(&self) -> Instant {
+        let state = self.state.lock();
+        let reminded_at = state.reminded_at.filter(|_| !state.has_reminder);
+        reminded_at.unwrap_or_else(Instant::now)
+    }
+
+    /// Keeps `reply` for the caller, if that still waits for `subscriber`. If not, drops it.
+    #[inline]
+    pub(crate) fn reply<T: Any + Send>(&self, subscriber: u64, reply: T) {
+        let (mut reply, mut state) = (Some(reply), self.state.lock());
+        if self.expects(subscriber) {
+            match state.reply.as_mut().and_then(|slot| slot.downcast_mut()) {
+                Some(slot) => mem::swap(slot, &mut reply),
+                // A box of another type is an earlier request's, and so is empty.
+                None => state.reply = Some(Box::new(reply.take())),
+            }
+        }
+        drop(state);
+        unwind::discard(reply);
+    }
+
+    /// Keeps `error` for the caller, if that still waits for `subscriber`. If not, hands it back.
+    pub(super) fn fail(&self, subscriber: u64, error: anyhow::Error) -> Option<anyhow::Error> {
         let mut state = self.state.lock();
-        match state.responder == Some(subscriber) {
-            true => state.answer.replace(answer),
-            false => Some(answer),
+        match self.expects(subscriber) {
+            true => state.error.replace(error),
+            false => Some(error),
         }
     }
 
     /// For the caller of a request, which waits no longer. Returns the answer, if there is one.
     #[inline]
-    pub(crate) fn leave(&self) -> Option<anyhow::Result<Box<dyn Any + Send>>> {
+    pub(crate) fn leave<T: Any>(&self) -> Option<anyhow::Result<T>> {
         let mut state = self.state.lock();
-        state.responder = None;
+        self.responder.store(0, Ordering::Relaxed);
         let _dropped_unlocked = (state.waiting.take(), state.caller.take());
-        let answer = state.answer.take();
+        let slot = state.reply.as_mut().and_then(|slot| slot.downcast_mut());
+        let (reply, error) = (slot.and_then(Option::take), state.error.take());
         drop(state);
-        answer
+        error.map(Err).or(reply.map(Ok))
     }
 
     /// Notes why the delivery to `subscriber` is about to end as `Aborted`.
@@ -154,7 +204,7 @@ impl Tracker {
     pub(super) fn ended(&self, subscriber: u64, note: impl FnOnce(&mut Report)) {
         let mut state = self.state.lock();
         note(&mut state.report);
-        if state.responder == Some(subscriber) {
+        if self.expects(subscriber) {
             self.settle(state);
         }
     }

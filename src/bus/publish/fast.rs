@@ -16,7 +16,7 @@ use crate::queue::{Caller, ErasedHandler, EventRef, Item, Queue, Recipients};
 use crate::runtime::cold_path;
 use crate::runtime::lease::Current;
 use crate::runtime::wait::graph;
-use crate::worker::{Count, EventContext, INLINE, ThreadState, Tracker};
+use crate::worker::{Count, INLINE, RequestContext, ThreadState};
 
 type Thread<'a> = Current<'a, ThreadState>;
 
@@ -292,13 +292,13 @@ impl Core {
     }
 
     /// For an async request whose only subscriber is a responder with a queue.
-    #[inline(never)]
+    #[inline(always)]
     pub(super) fn to_responder<'a, 'e>(
         &'a self,
         thread: Thread<'a>,
         route: &'a Route,
         request: Unsent<'e>,
-    ) -> Result<Arc<Tracker>, Unsent<'e>> {
+    ) -> Result<RequestContext, Unsent<'e>> {
         request.view().event().key();
         // A request from a handler could close a circle of waits, which only the general way checks.
         if thread.flags() == 0
@@ -307,18 +307,14 @@ impl Core {
             && let (Path::Items(queue, alone), Some(responder)) =
                 (&snapshot.path, snapshot.responder())
         {
-            let tracker = Tracker::with_responder(responder.id());
-            let context = Some(EventContext::tracked_by(tracker.clone()));
+            let context = RequestContext::new();
+            context.tracker().expect_answer_from(responder.id());
             let to_item = |event| {
-                Item::new(
-                    self.store(event, snapshot.needs_arc),
-                    context,
-                    Recipients::None,
-                )
+                let event = self.store(event, snapshot.needs_arc);
+                Item::new(event, Some(context.share()), Recipients::None)
             };
-            return queue
-                .try_push(request, to_item, alone, &thread)
-                .map_or(Ok(tracker), Err);
+            let unsent = queue.try_push(request, to_item, alone, &thread);
+            return unsent.map_or(Ok(context), Err);
         }
         Err(request)
     }

@@ -376,8 +376,8 @@ impl Core {
             Some(queue) => graph::try_wait_for_work(publish.blocks(), || queue.actors(key)),
         };
         let waiting = waiting.map_err(|_| Declined::Finally(Refusal::WouldDeadlock))?;
-        let mut state = tracker.state.lock();
-        (state.responder, state.waiting) = (Some(responder.id()), waiting);
+        tracker.expect_answer_from(responder.id());
+        tracker.state.lock().waiting = waiting;
         Ok(())
     }
 

@@ -28,7 +28,7 @@ use crate::event::{self, Event, KindOf, Unsent, UnsentOf};
 use crate::queue::{Queue, RoomRequest, WaitMode};
 use crate::runtime::sync::thread_local;
 use crate::runtime::wait::{self, graph};
-use crate::worker::{HandlerSpans, Tracker};
+use crate::worker::{HandlerSpans, RequestContext};
 
 /// An event that was not published, and why.
 pub(super) type Refused<'e> = (Unsent<'e>, Refusal);
@@ -141,7 +141,7 @@ impl Core {
 
     /// Publishes without blocking the thread.
     pub(super) async fn publish_async<E: Event>(&self, event: E) -> Result<(), PublishError<E>> {
-        let (kind, route) = self.route();
+        let (kind, route) = self.route_quickly();
         self.pace(route).await;
         let (mut place, mut unfinished) = (MaybeUninit::uninit(), None);
         let event = UnsentOf::new(&mut place, event);
@@ -174,18 +174,25 @@ impl Core {
     }
 
     /// The fast path of an async request. It hands back one that needs the general way.
-    #[inline]
-    pub(super) fn try_request<R: Event>(&self, request: R) -> Result<Arc<Tracker>, R> {
-        let (kind, route) = self.route();
+    #[inline(always)]
+    pub(super) fn try_request<R: Event>(&self, request: R) -> Result<RequestContext, R> {
         let mut place = MaybeUninit::uninit();
-        let request = UnsentOf::new(&mut place, request).erase(kind);
-        let published = match self.may_go_fast(route) {
-            true => as_task(route, || {
-                self.to_responder(self.shared.threads.current(), route, request)
-            }),
-            false => Err(request),
-        };
+        let (request, (kind, route)) = (UnsentOf::new(&mut place, request), self.route_quickly());
+        let published = self.try_request_erased(route, request.erase(kind));
         published.map_err(|request| request.downcast().into_inner())
+    }
+
+    #[inline(never)]
+    fn try_request_erased<'e>(
+        &self,
+        route: &Route,
+        request: Unsent<'e>,
+    ) -> Result<RequestContext, Unsent<'e>> {
+        if !self.may_go_fast(route) {
+            return Err(request);
+        }
+        let thread = self.shared.threads.current();
+        as_task(route, || self.to_responder(thread, route, request))
     }
 
     /// Publishes the general way, for a `purpose` that the fast path does not serve.

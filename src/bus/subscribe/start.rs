@@ -338,6 +338,8 @@ impl Options {
                 )
             }
         };
+        settings.stays_large =
+            self.role == Role::Responder && self.keys.is_empty() && !settings.is_shard;
         let is_awaited = !matches!(form, Form::Local(..));
         let epochs = is_awaited.then(|| self.core.epochs.clone());
         Ok(Placement {

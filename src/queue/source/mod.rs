@@ -33,7 +33,7 @@ pub(crate) struct QueueSource {
     is_lent: bool,
     /// Whether the last batch was small, and yet more than a lone event.
     is_streaming: bool,
-    /// Let go whenever the worker sleeps, so that a cancel can release the handler without it.
+    /// A log's worker leaves it in `ReaderState::idle_handler` while it sleeps.
     handler: Recipients,
     /// Called if it is dropped before its queue has ended.
     pub(crate) on_abandon: Option<Box<dyn FnOnce() + Send>>,

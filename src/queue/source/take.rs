@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use super::QueueSource;
 use crate::dispatch::WaitStrategy;
-use crate::queue::{AfterUnlock, Item, Queue, Reader, Reading, Recipients, State, Store};
+use crate::queue::{AfterUnlock, Item, Queue, Reader, Reading, State, Store};
 use crate::runtime::sync::atomic::Ordering::Relaxed;
 use crate::runtime::sync::{patience, spin_loop, thread};
 use crate::runtime::wait;
@@ -61,7 +61,7 @@ impl QueueSource {
                 store: Store::Log(log),
                 ..
             }) = locked.as_deref_mut()
-                && !self.batch.has_news()
+                && !(self.settings.stays_large || self.batch.has_news())
             {
                 log.tail.shrink();
             }
@@ -75,12 +75,18 @@ impl QueueSource {
             } else if let count @ 1.. = reader.take(&mut state, &mut self.batch, max) {
                 self.is_streaming = (2..max / 2).contains(&count);
                 if self.handler.is_empty() {
+                    mem::swap(&mut self.handler, &mut state.idle_handler);
+                }
+                if self.handler.is_empty() {
                     self.handler.clone_from(&state.handler);
                 }
                 Found::Records
             } else if state.is_closed() {
                 Found::Ended
             } else {
+                if is_last_look && state.idle_handler.is_empty() {
+                    mem::swap(&mut self.handler, &mut state.idle_handler);
+                }
                 Found::Nothing
             };
             let needs_review = mem::take(&mut state.needs_review);
@@ -93,8 +99,6 @@ impl QueueSource {
                     (&found, is_last_look, &mut locked.store)
                 {
                     let replaced = waker.take().and_then(|waker| log.park(reader, waker));
-                    // `ReaderState::handler` still holds it, so no destructor runs here.
-                    self.handler = Recipients::None;
                     drop(locked);
                     drop(replaced);
                 }

@@ -40,7 +40,7 @@ use async_task::Runnable;
 
 pub(crate) use list::WaitList;
 pub(crate) use signal::{Hold, Latch, Listener, Signal};
-pub(crate) use timer::{Sleep, keeping_time, sleep, sleep_until, wake_at};
+pub(crate) use timer::{Sleep, keeping_time, needs_alarm, sleep, sleep_until, wake_at};
 
 use crate::runtime::sync::atomic::{AtomicBool, Ordering};
 use crate::runtime::sync::{HAS_THREADS, Mutex, patience, spawn_named, thread, thread_local};

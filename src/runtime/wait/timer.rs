@@ -49,6 +49,13 @@ pub(super) fn skipping_time<T>(
     (output, KEEPER.with(Cell::get).and_then(|keeper| keeper.due))
 }
 
+/// Whether a deadline of this task needs an alarm, because its thread does not keep the time.
+#[inline]
+pub(crate) fn needs_alarm(cx: &Context<'_>) -> bool {
+    let keeper = KEEPER.with(Cell::get);
+    keeper.is_none_or(|keeper| keeper.waker != cx.waker().data())
+}
+
 /// Ready at `due`; never, if that is `None`.
 pub(crate) fn sleep_until(due: Option<Instant>) -> Sleep {
     Sleep {

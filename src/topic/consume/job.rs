@@ -196,6 +196,7 @@ impl<E: Event, C: Call<E>> Callee<E, C> {
         let can_be_put_back = !self.commits_first && jobs.iter().any(|job| job.origin.is_some());
         let recalled = pin!(control.recalled());
         let delivery = Delivery {
+            tracker: None,
             layers: None,
             events: records.len() as u64,
             permit,

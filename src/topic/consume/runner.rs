@@ -239,7 +239,7 @@ impl<E: Event, C: Call<E>> Runner<E, C> {
         let place = &cursor.progress.next_offsets[at.partition as usize];
         let (mut next, mut delivered) = (at, 0);
         let unfinished = loop {
-            match call(slice::from_ref(&run.first)).poll_once(cx) {
+            match call(slice::from_ref(&run.first)).poll_once(cx, None) {
                 CallResult::Done => delivered += 1,
                 first => break Some(first),
             }
