@@ -55,7 +55,7 @@ impl<'a> Caller<'a> {
 
     /// As `settle`, with the usual result inlined.
     #[inline(always)]
-    pub(super) fn count(&self, handler: &ErasedHandler, result: CallResult) -> Option<CallResult> {
+    pub(crate) fn count(&self, handler: &ErasedHandler, result: CallResult) -> Option<CallResult> {
         if !matches!(result, CallResult::Done) {
             return self.settle(handler, result);
         }

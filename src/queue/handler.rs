@@ -9,6 +9,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
 
 use anyhow::anyhow;
+use tracing::Span;
 
 use super::{EventRef, Item, Queue, Queues};
 use crate::event::{DeadEvent, Downcast, Event, View};
@@ -237,7 +238,7 @@ impl ErasedHandler {
     }
 
     #[inline(always)]
-    pub(super) fn call(
+    pub(crate) fn call(
         &self,
         event: View<'_>,
         item: Option<&Item>,
@@ -285,12 +286,13 @@ impl ErasedHandler {
         }
     }
 
-    /// Sees a delivery through, from its `first` attempt if that has been made. Returns whether the
-    /// handler has consumed the event.
+    /// Sees a delivery through, from its `first` attempt if that has been made, perhaps in `span`.
+    /// Returns whether the handler has consumed the event.
     pub(super) async fn deliver(
         &self,
         item: &Item,
         first: Option<CallResult>,
+        span: Option<Box<Span>>,
         permit: &mut Permit,
     ) -> bool {
         self.subscriber.shared.thread().set_cause(self.cause(item));
@@ -313,7 +315,7 @@ impl ErasedHandler {
             is_consumed
         });
         let name = item.event.view().kind().name();
-        self.subscriber.in_span(item.span(), name, delivery).await
+        self.subscriber.in_span(item.span(), span, name, delivery).await
     }
 
     /// Makes the attempts for a batch of items that have passed `screen`, in the first one's context.
@@ -339,7 +341,7 @@ impl ErasedHandler {
             ended();
         });
         let name = first.event.view().kind().name();
-        self.subscriber.in_span(first.span(), name, delivery).await;
+        self.subscriber.in_span(first.span(), None, name, delivery).await;
     }
 
     fn delivery<'a>(&self, item: &'a Item, events: u64, permit: &'a mut Permit) -> Delivery<'a> {

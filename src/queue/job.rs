@@ -57,6 +57,8 @@ pub(crate) struct Job {
     done: usize,
     /// The first attempt of the next recipient, if that has been made.
     first: Option<CallResult>,
+    /// The span of that delivery, if the attempt was made in one.
+    pub(crate) span: Option<Box<Span>>,
     /// The flush epoch that the handlers' follow-up events inherit, or 0.
     pub(crate) epoch: u64,
 }
@@ -68,6 +70,7 @@ impl Job {
             item,
             done: 0,
             first: None,
+            span: None,
             epoch,
         }
     }
@@ -100,6 +103,7 @@ impl Job {
             item,
             done,
             first,
+            span,
             epoch,
         } = self;
         let Some(shared) = item
@@ -118,7 +122,7 @@ impl Job {
                     handler.end(item, Ending::Skipped);
                 } else {
                     calling(handler.id());
-                    is_consumed = handler.deliver(item, first.take(), permit).await;
+                    is_consumed = handler.deliver(item, first.take(), span.take(), permit).await;
                 }
                 *done += 1;
             }

@@ -1,16 +1,13 @@
-//! What travels beside an event that is not the usual one, and the span that its handlers run in.
+//! What travels beside an event that is not the usual one.
 
 use std::cell::Cell;
-use std::future::poll_fn;
 use std::num::NonZeroU64;
-use std::pin::Pin;
 use std::sync::Arc;
 use std::sync::atomic::{Ordering, fence};
 
-use tracing::level_filters::LevelFilter;
-use tracing::{Level, Span, dispatcher};
+use tracing::Span;
 
-use super::{Layers, Subscriber, Tracker};
+use super::{Layers, Tracker};
 use crate::runtime::sync::thread_local;
 use crate::runtime::unwind;
 
@@ -124,96 +121,5 @@ impl RequestContext {
             fence(Ordering::Acquire);
             let _ = SPARE.try_with(|spare| spare.set(Some(self)));
         }
-    }
-}
-
-/// Which `tracing` span a handler runs in, when its event was published inside one.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub enum HandlerSpans {
-    /// A new span named `handler`, at level `INFO`, which follows from the publisher's.
-    #[default]
-    FollowsFrom,
-    /// The publisher's own span, so the handler's log lines show that span's fields.
-    Inherit,
-    /// None is made or carried.
-    Off,
-}
-
-impl HandlerSpans {
-    #[cfg(feature = "serde")]
-    pub(crate) const WORDS: &[(&str, Self)] = &[
-        ("follows_from", Self::FollowsFrom),
-        ("inherit", Self::Inherit),
-        ("off", Self::Off),
-    ];
-
-    /// Whether any collector is installed. If not, there is no span to carry.
-    #[inline(always)]
-    pub(crate) fn may_apply() -> bool {
-        LevelFilter::current() != LevelFilter::OFF
-    }
-
-    /// The span that a publish from this thread must carry to its handlers.
-    #[inline(never)]
-    pub(crate) fn capture(self) -> Option<Span> {
-        let span = self.wants_span().then(Span::current);
-        span.filter(|span| !span.is_disabled())
-    }
-
-    /// Whether `capture` would find one. It spares the collector a clone and a close of that span.
-    #[inline(never)]
-    pub(crate) fn would_capture(self) -> bool {
-        self.wants_span()
-            && dispatcher::get_default(|collector| collector.current_span().id().is_some())
-    }
-
-    fn wants_span(self) -> bool {
-        match self {
-            Self::FollowsFrom => tracing::span_enabled!(target: "typebus", Level::INFO),
-            Self::Inherit => Self::may_apply(),
-            Self::Off => false,
-        }
-    }
-}
-
-impl Subscriber {
-    /// Awaits `delivery` in the span that is due to an `event` which was published in `publisher`.
-    pub(crate) async fn in_span<T>(
-        &self,
-        publisher: Option<&Span>,
-        event: &str,
-        mut delivery: Pin<&mut impl Future<Output = T>>,
-    ) -> T {
-        let Some(publisher) = publisher else {
-            return delivery.await;
-        };
-        if self.shared.spans == HandlerSpans::Inherit {
-            // With the publisher's collector too, which may not be this thread's.
-            let collector = publisher.with_subscriber(|(_, collector)| collector.clone());
-            let collector = collector.unwrap_or_default();
-            return poll_fn(|cx| {
-                let poll = || publisher.in_scope(|| delivery.as_mut().poll(cx));
-                dispatcher::with_default(&collector, poll)
-            })
-            .await;
-        }
-        let span = unwind::catch(|| self.span_following(publisher, event));
-        let span = span.ok().flatten().unwrap_or_else(Span::none);
-        let output = poll_fn(|cx| span.in_scope(|| delivery.as_mut().poll(cx))).await;
-        unwind::discard(span);
-        output
-    }
-
-    /// A span for one delivery, made by the collector of the publisher's span.
-    fn span_following(&self, publisher: &Span, event: &str) -> Option<Span> {
-        publisher.with_subscriber(|(cause, collector)| {
-            dispatcher::with_default(collector, || {
-                let subscriber = &self.name;
-                let span = tracing::info_span!(target: "typebus", parent: None, "handler", ?subscriber, event);
-                span.follows_from(cause);
-                span
-            })
-        })
     }
 }

@@ -1,11 +1,13 @@
 //! The calls that publish.
 //!
 //! Each tries the fast path, in `fast.rs`, which serves the usual cases: inline handlers, one or
-//! two queues that have room, or subscribers of keys. Everything else goes the general way, in `general.rs`.
+//! two queues that have room, or subscribers of keys. Inside a span it serves only inline handlers,
+//! in `in_span.rs`. Everything else goes the general way, in `general.rs`.
 
 mod cascade;
 mod fast;
 mod general;
+mod in_span;
 mod inline;
 mod unfinished;
 
@@ -98,19 +100,17 @@ impl Core {
         mut event: Unsent<'e>,
         mode: &WaitMode,
     ) -> Result<(), Refused<'e>> {
-        if self.may_go_fast(route) {
-            match self.publish_fast_erased(self.shared.threads.current(), route, event) {
+        if route.hint() != Hint::GENERAL {
+            let unsent = match self.shared.spans.peek() {
+                None => self.publish_fast_erased(self.shared.threads.current(), route, event),
+                Some(span) => self.publish_in_span(route, event, span, None),
+            };
+            match unsent {
                 None => return Ok(()),
                 Some(unsent) => event = unsent,
             }
         }
         self.publish_blocking(route, event, mode)
-    }
-
-    #[inline(always)]
-    fn may_go_fast(&self, route: &Route) -> bool {
-        route.hint() != Hint::GENERAL
-            && !(HandlerSpans::may_apply() && self.shared.spans.would_capture())
     }
 
     /// `publish_fast`, for any thread and whether or not a collector is installed.
@@ -122,8 +122,12 @@ impl Core {
         event: UnsentOf<'e, E>,
         handover: Handover<'_>,
     ) -> Option<UnsentOf<'e, E>> {
-        if !self.may_go_fast(route) {
+        if route.hint() == Hint::GENERAL {
             return Some(event);
+        }
+        if let Some(span) = self.shared.spans.peek() {
+            let unsent = self.publish_in_span(route, event.erase(kind), span, handover);
+            return unsent.map(Unsent::downcast);
         }
         self.publish_fast(self.shared.threads.current(), kind, route, event, handover)
     }
@@ -188,7 +192,7 @@ impl Core {
         route: &Route,
         request: Unsent<'e>,
     ) -> Result<RequestContext, Unsent<'e>> {
-        if !self.may_go_fast(route) {
+        if route.hint() == Hint::GENERAL || self.shared.spans.peek().is_some() {
             return Err(request);
         }
         let thread = self.shared.threads.current();

@@ -185,7 +185,7 @@ impl<E: Event, C: Call<E>> Callee<E, C> {
         subscriber.shared.thread().set_cause(cause);
         let (event, delivery) = (std::any::type_name::<E>(), self.attempt(jobs, permit));
         subscriber
-            .in_span(span.as_ref(), event, pin!(delivery))
+            .in_span(span.as_ref(), None, event, pin!(delivery))
             .await
     }
 
