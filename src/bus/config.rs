@@ -102,8 +102,18 @@ impl Default for BusConfig {
             std::thread::available_parallelism().map_or(1, NonZero::get)
         });
         Self {
-            dispatcher: DispatcherKind::Sync,
             workers: CORES.min(Layout::MAX_WORKERS),
+            ..Self::with_one_worker()
+        }
+    }
+}
+
+impl BusConfig {
+    /// The default, for a bus that has no workers and so need not ask the system for its cores.
+    pub(super) fn with_one_worker() -> Self {
+        Self {
+            dispatcher: DispatcherKind::Sync,
+            workers: 1,
             capacity: 1024,
             overflow: Overflow::Block,
             wait: WaitStrategy::Park,
@@ -124,9 +134,7 @@ impl Default for BusConfig {
             name: "bus".to_owned(),
         }
     }
-}
 
-impl BusConfig {
     pub(super) fn retry(&self) -> Retry {
         let is_given =
             self.is_max_backoff_given.0 || self.max_backoff != Retry::DEFAULT_MAX_BACKOFF;

@@ -3,7 +3,7 @@
 //! Unfinished work holds the epoch that it was published in, and a handler's follow-up events
 //! inherit it. A flush starts a new epoch, and waits until nothing holds an older one.
 
-use std::collections::BTreeMap;
+use std::collections::VecDeque;
 use std::mem;
 use std::sync::{Arc, Weak};
 
@@ -23,7 +23,14 @@ pub(crate) struct Epochs {
 
 struct State {
     current: Arc<Epoch>,
-    older: BTreeMap<u64, Weak<Epoch>>,
+    /// Those that are still held, oldest first.
+    older: VecDeque<(u64, Weak<Epoch>)>,
+}
+
+impl State {
+    fn position(&self, id: u64) -> Option<usize> {
+        self.older.binary_search_by_key(&id, |(id, _)| *id).ok()
+    }
 }
 
 /// Dropping the last hold on one wakes a flush, so that must not happen under a lock.
@@ -35,7 +42,11 @@ pub(crate) struct Epoch {
 impl Drop for Epoch {
     fn drop(&mut self) {
         if let Some(epochs) = self.owner.upgrade() {
-            epochs.state.lock().older.remove(&self.id);
+            let mut state = epochs.state.lock();
+            if let Some(at) = state.position(self.id) {
+                state.older.remove(at);
+            }
+            drop(state);
             epochs.ended.notify();
         }
     }
@@ -45,7 +56,7 @@ impl Epochs {
     pub(crate) fn new(threads: &Arc<Threads<ThreadState>>) -> Arc<Self> {
         Arc::new_cyclic(|owner| {
             let owner = owner.clone();
-            let (current, older) = (Arc::new(Epoch { id: 1, owner }), BTreeMap::new());
+            let (current, older) = (Arc::new(Epoch { id: 1, owner }), VecDeque::new());
             let leased = Leased::empty(threads);
             leased.replace(Some(current.clone()));
             Self {
@@ -64,7 +75,7 @@ impl Epochs {
     /// A hold on epoch `id` or, if that is 0 or is over, on the current one.
     pub(crate) fn hold(&self, id: u64) -> Arc<Epoch> {
         let state = self.state.lock();
-        let older = state.older.get(&id).and_then(Weak::upgrade);
+        let older = state.position(id).and_then(|at| state.older[at].1.upgrade());
         older.unwrap_or_else(|| state.current.clone())
     }
 
@@ -73,7 +84,7 @@ impl Epochs {
         let mut state = self.state.lock();
         let (id, owner) = (state.current.id + 1, Arc::downgrade(self));
         let last = mem::replace(&mut state.current, Arc::new(Epoch { id, owner }));
-        state.older.insert(last.id, Arc::downgrade(&last));
+        state.older.push_back((last.id, Arc::downgrade(&last)));
         self.leased.replace(Some(state.current.clone()));
         self.current_id.store(id, Ordering::Release);
         drop(state);
@@ -85,7 +96,8 @@ impl Epochs {
     pub(crate) async fn past(&self, id: u64) {
         loop {
             let ended = Listener::new(&self.ended);
-            if self.state.lock().older.range(..=id).next().is_none() {
+            let oldest = self.state.lock().older.front().map(|(oldest, _)| *oldest);
+            if oldest.is_none_or(|oldest| oldest > id) {
                 return;
             }
             ended.await;

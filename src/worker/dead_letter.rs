@@ -174,7 +174,7 @@ impl DeadLetterQueue {
     pub fn drain(&self) -> Vec<DeadLetter> {
         let taken = std::mem::take(&mut self.state.lock().by_subscriber);
         let mut letters: Vec<_> = taken.into_values().flatten().collect();
-        letters.sort_by_key(|letter| letter.0.serial);
+        letters.sort_unstable_by_key(|letter| letter.0.serial);
         letters
     }
 

@@ -27,8 +27,8 @@ pub(super) struct Interest {
     pub(super) by_key: Option<Arc<KeyMap>>,
     /// How many have keys.
     keyed: usize,
-    /// By the id of their subscriptions, which is also the order to lock them in.
-    pub(super) stores: BTreeMap<u64, Arc<RetainedStore>>,
+    /// Each with the id of its subscription. They are locked in this order.
+    pub(super) stores: Vec<(u64, Arc<RetainedStore>)>,
     /// The routes whose snapshots were made from this.
     pub(super) routes: HashSet<TypeId>,
 }
@@ -78,15 +78,16 @@ impl Interest {
     }
 
     pub(super) fn add_store(&mut self, id: u64, store: Arc<RetainedStore>) -> bool {
-        self.stores.insert(id, store);
+        self.stores.push((id, store));
         true
     }
 
     /// Also returns whether snapshots must be made again.
     pub(super) fn remove(&mut self, entry: &Entry) -> (Removed, bool) {
+        let at = self.stores.iter().position(|(id, _)| *id == entry.subscriber.id);
         let mut removed = Removed {
             handler: None,
-            _store: self.stores.remove(&entry.subscriber.id),
+            _store: at.map(|at| self.stores.remove(at).1),
         };
         let Some(map) = self.by_key.as_ref().filter(|_| !entry.keys.is_empty()) else {
             let group = group_of(entry.queues());

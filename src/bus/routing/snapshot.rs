@@ -163,8 +163,8 @@ impl State {
         let responder = interest.groups.values().next().cloned().unwrap_or_default();
         needs_arc |= interest.needing_arc > 0;
         let responders = (responder, interest.by_key.clone());
-        let stores = self.watch(kind, kind.id(), Role::Retainer).stores.values();
-        let stores: Box<[_]> = stores.cloned().collect();
+        let stores = self.watch(kind, kind.id(), Role::Retainer).stores.iter();
+        let stores: Box<[_]> = stores.map(|(_, store)| store.clone()).collect();
         is_heard |= !responders.0.is_empty() || !stores.is_empty();
 
         let mut dead_event_subscribers = Recipients::None;

@@ -10,7 +10,6 @@ mod read;
 
 pub(super) use read::{Batch, Cursor};
 use std::any::TypeId;
-use std::collections::BTreeMap;
 use std::ptr::{self, NonNull};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicPtr, AtomicU64, AtomicUsize, Ordering};
@@ -173,7 +172,7 @@ pub(super) struct Tail {
     readers: usize,
     /// The size of the next chunk.
     next_size: Size,
-    headers: BTreeMap<usize, Arc<Header>>,
+    headers: Vec<Arc<Header>>,
     /// Headers that will not be written again, but that records still point to.
     retired: Vec<Arc<Header>>,
     preallocated: Option<Preallocated>,
@@ -190,7 +189,7 @@ impl Tail {
             space,
             readers: 0,
             next_size: Size::Large,
-            headers: BTreeMap::new(),
+            headers: Vec::new(),
             retired: Vec::new(),
             preallocated,
         }
@@ -215,14 +214,15 @@ impl Tail {
             return Arc::clone(&common.or_insert_with(|| Header::of(kind, is_pointer, recipients)));
         }
         let header = Header::of(kind, is_pointer, recipients);
-        self.headers
-            .insert(Arc::as_ptr(&header).addr(), header.clone());
+        self.headers.push(header.clone());
         header
     }
 
     /// Lets go of a header or, if it returns true, keeps it for `sweep`.
     pub(super) fn retire(&mut self, header: &Arc<Header>) -> bool {
-        let own = self.headers.remove(&Arc::as_ptr(header).addr());
+        // There is one for each event type, and making it has cost more than this search.
+        let at = self.headers.iter().position(|own| Arc::ptr_eq(own, header));
+        let own = at.map(|at| self.headers.swap_remove(at));
         let in_use = own.filter(|header| header.unfinished() > 0);
         in_use.map(|header| self.retired.push(header)).is_some()
     }
@@ -242,7 +242,7 @@ impl Tail {
     }
 
     pub(super) fn headers(&self) -> impl Iterator<Item = &Arc<Header>> {
-        self.headers.values().chain(&self.retired)
+        self.headers.iter().chain(&self.retired)
     }
 
     /// A cursor that reads what is written from now on, in `epoch` until a record says otherwise.
