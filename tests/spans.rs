@@ -9,7 +9,9 @@ mod support;
 #[path = "bus/tasks.rs"]
 mod tasks;
 
+use std::collections::HashSet;
 use std::sync::{Arc, Mutex, Once};
+use std::time::Duration;
 
 use tracing::Span;
 use tracing_subscriber::fmt::MakeWriter;
@@ -53,6 +55,36 @@ suite! {
             publish_all(&bus, [1]);
             settle(&bus);
             assert_eq!(seen.get(), [expected, None], "{setting}");
+        }
+    }
+
+    all fn a_delivery_has_one_span_for_all_its_attempts_and_each_handler_its_own(on) {
+        for is_async in [false, true] {
+            let (bus, seen) = (bus_with(on, "follows_from"), Seen::new());
+            let subscribe = |name: &'static str, failures: usize| {
+                let options = bus.on::<A>().name(name).attempts(3).backoff(Duration::from_millis(1));
+                options.subscribe(cloned!(seen => move |_| {
+                    // The clone keeps the span open, so that no later span gets its id.
+                    seen.push((name, Span::current()));
+                    let calls = seen.get().iter().filter(|(own, _)| *own == name).count();
+                    anyhow::ensure!(calls > failures, "not yet");
+                    Ok(())
+                })).unwrap()
+            };
+            let _handlers = [subscribe("before", 0), subscribe("retried", 2), subscribe("after", 0)];
+            // A thread's first publish goes the general way, and so does a type's.
+            bus.publish(B(0)).unwrap();
+            assert!(bus.has_subscribers::<A>());
+            tracing::info_span!("request").in_scope(|| match is_async {
+                true => futures_lite::future::block_on(bus.publish_async(A(0))).unwrap(),
+                false => bus.publish(A(0)).unwrap(),
+            });
+            let stats = settle(&bus);
+            assert_eq!((stats.delivered, stats.retried, stats.failed), (3, 2, 0));
+            let calls = seen.get();
+            assert!(calls.iter().all(|(_, span)| span.metadata().unwrap().name() == "handler"));
+            let spans: HashSet<_> = calls.iter().map(|(_, span)| span.id()).collect();
+            assert_eq!((calls.len(), spans.len()), (5, 3));
         }
     }
 

@@ -17,7 +17,10 @@ impl EventBus {
     /// A bus that runs handlers on the publisher's thread, and starts none of its own.
     pub fn new() -> Self {
         // Not by its name in the config, which would link every other dispatcher too.
-        let (config, dispatcher) = (BusConfig::with_one_worker(), Arc::new(crate::dispatch::Inline));
+        let (config, dispatcher) = (
+            BusConfig::with_one_worker(),
+            Arc::new(crate::dispatch::Inline),
+        );
         Self::owning(Core::new(config, dispatcher, None, Vec::new()))
     }
 

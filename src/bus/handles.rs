@@ -275,7 +275,9 @@ macro_rules! publish_and_subscribe {
             match self.core.try_request(request) {
                 Ok(context) => super::request::answer::<R>(context, timeout).await,
                 // Boxed, so that the future of a request on the fast path stays small.
-                Err(request) => Box::pin(self.core.request(request, timeout, WaitMode::Async)).await,
+                Err(request) => {
+                    Box::pin(self.core.request(request, timeout, WaitMode::Async)).await
+                }
             }
         }
 

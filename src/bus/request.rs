@@ -17,7 +17,9 @@ use super::{PublishErrorKind, SubscribeError, SubscriptionBuilder};
 use crate::event::Event;
 use crate::queue::{Item, WaitMode};
 use crate::runtime::wait;
-use crate::worker::{Answer, CallOutput, CallResult, REMINDER_DELAY, RequestContext, Subscription, Tracker};
+use crate::worker::{
+    Answer, CallOutput, CallResult, REMINDER_DELAY, RequestContext, Subscription, Tracker,
+};
 
 /// An event that one subscriber, its responder, answers.
 ///

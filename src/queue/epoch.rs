@@ -75,7 +75,9 @@ impl Epochs {
     /// A hold on epoch `id` or, if that is 0 or is over, on the current one.
     pub(crate) fn hold(&self, id: u64) -> Arc<Epoch> {
         let state = self.state.lock();
-        let older = state.position(id).and_then(|at| state.older[at].1.upgrade());
+        let older = state
+            .position(id)
+            .and_then(|at| state.older[at].1.upgrade());
         older.unwrap_or_else(|| state.current.clone())
     }
 

@@ -315,7 +315,9 @@ impl ErasedHandler {
             is_consumed
         });
         let name = item.event.view().kind().name();
-        self.subscriber.in_span(item.span(), span, name, delivery).await
+        self.subscriber
+            .in_span(item.span(), span, name, delivery)
+            .await
     }
 
     /// Makes the attempts for a batch of items that have passed `screen`, in the first one's context.
@@ -341,7 +343,9 @@ impl ErasedHandler {
             ended();
         });
         let name = first.event.view().kind().name();
-        self.subscriber.in_span(first.span(), None, name, delivery).await;
+        self.subscriber
+            .in_span(first.span(), None, name, delivery)
+            .await;
     }
 
     fn delivery<'a>(&self, item: &'a Item, events: u64, permit: &'a mut Permit) -> Delivery<'a> {

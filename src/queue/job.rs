@@ -122,7 +122,9 @@ impl Job {
                     handler.end(item, Ending::Skipped);
                 } else {
                     calling(handler.id());
-                    is_consumed = handler.deliver(item, first.take(), span.take(), permit).await;
+                    is_consumed = handler
+                        .deliver(item, first.take(), span.take(), permit)
+                        .await;
                 }
                 *done += 1;
             }

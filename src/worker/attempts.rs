@@ -113,7 +113,12 @@ impl Subscriber {
     }
 
     /// Polls an async call to its end, its timeout or an abort.
-    async fn finish(&self, mut future: Running, layers: Option<&Layers>, tracker: Option<&Tracker>) -> CallResult {
+    async fn finish(
+        &self,
+        mut future: Running,
+        layers: Option<&Layers>,
+        tracker: Option<&Tracker>,
+    ) -> CallResult {
         let polled = poll_fn(|cx| {
             let poll = Layers::around(layers, &mut || future.poll(cx, tracker));
             poll.unwrap_or_else(|panic| Poll::Ready(CallResult::Failed(panic)))

@@ -103,12 +103,17 @@ pub(crate) struct Running(Option<Slot>);
 type Slot = Box<Box<dyn FutureSlot>>;
 
 trait FutureSlot: Any + Send {
-    fn poll(&mut self, cx: &mut Context<'_>, tracker: Option<&Tracker>) -> Poll<anyhow::Result<()>>;
+    fn poll(&mut self, cx: &mut Context<'_>, tracker: Option<&Tracker>)
+    -> Poll<anyhow::Result<()>>;
     fn clear(&mut self);
 }
 
 impl<F: Future<Output: CallOutput> + Send + 'static> FutureSlot for Pin<Box<Option<F>>> {
-    fn poll(&mut self, cx: &mut Context<'_>, tracker: Option<&Tracker>) -> Poll<anyhow::Result<()>> {
+    fn poll(
+        &mut self,
+        cx: &mut Context<'_>,
+        tracker: Option<&Tracker>,
+    ) -> Poll<anyhow::Result<()>> {
         let future = self.as_mut().as_pin_mut().expect("it is polled while full");
         future.poll(cx).map(|output| output.finish(tracker))
     }
@@ -142,7 +147,11 @@ impl Running {
     }
 
     #[inline]
-    pub(super) fn poll(&mut self, cx: &mut Context<'_>, tracker: Option<&Tracker>) -> Poll<CallResult> {
+    pub(super) fn poll(
+        &mut self,
+        cx: &mut Context<'_>,
+        tracker: Option<&Tracker>,
+    ) -> Poll<CallResult> {
         let slot = self.0.as_mut().expect("only `drop` takes it");
         match unwind::catch(|| slot.poll(cx, tracker)) {
             Ok(Poll::Pending) => Poll::Pending,

@@ -36,10 +36,10 @@ pub(crate) use context::{Cause, EventContext, RequestContext};
 pub(crate) use dead_letter::Undelivered;
 pub use dead_letter::{DeadLetter, DeadLetterQueue, RedeliverError};
 pub(crate) use ending::Ending;
+pub(crate) use handler::NO_RUNTIME;
 #[cfg(feature = "tokio")]
 pub(crate) use handler::listen;
 pub use handler::{AsyncHandler, Handler, HandlerMut, HandlerOnce, Listener, Outcome};
-pub(crate) use handler::NO_RUNTIME;
 pub use middleware::{Attempt, Middleware};
 pub(crate) use middleware::{ErasedMiddleware, Layers};
 pub use retry::Clock;

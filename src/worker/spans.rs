@@ -51,7 +51,8 @@ impl HandlerSpans {
 
     #[inline(never)]
     fn current_id(self) -> Option<Id> {
-        let current = || dispatcher::get_default(|collector| collector.current_span().id().cloned());
+        let current =
+            || dispatcher::get_default(|collector| collector.current_span().id().cloned());
         self.wants_span().then(current).flatten()
     }
 
@@ -103,7 +104,8 @@ impl Subscriber {
     pub(crate) fn span_following(&self, publisher: &Id, event: &str) -> Span {
         let span = unwind::catch(|| {
             let subscriber = &self.name;
-            let span = tracing::info_span!(target: "typebus", parent: None, "handler", ?subscriber, event);
+            let span =
+                tracing::info_span!(target: "typebus", parent: None, "handler", ?subscriber, event);
             span.follows_from(publisher);
             span
         });

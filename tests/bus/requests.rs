@@ -299,3 +299,64 @@ fn a_request_fails_at_once_when_the_responders_runtime_is_dropped() {
         assert_fails!(block_on(waiting), RequestError::Dropped);
     });
 }
+
+#[test]
+fn async_requests_in_a_row_each_get_their_own_answer_whatever_its_type() {
+    struct Spell(u64);
+    impl Event for Spell {}
+    impl Request for Spell {
+        type Reply = String;
+    }
+    within_deadline(|| {
+        on_each_runtime(|| async {
+            let bus = EventBus::new();
+            let _numbers = bus.on::<Ask>().respond_async(|ask: Arc<Ask>| async move {
+                if ask.1.is_multiple_of(2) {
+                    tokio::task::yield_now().await;
+                }
+                anyhow::ensure!(!ask.1.is_multiple_of(7), "{}", ask.1);
+                Ok(ask.1)
+            });
+            let _words = bus
+                .on::<Spell>()
+                .respond_async(|spell: Arc<Spell>| async move { Ok(spell.0.to_string()) });
+            for n in 0..100 {
+                match bus.request_async(Ask::<0>(0, n), LONG).await {
+                    Ok(reply) => assert!(reply == n && !n.is_multiple_of(7)),
+                    Err(RequestError::Failed(error)) => {
+                        assert_eq!(error.to_string(), n.to_string())
+                    }
+                    Err(other) => panic!("{other}"),
+                }
+                if n.is_multiple_of(3) {
+                    let reply = bus.request_async(Spell(n), LONG).await;
+                    assert_eq!(reply.unwrap(), n.to_string());
+                }
+            }
+        });
+    });
+}
+
+/// A timeout of a second or more is set only once the request has proved slow.
+#[test]
+fn a_long_timeout_ends_an_async_request_after_quick_ones_and_not_early() {
+    within_deadline(|| {
+        crate::tasks::one_thread().block_on(async {
+            let (bus, timeout) = (EventBus::new(), Duration::from_secs(1));
+            let responder = bus.on::<Ask>().respond_async(|ask: Arc<Ask>| async move {
+                if ask.1 == 0 {
+                    std::future::pending::<()>().await;
+                }
+                Ok(ask.1)
+            });
+            for n in 1..4 {
+                assert_eq!(bus.request_async(Ask::<0>(0, n), LONG).await.unwrap(), n);
+            }
+            let began = std::time::Instant::now();
+            let unanswered = bus.request_async(Ask::<0>(0, 0), timeout).await;
+            assert_fails!(unanswered, RequestError::Timeout);
+            assert!(began.elapsed() >= timeout);
+            responder.unwrap().abort();
+        });
+    });
+}

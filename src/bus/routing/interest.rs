@@ -84,7 +84,10 @@ impl Interest {
 
     /// Also returns whether snapshots must be made again.
     pub(super) fn remove(&mut self, entry: &Entry) -> (Removed, bool) {
-        let at = self.stores.iter().position(|(id, _)| *id == entry.subscriber.id);
+        let at = self
+            .stores
+            .iter()
+            .position(|(id, _)| *id == entry.subscriber.id);
         let mut removed = Removed {
             handler: None,
             _store: at.map(|at| self.stores.remove(at).1),
