@@ -13,6 +13,12 @@ use crate::{alarm, probes};
 const NAPS: u32 = 1000;
 const NAP: Duration = Duration::from_millis(10);
 
+/// The most that typebus keeps for reuse once every bus has gone: 512 chunks of 8 KiB, 512 of 256
+/// bytes, and 16 buffers of up to 4,096 items.
+const SPARE_KIB: u64 = 512 * 8 + 512 / 4 + 16 * 4096 * ITEM_BYTES / 1024;
+const SPARE_BLOCKS: u64 = 512 + 512 + 16;
+const ITEM_BYTES: u64 = 72;
+
 pub struct Resources(Vec<Gauge>);
 
 struct Gauge {
@@ -43,14 +49,18 @@ impl Resources {
         let dir = dir.to_owned();
         let disk_kib = move || Some(probes::bytes_under(&dir) >> 10);
         let gauges = [
-            // Each queue keeps spare batches, and the process up to 512 spare chunks of 8 KiB.
-            // Both fill as rare backlogs occur, so the heap creeps up to a bound.
-            Gauge::new("heap KiB", probes::heap_kib, 12 << 10, Some(4096 + 256)),
+            // The spares fill as rare backlogs occur, so the heap creeps up to a bound.
+            Gauge::new(
+                "heap KiB",
+                probes::heap_kib,
+                12 << 10,
+                Some(SPARE_KIB + 256),
+            ),
             Gauge::new(
                 "heap blocks",
                 probes::heap_blocks,
                 32 << 10,
-                Some(512 + 128),
+                Some(SPARE_BLOCKS + 128),
             ),
             // The allocator keeps freed memory, for each thread.
             Gauge::new("resident KiB", probes::resident_kib, 64 << 10, None),

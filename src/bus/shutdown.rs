@@ -32,7 +32,7 @@ impl Core {
 
     /// Ready when all that is published by now, and what follows from it, is finished with. It is
     /// false if a shutdown has dropped a backlog instead.
-    pub(crate) async fn settled(&self) -> bool {
+    pub(crate) async fn flushed(&self) -> bool {
         let epoch = self.epochs.advance(&self.shared.threads);
         for queues in self.awaited_groups() {
             queues.iter().for_each(|queue| queue.mark(&epoch));
@@ -70,10 +70,10 @@ impl Core {
 
     pub(super) async fn flush(&self, timeout: Duration, blocks: bool) -> Result<(), WaitError> {
         self.may_wait(blocks)?;
-        let settled = self
-            .wait_for(self.settled(), wait::deadline(timeout), blocks)
+        let flushed = self
+            .wait_for(self.flushed(), wait::deadline(timeout), blocks)
             .await;
-        settled.unwrap_or_else(|| Err(self.timed_out()))
+        flushed.unwrap_or_else(|| Err(self.timed_out()))
     }
 
     fn timed_out(&self) -> WaitError {
@@ -165,7 +165,7 @@ impl Core {
     /// Every step can be taken again, and by several callers at once.
     async fn drain(&self) {
         self.registry.outside_publishes_done.opened().await;
-        self.settled().await;
+        self.flushed().await;
         self.close();
         self.registry.handlers_released.opened().await;
         self.threads.dismiss();

@@ -16,7 +16,7 @@ pub(crate) struct Destination<'a> {
     pub(crate) recipients: Cow<'a, Recipients>,
 }
 
-pub(crate) enum Refusal<'a> {
+pub(crate) enum NotAdmitted<'a> {
     /// A queue has been closed since the subscribers were looked up.
     Stale,
     Full(&'a Arc<Queue>),
@@ -185,19 +185,19 @@ impl<'a> Reservation<'a> {
         kind: &Kind,
         key: Option<&OrderKey>,
         request: &RoomRequest,
-    ) -> Result<(), Refusal<'a>> {
+    ) -> Result<(), NotAdmitted<'a>> {
         let mut blocking = None;
         for destination in destinations {
             let queue = destination.queue;
             let mut state = queue.state.lock();
             if state.store.is_closed() {
-                return Err(Refusal::Stale);
+                return Err(NotAdmitted::Stale);
             }
             let replaces = queue.replaceable(&mut state.store, key, kind).is_some();
             let admission = match queue.settings.overflow {
                 _ if replaces || queue.admits(&mut state, request) => Admission::Accept,
                 // There is no use in waiting for one queue while another refuses.
-                Overflow::Reject => return Err(Refusal::Full(queue)),
+                Overflow::Reject => return Err(NotAdmitted::Full(queue)),
                 Overflow::Block => {
                     blocking.get_or_insert(queue);
                     continue;
@@ -206,7 +206,7 @@ impl<'a> Reservation<'a> {
             };
             self.held.push((destination, state, admission));
         }
-        blocking.map_or(Ok(()), |queue| Err(Refusal::Full(queue)))
+        blocking.map_or(Ok(()), |queue| Err(NotAdmitted::Full(queue)))
     }
 
     /// The handlers that the publisher must call itself, because their queues are full.

@@ -53,11 +53,11 @@ impl<'a> Caller<'a> {
         None
     }
 
-    /// As `settle`, with the usual result inlined.
+    /// As `count_or_return`, with the usual result inlined.
     #[inline(always)]
     pub(crate) fn count(&self, handler: &ErasedHandler, result: CallResult) -> Option<CallResult> {
         if !matches!(result, CallResult::Done) {
-            return self.settle(handler, result);
+            return self.count_or_return(handler, result);
         }
         std::mem::forget(result);
         self.thread.add(Count::Delivered, 1);
@@ -160,7 +160,9 @@ impl<'a> Caller<'a> {
         let result = function.call_bare(event);
         if !matches!(result, CallResult::Done) {
             cold_path();
-            return self.settle(alone.only()?, result).map(|result| (0, result));
+            return self
+                .count_or_return(alone.only()?, result)
+                .map(|result| (0, result));
         }
         std::mem::forget(result);
         self.thread.add(Count::Delivered, 1);
@@ -180,7 +182,7 @@ impl<'a> Caller<'a> {
             let result = first
                 .take()
                 .unwrap_or_else(|| handler.call(event, item, self.activity));
-            if let Some(result) = self.settle(handler, result) {
+            if let Some(result) = self.count_or_return(handler, result) {
                 return Some((place, result));
             }
         }
@@ -189,7 +191,7 @@ impl<'a> Caller<'a> {
 
     /// Counts a result that ends its delivery with no more to do, and hands back any other.
     #[inline(never)]
-    fn settle(&self, handler: &ErasedHandler, result: CallResult) -> Option<CallResult> {
+    fn count_or_return(&self, handler: &ErasedHandler, result: CallResult) -> Option<CallResult> {
         match self.poll_once(result, None) {
             CallResult::Done => self.thread.add(Count::Delivered, 1),
             CallResult::Skipped => handler.subscriber.count(Count::Skipped, 1),

@@ -112,7 +112,7 @@ impl Log {
         // Subtracting first makes the test part of the same instruction.
         self.credit = self.credit.wrapping_sub(1);
         if self.credit.cast_signed() < 0 {
-            self.undo_overdraft();
+            self.restore_credit();
             return false;
         }
         true
@@ -120,7 +120,7 @@ impl Log {
 
     #[cold]
     #[inline(never)]
-    fn undo_overdraft(&mut self) {
+    fn restore_credit(&mut self) {
         self.credit = self.credit.wrapping_add(1);
     }
 

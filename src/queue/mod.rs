@@ -25,7 +25,7 @@ use std::sync::Arc;
 
 use smallvec::SmallVec;
 
-pub(crate) use admit::{Destination, Refusal, Reservation};
+pub(crate) use admit::{Destination, NotAdmitted, Reservation};
 pub(crate) use after_unlock::AfterUnlock;
 pub(crate) use caller::{Caller, Stopped};
 #[cfg(all(test, shuttle))]
@@ -320,27 +320,27 @@ impl Queue {
         mut item: Item,
         key: Option<&OrderKey>,
         limit: usize,
-    ) -> Result<AfterUnlock, (Item, Refusal<'_>)> {
+    ) -> Result<AfterUnlock, (Item, NotAdmitted<'_>)> {
         let epoch = self.shared.thread().epoch();
         let (mut after, mut state) = (AfterUnlock::default(), self.state.lock());
         match &mut state.store {
             Store::Log(log) => {
                 let Some(reader) = chosen(log, reader).pop() else {
-                    return Err((item, Refusal::Stale));
+                    return Err((item, NotAdmitted::Stale));
                 };
                 let mut own = reader.state.lock();
                 if own.is_closed() {
-                    return Err((item, Refusal::Stale));
+                    return Err((item, NotAdmitted::Stale));
                 } else if own.own.len() >= limit {
-                    return Err((item, Refusal::AtLimit));
+                    return Err((item, NotAdmitted::AtLimit));
                 }
                 item.epoch = self.epochs().map(|epochs| epochs.hold(epoch));
                 item.recipients.count_addressed(true);
                 own.own.push_back(item);
                 log.call(&reader, &mut after);
             }
-            Store::List(list) if !list.is_open => return Err((item, Refusal::Stale)),
-            Store::List(list) if list.len() >= limit => return Err((item, Refusal::AtLimit)),
+            Store::List(list) if !list.is_open => return Err((item, NotAdmitted::Stale)),
+            Store::List(list) if list.len() >= limit => return Err((item, NotAdmitted::AtLimit)),
             Store::List(list) => {
                 item.epoch = self.epochs().map(|epochs| list.hold(epoch, epochs));
                 if self.settings.is_shard {

@@ -1,4 +1,4 @@
-//! The general way to publish: `offer` tries once and never waits, and `offer_until_settled` waits between offers.
+//! The general way to publish: `offer` tries once and never waits, and `offer_until_done` waits between offers.
 
 use std::num::NonZeroU64;
 use std::sync::atomic::Ordering::Relaxed;
@@ -158,13 +158,13 @@ impl Core {
             Ok(None) => Ok(()),
             // The inline handlers of a blocking publish have run by the time that it is in.
             offered => {
-                wait::block_on(self.offer_until_settled(route, offered, &mut publish)).map(drop)
+                wait::block_on(self.offer_until_done(route, offered, &mut publish)).map(drop)
             }
         }
     }
 
     /// Offers again and again, waiting where it may, until the event is in or refused for good.
-    pub(super) async fn offer_until_settled<'e>(
+    pub(super) async fn offer_until_done<'e>(
         &self,
         route: &Route,
         mut offered: Offered<'e>,
@@ -184,7 +184,7 @@ impl Core {
                     if let Some(kind) = kind {
                         return Err((event, Refusal::Because(kind)));
                     }
-                    if publish.room.has_overdrawn(&queue) && queue.is_flooded() {
+                    if publish.room.uses_headroom_of(&queue) && queue.is_flooded() {
                         let _ =
                             FLOODED.try_with(|flooded| flooded.set(Some(Arc::downgrade(&queue))));
                     }
@@ -248,7 +248,9 @@ impl Core {
             &publish.room,
         ) {
             Ok(()) => {}
-            Err(queue::Refusal::Full(queue)) => return Err((event, Declined::Full(queue.clone()))),
+            Err(queue::NotAdmitted::Full(queue)) => {
+                return Err((event, Declined::Full(queue.clone())));
+            }
             Err(_) => return Err((event, Declined::Stale)),
         }
         let mut inline = SmallVec::<[&Recipients; 2]>::new();

@@ -173,7 +173,7 @@ impl Core {
         match as_task(route, || self.offer(route, event, &mut publish)) {
             Ok(unfinished) => Ok(unfinished),
             // Boxed, so that the future of a publish that need not wait stays small.
-            declined => Box::pin(self.offer_until_settled(route, declined, &mut publish)).await,
+            declined => Box::pin(self.offer_until_done(route, declined, &mut publish)).await,
         }
     }
 
@@ -222,7 +222,7 @@ impl Core {
             self.pace(route).await;
         }
         let offered = publish.enter(route, |publish| self.offer(route, event, publish));
-        if let Some(unfinished) = self.offer_until_settled(route, offered, publish).await? {
+        if let Some(unfinished) = self.offer_until_done(route, offered, publish).await? {
             unfinished.run(self, route, publish.blocks()).await;
         }
         Ok(())

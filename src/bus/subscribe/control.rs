@@ -5,7 +5,7 @@ use std::sync::{Arc, Weak};
 
 use crate::bus::core::Core;
 use crate::bus::routing::Entry;
-use crate::queue::{EventRef, HandlerOwner, Item, Queues, Refusal, shard_for};
+use crate::queue::{EventRef, HandlerOwner, Item, NotAdmitted, Queues, shard_for};
 use crate::runtime::wait::graph::Actors;
 use crate::worker::{Control, Count, EventContext, Layers, OrderKey, RedeliverError};
 
@@ -136,7 +136,7 @@ impl HandlerOwner for Core {
         let limit = queue.settings.capacity + queue.settings.headroom;
         match queue.push_extra(entry.reader.as_ref(), item, key.as_ref(), limit) {
             Ok(_wakeups) => Ok(()),
-            Err((_, Refusal::Stale)) => Err(RedeliverError::Closed),
+            Err((_, NotAdmitted::Stale)) => Err(RedeliverError::Closed),
             Err(_) => Err(RedeliverError::Full),
         }
     }

@@ -63,15 +63,17 @@ impl LastRead {
     }
 
     /// Who may have to run for the receiver to be read. A guess that is wrong only uses headroom,
-    /// so guesses are left out once the headroom is `used_up`, where they would fail a publish.
-    fn actors(self, used_up: bool) -> Actors {
+    /// so guesses are left out once the headroom is full, where they would fail a publish.
+    fn actors(self, is_headroom_full: bool) -> Actors {
         let is_on_tokio = cfg!(feature = "tokio");
         match self {
-            Self::Never(_) if used_up => Actors::new(),
+            Self::Never(_) if is_headroom_full => Actors::new(),
             Self::Never(maker) => [maker, Actor::EXECUTOR, Actor::MAIN_LOOP]
                 .into_iter()
                 .collect(),
-            Self::Task(thread, _) if !used_up || (is_on_tokio && thread == Actor::EXECUTOR) => {
+            Self::Task(thread, _)
+                if !is_headroom_full || (is_on_tokio && thread == Actor::EXECUTOR) =>
+            {
                 [thread, Actor::EXECUTOR].into_iter().collect()
             }
             Self::Thread(thread) | Self::Task(thread, _) => Actors::from_elem(thread, 1),
@@ -127,7 +129,7 @@ impl Queue {
     #[inline]
     pub(super) fn admits(&self, state: &mut State, request: &RoomRequest) -> bool {
         let waiters = state.waiters.as_deref();
-        let places = if request.overdrawn.contains(&self.id) {
+        let places = if request.with_headroom.contains(&self.id) {
             self.settings.capacity + self.settings.headroom
         } else if waiters.is_some_and(|waiters| waiters.list.is_granted(request.ticket)) {
             return true;

@@ -33,7 +33,7 @@ pub(crate) struct RoomRequest {
     deadline: Option<Instant>,
     waiting_in: Option<Arc<Queue>>,
     /// Queues whose headroom it may use, since waiting for them could deadlock.
-    pub(super) overdrawn: SmallVec<[u64; 2]>,
+    pub(super) with_headroom: SmallVec<[u64; 2]>,
     /// Whether it ignores other waiters. They may be tasks that cannot run while it blocks.
     pub(super) goes_first: bool,
     /// Whether it has yet to let those run who were granted a place. Without that, the first of
@@ -71,7 +71,7 @@ impl RoomRequest {
             ticket: 0,
             deadline: None,
             waiting_in: None,
-            overdrawn: SmallVec::new(),
+            with_headroom: SmallVec::new(),
             goes_first: false,
             gives_way: mode == WaitMode::Async,
             has_yielded: false,
@@ -83,8 +83,8 @@ impl RoomRequest {
         self.mode != WaitMode::Async
     }
 
-    pub(crate) fn has_overdrawn(&self, queue: &Queue) -> bool {
-        self.overdrawn.contains(&queue.id)
+    pub(crate) fn uses_headroom_of(&self, queue: &Queue) -> bool {
+        self.with_headroom.contains(&queue.id)
     }
 
     /// Gives up its turn or its place, so that the next waiter gets it.
@@ -113,11 +113,11 @@ impl RoomRequest {
             return Err(NoRoom::Full);
         }
         if self.blocks() && queue.needs_current_thread() {
-            return self.overdraw(queue);
+            return self.use_headroom(queue);
         }
         // This task may be the one that pumps the inbox.
-        if !self.has_overdrawn(queue) && queue.is_inbox_of_this_thread() {
-            return self.yield_or_overdraw(queue).await;
+        if !self.uses_headroom_of(queue) && queue.is_inbox_of_this_thread() {
+            return self.yield_or_use_headroom(queue).await;
         }
         if std::mem::take(&mut self.gives_way) && queue.has_only_granted_waiters() {
             wait::yield_now().await;
@@ -144,8 +144,8 @@ impl RoomRequest {
         } = joined
         else {
             return match joined {
-                Joined::OwnReceiver => self.yield_or_overdraw(queue).await,
-                Joined::WouldDeadlock => self.overdraw(queue),
+                Joined::OwnReceiver => self.yield_or_use_headroom(queue).await,
+                Joined::WouldDeadlock => self.use_headroom(queue),
                 _ => Ok(()),
             };
         };
@@ -154,18 +154,18 @@ impl RoomRequest {
             return Ok(());
         }
         // Shutdown does not wait for a receiver or an inbox, so its handlers put off waiting for one.
-        if draining.is_open() && !queue.is_awaited() && !self.has_overdrawn(queue) {
-            return self.overdraw(queue);
+        if draining.is_open() && !queue.is_awaited() && !self.uses_headroom_of(queue) {
+            return self.use_headroom(queue);
         }
         let _edge = match &moved {
             Some(moved) if !waiter.is_empty() => match graph::wait_for_room(waiter, awaited, moved)
             {
-                None => return self.overdraw(queue),
+                None => return self.use_headroom(queue),
                 edge => edge,
             },
             _ => None,
         };
-        self.overdrawn.clear();
+        self.with_headroom.clear();
         if self
             .deadline
             .is_some_and(|deadline| Instant::now() >= deadline)
@@ -224,21 +224,21 @@ impl RoomRequest {
     }
 
     /// For a task that may have to empty the queue itself. Its other futures get one chance to.
-    async fn yield_or_overdraw(&mut self, queue: &Queue) -> Result<(), NoRoom> {
+    async fn yield_or_use_headroom(&mut self, queue: &Queue) -> Result<(), NoRoom> {
         if std::mem::replace(&mut self.has_yielded, true) {
-            return self.overdraw(queue);
+            return self.use_headroom(queue);
         }
         wait::yield_now().await;
         Ok(())
     }
 
     /// Takes the queue's headroom or, if that was full too, fails.
-    fn overdraw(&mut self, queue: &Queue) -> Result<(), NoRoom> {
+    fn use_headroom(&mut self, queue: &Queue) -> Result<(), NoRoom> {
         self.leave();
-        if self.has_overdrawn(queue) {
+        if self.uses_headroom_of(queue) {
             return Err(NoRoom::Full);
         }
-        self.overdrawn.push(queue.id);
+        self.with_headroom.push(queue.id);
         Ok(())
     }
 
@@ -259,14 +259,14 @@ impl RoomRequest {
                 .changes
                 .saturating_add(self.waiting_in.is_some().into());
             // Two busy queues may never have a place for it at the same moment.
-            if self.changes > MOST_CHANGES && !self.has_overdrawn(queue) {
-                self.overdrawn.push(queue.id);
+            if self.changes > MOST_CHANGES && !self.uses_headroom_of(queue) {
+                self.with_headroom.push(queue.id);
                 return Joined::Over;
             }
             self.leave();
             self.waiting_in = Some(queue.clone());
         }
-        let (used_up, blocks) = (self.has_overdrawn(queue), self.blocks());
+        let (is_headroom_full, blocks) = (self.uses_headroom_of(queue), self.blocks());
         queue.locked(|state, after| {
             let waiters = state.waiters.get_or_insert_default();
             let has_overtaken = waiters.list.join(self.ticket);
@@ -307,11 +307,11 @@ impl RoomRequest {
                 Store::List(list) => match list.reader {
                     ListReader::Worker(ref status) => workers.push(status),
                     ListReader::Receiver(LastRead::Task(_, reader))
-                        if !blocks && !used_up && reader == task && task != 0 =>
+                        if !blocks && !is_headroom_full && reader == task && task != 0 =>
                     {
                         return Joined::OwnReceiver;
                     }
-                    ListReader::Receiver(last_read) => awaited = last_read.actors(used_up),
+                    ListReader::Receiver(last_read) => awaited = last_read.actors(is_headroom_full),
                 },
             }
             // A worker with no thread may be waiting for the one that this handler would block.
@@ -319,7 +319,7 @@ impl RoomRequest {
                 return Joined::WouldDeadlock;
             }
             // A broker's flush stands for a main loop, so that it need not wait for an inbox.
-            if self.is_feed && !used_up && !workers.is_empty() && !queue.is_awaited() {
+            if self.is_feed && !is_headroom_full && !workers.is_empty() && !queue.is_awaited() {
                 awaited.push(graph::Actor::MAIN_LOOP);
             }
             awaited.extend(workers.iter().map(|worker| worker.actor));
