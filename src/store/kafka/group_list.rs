@@ -46,7 +46,7 @@ fn all_groups(log: &KafkaLog, deadline: Instant) -> Result<BTreeSet<String>> {
     };
     let (mut groups, mut leaders) = (BTreeSet::new(), coordinators(log, deadline)?);
     loop {
-        // Before too, for the groups of a broker that fails just after it has answered.
+        // Listing before the wait as well finds the groups of a broker that fails during it.
         groups.extend(list()?);
         await_loaded(log, leaders.len(), deadline)?;
         groups.extend(list()?);
@@ -84,7 +84,9 @@ fn await_loaded(log: &KafkaLog, count: usize, deadline: Instant) -> Result<()> {
     let groups: Vec<_> = (0..count).filter_map(group_in).collect();
     for_each_commits(log, &groups, deadline, |_, commits| match commits {
         Ok(_) => Ok(ControlFlow::Continue(())),
-        Err(error @ TopicError::Unavailable { .. }) => Err(error),
+        Err(error @ (TopicError::Unavailable { .. } | TopicError::UnknownTopic { .. })) => {
+            Err(error)
+        }
         // Any other error is a refusal, and a user with few rights cannot expect every group.
         // A refusal takes a timeout to show, so the first one ends the asking.
         Err(_) => Ok(ControlFlow::Break(())),
