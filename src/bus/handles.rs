@@ -259,7 +259,7 @@ macro_rules! publish_and_subscribe {
         }
 
         /// As [`request`](Self::request), without blocking the thread, on any runtime. A `timeout` of a
-        /// second or more may run 10 ms over.
+        /// second or more may run about 10 ms over.
         ///
         /// # Errors
         /// As `request`.

@@ -66,7 +66,10 @@ impl Core {
         publish.origin_tag = origin.map(|(tag, _)| tag);
         publish.room.is_feed = origin.is_some();
         let published = self.publish_for(event, &mut publish).await;
-        published.map_err(|(event, refusal)| PublishError::new(refusal, event))?;
+        let inline = published.map_err(|(event, refusal)| PublishError::new(refusal, event))?;
+        if let Some(deliveries) = inline {
+            deliveries.await;
+        }
         Ok(Receipt {
             tracker,
             sent_to: publish
@@ -167,7 +170,8 @@ impl Receipt {
         {
             return Err(graph::Circle);
         }
-        graph::try_wait_for_work(blocks, || self.workers())
+        // No `CallLimit`, since that worker may be done with the event while another is not.
+        graph::try_wait_for_work(blocks, || (self.workers(), None))
     }
 }
 

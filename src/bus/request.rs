@@ -1,12 +1,13 @@
 //! Events that get an answer.
 
+use std::any::type_name;
 use std::fmt;
 use std::future::poll_fn;
 use std::marker::PhantomData;
 use std::mem::ManuallyDrop;
-use std::pin::{Pin, pin};
+use std::pin::Pin;
 use std::sync::Arc;
-use std::task::Poll;
+use std::task::{Poll, ready};
 use std::time::Duration;
 
 use super::core::Core;
@@ -169,7 +170,7 @@ impl<R: Request> Drop for Requester<'_, R> {
     }
 }
 
-/// The shortest timeout whose timer waits for a reminder, which makes it up to 1% longer.
+/// A timeout of at least this length starts to count at the next reminder, and so may be 1% longer.
 const LONG_TIMEOUT: Duration = REMINDER_DELAY.saturating_mul(100);
 
 /// Waits for the answer to a request that has just been published on the fast path.
@@ -179,9 +180,11 @@ pub(super) async fn answer<R: Request>(
 ) -> Result<R::Reply, RequestError> {
     let tracker = context.tracker();
     let (caller, mut timer, mut is_reminded) = (Requester::<R>::new(tracker), None, false);
+    // A reminder cannot be cancelled, so it pays only where one request follows another.
+    let may_remind = context.is_reused && timeout >= LONG_TIMEOUT;
     let is_settled = poll_fn(|cx| {
         let is_first = !is_reminded && timer.is_none();
-        let reminds = is_first && timeout >= LONG_TIMEOUT && wait::needs_alarm(cx);
+        let reminds = is_first && may_remind && wait::needs_alarm(cx);
         match tracker.poll_settled(cx, reminds) {
             Poll::Ready(()) => Poll::Ready(true),
             Poll::Pending if reminds => {
@@ -190,7 +193,7 @@ pub(super) async fn answer<R: Request>(
             }
             Poll::Pending => {
                 let timer = timer.get_or_insert_with(|| match is_reminded {
-                    true => wait::sleep_until(tracker.began_by().checked_add(timeout)),
+                    true => wait::sleep_until(tracker.timeout_start().checked_add(timeout)),
                     false => wait::sleep(timeout),
                 });
                 Pin::new(timer).poll(cx).map(|()| false)
@@ -213,28 +216,40 @@ impl Core {
         timeout: Duration,
         mode: WaitMode,
     ) -> Result<R::Reply, RequestError> {
-        let tracker = Arc::<Tracker>::default();
-        let asked = pin!(async {
-            let mut publish = Publish::new(mode, Purpose::Request(tracker.clone()));
-            let published = self.publish_for(request, &mut publish).await;
-            drop(publish);
-            published.map_err(|(_, refusal)| refusal)?;
-            poll_fn(|cx| tracker.poll_settled(cx, false)).await;
-            Ok(())
-        });
-        // Declared after the future, so that the caller has gone by the time that is dropped.
+        let (tracker, mut timer) = (Arc::<Tracker>::default(), wait::sleep(timeout));
+        let mut publish = Publish::new(mode, Purpose::Request(tracker.clone()));
+        let published = wait::unless(&mut timer, self.publish_for(request, &mut publish)).await;
+        drop(publish);
+        let published = published.ok_or(RequestError::Timeout)?;
+        let mut inline = published.map_err(|(_, refusal)| refused(type_name::<R>(), refusal))?;
+        // Declared after `inline`, so that the caller has gone by the time that is dropped.
         let caller = Requester::<R>::new(&tracker);
-        match wait::unless(wait::sleep(timeout), asked).await {
-            None => caller.reply(false),
-            Some(Ok(())) => caller.reply(true),
-            Some(Err(Refusal::NoResponder)) => Err(RequestError::NoResponder),
-            Some(Err(Refusal::WouldDeadlock)) => Err(RequestError::WouldDeadlock),
-            Some(Err(Refusal::Vetoed(cause))) => {
-                let (request, cause) = (std::any::type_name::<R>(), format!("{cause:#}"));
-                tracing::warn!(target: "typebus", request, ?cause, "a middleware vetoed a request");
-                Err(RequestError::Refused(PublishErrorKind::Vetoed))
+        let settled = poll_fn(|cx| {
+            if let Some(deliveries) = &mut inline {
+                ready!(deliveries.as_mut().poll(cx));
+                inline = None;
             }
-            Some(Err(Refusal::Because(kind))) => Err(RequestError::Refused(kind)),
+            tracker.poll_settled(cx, false)
+        });
+        let is_settled = wait::unless(timer, settled).await.is_some();
+        let reply = caller.reply(is_settled);
+        // An inline responder now gives up its retries, but other inline handlers keep theirs.
+        if let Some(deliveries) = inline {
+            deliveries.await;
         }
+        reply
+    }
+}
+
+fn refused(request: &str, refusal: Refusal) -> RequestError {
+    match refusal {
+        Refusal::NoResponder => RequestError::NoResponder,
+        Refusal::WouldDeadlock => RequestError::WouldDeadlock,
+        Refusal::Vetoed(cause) => {
+            let cause = format!("{cause:#}");
+            tracing::warn!(target: "typebus", request, ?cause, "a middleware vetoed a request");
+            RequestError::Refused(PublishErrorKind::Vetoed)
+        }
+        Refusal::Because(kind) => RequestError::Refused(kind),
     }
 }

@@ -5,6 +5,7 @@
 
 use std::collections::VecDeque;
 use std::mem;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, PoisonError};
 use std::task::Waker;
 
@@ -13,7 +14,7 @@ use smallvec::SmallVec;
 use super::room::LastRead;
 use super::{AfterUnlock, Epoch, Epochs, Item, Recipients};
 use crate::event::Kind;
-use crate::worker::{ByKey, OrderKey, WorkerStatus};
+use crate::worker::{ByKey, OrderKey, Stamp, WorkerStatus};
 
 /// Under the queue's lock.
 pub(super) struct List {
@@ -94,6 +95,11 @@ impl List {
     /// `key` must be given if the list is by key.
     #[inline(always)]
     pub(super) fn push(&mut self, item: Item, key: Option<&OrderKey>, after: &mut AfterUnlock) {
+        if let ListReader::Worker(status) = &self.reader
+            && self.len() == 0
+        {
+            status.backlog_since.store(Stamp::now().0, Relaxed);
+        }
         match &mut self.items {
             Items::ByKey(items) => items.push(key.expect("its handler needs a key"), item),
             Items::InOrder(items) => {

@@ -69,7 +69,7 @@ pub(super) struct ReaderState {
     /// Whom it delivers to, unless the records say so.
     pub(super) handler: Recipients,
     /// The worker's own copy of `handler`, while the worker sleeps. A cancel can then release the
-    /// handler without the worker, and a wake-up counts no reference.
+    /// handler without the worker, and a wake-up needs no `Arc` clone.
     pub(super) idle_handler: Recipients,
     /// Events for it alone, which go first: redeliveries, and the replay of retained events.
     pub(super) own: VecDeque<Item>,

@@ -22,6 +22,7 @@ mod tests;
 mod writer;
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use smallvec::SmallVec;
 
@@ -50,7 +51,7 @@ pub(crate) use writer::{PairWriter, Writers};
 
 use crate::dispatch::{Dispatcher, WaitStrategy};
 use crate::runtime::sync::{BriefGuard, BriefLock, next_id};
-use crate::runtime::wait::graph::Actors;
+use crate::runtime::wait::graph::{Actors, CallLimit};
 use crate::worker::{Count, Ending, OrderKey, Shared, WorkerStatus};
 
 /// What a publish does about a full queue.
@@ -394,6 +395,14 @@ impl Queue {
                 ListReader::Receiver(_) => Vec::new(),
             },
         }
+    }
+
+    /// Its worker's limit on calls at a time, if it has `concurrency`.
+    pub(crate) fn call_limit(&self) -> Option<CallLimit> {
+        let is_concurrent = self.settings.reading == Reading::ByKey;
+        let status = is_concurrent.then(|| self.statuses(None).pop())??;
+        let (worker, calls) = (status.actor, status.max_calls.load(Relaxed));
+        (calls > 0).then_some(CallLimit { worker, calls })
     }
 
     /// Who must act for an event with this key to be finished.

@@ -122,7 +122,8 @@ impl<T: Send + 'static> Offloaded<T> {
     }
 }
 
-/// Tokio's own pool comes first, since its paused clock and its shutdown wait for work there.
+/// Tokio's own pool comes first, since its paused clock and its shutdown wait for work that has
+/// started there.
 fn spawn_blocking(work: impl FnOnce() + Send + 'static) {
     #[cfg(feature = "tokio")]
     if let Ok(runtime) = tokio::runtime::Handle::try_current() {

@@ -18,6 +18,10 @@ impl Stamp {
     pub(crate) fn now() -> Self {
         Self(coarsetime::Instant::now_without_cache_update().as_ticks())
     }
+
+    pub(crate) fn elapsed(self) -> Duration {
+        coarsetime::Duration::from_ticks(Self::now().0.saturating_sub(self.0)).into()
+    }
 }
 
 /// A count with one writer at a time, so that adding is not an atomic step.

@@ -95,12 +95,14 @@ impl Subscriber {
     async fn back_off(&self, failures: u32, delivery: &mut Delivery<'_>) -> Backoff {
         let retry = self.retry();
         let pause = retry.clock.sleep(Some(retry.pause(failures)));
+        let tracker = delivery.tracker;
+        let is_unwanted = || tracker.is_some_and(|tracker| tracker.has_given_up_on(self.id));
         let pause = delivery.permit.released_during(pause);
         let mut pause = pin!(wait::unless(self.aborted.opened(), pause));
         poll_fn(|cx| {
             if pause.as_mut().poll(cx).is_ready() {
                 Poll::Ready(Backoff::Over)
-            } else if self.shared.thread().is_hurried() {
+            } else if self.shared.thread().is_hurried() || is_unwanted() {
                 Poll::Ready(Backoff::GivenUp)
             } else {
                 let interrupt = delivery.interrupt.as_mut().map(|it| it.as_mut().poll(cx));

@@ -29,7 +29,7 @@ impl Cause {
     }
 }
 
-/// What one publish shares among its deliveries. It is dropped when the last of them has ended.
+/// What one publish shares among its deliveries. Each of them keeps it until it has ended.
 #[derive(Default)]
 pub(crate) struct EventContext {
     /// The span that the publisher was in.
@@ -85,7 +85,14 @@ impl Drop for EventContext {
 
 /// The context of an async request on the fast path. It has nothing but a tracker, so the thread's next
 /// request can use it again.
-pub(crate) struct RequestContext(Arc<EventContext>);
+///
+/// The caller keeps a share, so dropping the request's item does not end the wait. Every way out of a
+/// queue must tell the tracker, as each does when it counts the delivery.
+pub(crate) struct RequestContext {
+    context: Arc<EventContext>,
+    /// Whether an earlier request has had it.
+    pub(crate) is_reused: bool,
+}
 
 thread_local!(static SPARE: Cell<Option<RequestContext>> = const { Cell::new(None) });
 
@@ -100,23 +107,27 @@ impl RequestContext {
     fn allocate() -> Self {
         let mut context = EventContext::default();
         context.tracker = Some(Arc::default());
-        Self(Arc::new(context))
+        Self {
+            context: Arc::new(context),
+            is_reused: false,
+        }
     }
 
     #[inline]
     pub(crate) fn tracker(&self) -> &Arc<Tracker> {
-        self.0.tracker.as_ref().expect("it is made with one")
+        self.context.tracker.as_ref().expect("it is made with one")
     }
 
     #[inline]
     pub(crate) fn share(&self) -> Arc<EventContext> {
-        self.0.clone()
+        self.context.clone()
     }
 
-    /// Keeps it for this thread's next request, unless the last one could still reach it.
+    /// Keeps it for this thread's next request, unless the request's item still has its share.
     #[inline]
-    pub(crate) fn recycle(self) {
-        if Arc::strong_count(&self.0) == 1 {
+    pub(crate) fn recycle(mut self) {
+        if Arc::strong_count(&self.context) == 1 {
+            self.is_reused = true;
             // Pairs with the drop of the request's share, which follows every use of the tracker.
             fence(Ordering::Acquire);
             let _ = SPARE.try_with(|spare| spare.set(Some(self)));

@@ -47,6 +47,7 @@ pub(crate) use retry::{Retry, only_async, retry_methods};
 pub(crate) use run::{Batches, Draw, Source, run};
 pub(crate) use shared::{ErrorHook, INLINE, Shared, ThreadState};
 pub use spans::HandlerSpans;
+pub(crate) use spans::inside_span;
 pub(crate) use stats::Count;
 pub use stats::{BusStats, SubscriptionStats};
 pub(crate) use status::WorkerStatus;

@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use super::{Clock, Permit, Shared, WorkerStatus};
 use crate::config::{self, ConfigError};
+use crate::runtime::time::Instant;
 use crate::runtime::wait::graph::Actor;
 
 /// Where a worker's events come from: a queue of a bus, or a topic.
@@ -32,6 +33,14 @@ pub(crate) trait Source: Send + 'static {
 
     /// As `deliver`, with one call for all the jobs in each attempt.
     fn deliver_batch(jobs: &mut [Self::Job]) -> impl Future<Output = ()> + Send;
+
+    /// Adds `job` to a batch that is filling.
+    fn add_to_batch(&mut self, jobs: &mut Vec<Self::Job>, job: Self::Job) {
+        jobs.push(job);
+    }
+
+    /// How long ago the event of `job`, the first of a batch, was published.
+    fn age(&self, job: &Self::Job) -> Duration;
 
     /// Takes back a job whose delivery has ended.
     fn finish(&mut self, job: Self::Job);
@@ -135,24 +144,45 @@ async fn deliver_one<S: Source>(mut job: S::Job) -> S::Job {
 }
 
 async fn in_batches<S: Source>(source: &mut S, batches: Batches) {
-    let mut jobs = Vec::new();
+    let (mut jobs, mut busy_for) = (Vec::new(), Duration::ZERO);
     while let Some(first) = poll_fn(|cx| source.poll_next(cx, false)).await {
-        jobs.push(first);
-        let mut linger = pin!(batches.clock.sleep(Some(batches.linger)));
+        // The time that it has spent waiting for the last batch is part of its linger.
+        let waited = match batches.clock {
+            Clock::Real => source.age(&first).min(busy_for),
+            Clock::Tokio => Duration::ZERO,
+        };
+        source.add_to_batch(&mut jobs, first);
+        let mut linger = pin!(
+            batches
+                .clock
+                .sleep(Some(batches.linger.saturating_sub(waited)))
+        );
         let fill = poll_fn(|cx| {
-            while jobs.len() < batches.size {
+            // An event that replaces another does not fill the batch, so the steps have a limit too.
+            for _ in 0..batches.size {
+                if jobs.len() >= batches.size {
+                    return Poll::Ready(());
+                }
                 match source.poll_next(cx, true) {
-                    Poll::Ready(Some(job)) => jobs.push(job),
-                    Poll::Ready(None) => break,
+                    Poll::Ready(Some(job)) => source.add_to_batch(&mut jobs, job),
+                    Poll::Ready(None) => return Poll::Ready(()),
                     // A follow-up of flushed work may come after newer events, so any job counts.
-                    Poll::Pending if jobs.iter().any(|job| source.is_awaited(job)) => break,
+                    Poll::Pending if jobs.iter().any(|job| source.is_awaited(job)) => {
+                        return Poll::Ready(());
+                    }
                     Poll::Pending => return linger.as_mut().poll(cx),
                 }
             }
-            Poll::Ready(())
+            if jobs.len() >= batches.size || jobs.iter().any(|job| source.is_awaited(job)) {
+                return Poll::Ready(());
+            }
+            cx.waker().wake_by_ref();
+            linger.as_mut().poll(cx)
         });
         fill.await;
+        let began = Instant::now();
         tending(source, pin!(S::deliver_batch(&mut jobs))).await;
+        busy_for = began.elapsed();
         jobs.drain(..).for_each(|job| source.finish(job));
     }
 }

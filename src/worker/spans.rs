@@ -65,6 +65,16 @@ impl HandlerSpans {
     }
 }
 
+/// As `Span::in_scope`, but `run` still runs, and returns, if the collector panics.
+#[inline(always)]
+pub(crate) fn inside_span<R>(span: &Span, run: impl FnOnce() -> R) -> R {
+    let mut entered = None;
+    unwind::contain("entering a span", || entered = Some(span.enter()));
+    let result = run();
+    unwind::contain("leaving a span", || drop(entered));
+    result
+}
+
 impl Subscriber {
     /// Awaits `delivery` in the span that is due to an `event` which was published in `publisher`.
     /// `begun` is that span, if the first call has been made in it already.
@@ -83,7 +93,7 @@ impl Subscriber {
             let collector = publisher.with_subscriber(|(_, collector)| collector.clone());
             let collector = collector.unwrap_or_default();
             return poll_fn(|cx| {
-                let poll = || publisher.in_scope(|| delivery.as_mut().poll(cx));
+                let poll = || inside_span(publisher, || delivery.as_mut().poll(cx));
                 dispatcher::with_default(&collector, poll)
             })
             .await;
@@ -94,7 +104,7 @@ impl Subscriber {
         let span = begun.map(|span| *span);
         let span = span.or_else(|| publisher.with_subscriber(in_publishers_collector));
         let span = span.unwrap_or_else(Span::none);
-        let output = poll_fn(|cx| span.in_scope(|| delivery.as_mut().poll(cx))).await;
+        let output = poll_fn(|cx| inside_span(&span, || delivery.as_mut().poll(cx))).await;
         unwind::discard(span);
         output
     }

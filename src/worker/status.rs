@@ -19,6 +19,10 @@ pub(crate) struct WorkerStatus {
     pub(crate) activity: Activity,
     /// In a log, the number of the first event that it has not finished.
     pub(crate) finished: Tally,
+    /// In a list, the `Stamp` of the last push that found it empty. It is used under the queue's lock.
+    pub(crate) backlog_since: std::sync::atomic::AtomicU64,
+    /// The most calls that it makes at a time under `concurrency`, or 0.
+    pub(crate) max_calls: std::sync::atomic::AtomicUsize,
     /// Events that it has begun, if it shares its thread.
     begun: Tally,
     /// What `begun` may reach in this turn. It orders nothing, so a model checker need not see it.
@@ -40,6 +44,8 @@ impl WorkerStatus {
             actor: Actor::new(),
             activity: Activity::default(),
             finished: Tally::default(),
+            backlog_since: Default::default(),
+            max_calls: Default::default(),
             begun: Tally::default(),
             turn_limit: Default::default(),
             turn_began: Default::default(),

@@ -64,10 +64,13 @@ pub(crate) struct TrackerState {
     /// The caller's wait for the responder. It must leave the graph before the responder goes on,
     /// or a request in the other direction would look like a circle.
     pub(crate) waiting: Option<Waiting>,
+    /// The id of the responder, if that runs on the caller's thread.
+    pub(crate) inline_responder: Option<u64>,
     /// Wakes the caller of a request.
     caller: Option<Waker>,
-    /// Whether a `Reminder` has been scheduled and has not run yet, and when the last one ran.
+    /// Whether a `Reminder` has been scheduled and has not run yet.
     has_reminder: bool,
+    /// When the last one ran.
     reminded_at: Option<Instant>,
 }
 
@@ -136,9 +139,9 @@ impl Tracker {
         wait::wake_at(Instant::now() + REMINDER_DELAY, &reminder.into());
     }
 
-    /// For a caller that has asked to be reminded: a time after its request began, and no more than
-    /// `REMINDER_DELAY` after that.
-    pub(crate) fn began_by(&self) -> Instant {
+    /// When the timeout of a caller that has asked to be reminded starts to count: when its reminder
+    /// ran or, if something else has woken it first, now.
+    pub(crate) fn timeout_start(&self) -> Instant {
         let state = self.state.lock();
         let reminded_at = state.reminded_at.filter(|_| !state.has_reminder);
         reminded_at.unwrap_or_else(Instant::now)
@@ -157,6 +160,12 @@ impl Tracker {
         }
         drop(state);
         unwind::discard(reply);
+    }
+
+    /// Whether `subscriber` is an inline responder whose caller has stopped waiting.
+    pub(super) fn has_given_up_on(&self, subscriber: u64) -> bool {
+        let state = self.state.lock();
+        state.inline_responder == Some(subscriber) && !self.expects(subscriber)
     }
 
     /// Keeps `error` for the caller, if that still waits for `subscriber`. If not, hands it back.

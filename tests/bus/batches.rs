@@ -186,3 +186,27 @@ fn a_size_or_a_linger_out_of_range_is_refused() {
     }
     assert!(bus.subscribers().is_empty());
 }
+
+/// The test is the pump, so it sees what the worker does as soon as the first call has ended.
+#[test]
+fn the_wait_behind_the_last_batch_is_part_of_the_linger() {
+    const LINGER: Duration = Duration::from_millis(50);
+    let (manual, seen) = (typebus::dispatch::Manual::new(), Seen::new());
+    let bus = EventBus::builder()
+        .dispatcher(manual.clone())
+        .build()
+        .unwrap();
+    let follow_ups = bus.publisher();
+    let handler = cloned!(seen => move |batch: &[Arc<A>]| {
+        seen.push(numbers(batch));
+        if batch[0].0 == 0 {
+            follow_ups.publish(A(2)).unwrap();
+            // Not a wait for anything: the length of the call.
+            thread::sleep(2 * LINGER);
+        }
+    });
+    let _batched = bus.on::<A>().subscribe_batch(2, LINGER, handler).unwrap();
+    publish_all(&bus, 0..2);
+    manual.pump(usize::MAX);
+    assert_eq!(seen.get(), [vec![0, 1], vec![2]]);
+}

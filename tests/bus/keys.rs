@@ -212,3 +212,17 @@ fn an_idle_keyed_receiver_holds_under_a_kilobyte() {
         assert!(each < 1024, "{each} bytes each");
     });
 }
+
+#[test]
+fn too_many_keys_or_too_long_a_key_is_refused_by_name() {
+    let bus = EventBus::new();
+    let with_length = |bytes: usize| bus.on::<Keyed>().key(vec![0; bytes]).receiver();
+    let many = (0..=1u64 << 20).fold(bus.on::<Keyed>(), |on, key| on.key(key));
+    assert!(with_length(65_536).is_ok());
+    for refusal in [
+        with_length(65_537).unwrap_err(),
+        many.receiver().unwrap_err(),
+    ] {
+        assert!(refusal.to_string().contains("\"key\""), "{refusal}");
+    }
+}

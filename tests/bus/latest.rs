@@ -97,6 +97,19 @@ suite! {
         assert_eq!((settle(&bus).skipped, stall.seen.get()), (48, vec![0, 49]));
     }
 
+    all fn a_lingering_batch_keeps_each_keys_newest_and_a_flush_waits_for_that(on) {
+        let (bus, seen) = (on.bus(), Seen::new());
+        let note = cloned!(seen => move |batch: &[Arc<Keyed>]| seen.push(Vec::from_iter(batch.iter().map(|e| (e.0, e.1)))));
+        let _latest = bus.on::<Keyed>().latest_per_key().capacity(1).subscribe_batch(4, 10 * LONG, note).unwrap();
+        for first in [0, 99] {
+            // The queue holds one key, so each publish waits until the batch has taken the one before.
+            (first..first + 99).for_each(|n| bus.publish(Keyed(n % 3, n)).unwrap());
+            settle(&bus);
+        }
+        assert_eq!(seen.get(), [[(0, 96), (1, 97), (2, 98)], [(0, 195), (1, 196), (2, 197)]]);
+        assert_eq!(bus.stats().skipped, 192);
+    }
+
     /// It has a queue of its own, so under `sync` too the publisher does not run it.
     all fn a_flood_never_waits_for_a_stalled_handler(on) {
         let (bus, stall) = (on.builder().capacity(2).build().unwrap(), Stall::new());

@@ -244,3 +244,14 @@ suite! {
         dropped.wait();
     }
 }
+
+#[test]
+fn more_than_64_are_refused_by_name() {
+    let with = |count| {
+        (0..count).fold(typebus::EventBus::builder(), |bus, _| {
+            bus.middleware(Tenant)
+        })
+    };
+    assert!(with(64).build().is_ok());
+    assert_eq!(with(65).build().unwrap_err().key(), "middleware");
+}

@@ -2,6 +2,7 @@
 
 use std::io;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use tracing::span;
@@ -31,6 +32,23 @@ impl<S: tracing::Subscriber + for<'a> LookupSpan<'a>> tracing_subscriber::Layer<
     }
 }
 
+/// Panics when a handler's span is entered or left, in turn.
+struct PanicsAtHandlers;
+
+impl<S: tracing::Subscriber + for<'a> LookupSpan<'a>> tracing_subscriber::Layer<S>
+    for PanicsAtHandlers
+{
+    fn on_enter(&self, span: &span::Id, cx: Context<'_, S>) {
+        static ENTRIES: AtomicU64 = AtomicU64::new(0);
+        let is_handler = cx.span(span).unwrap().name() == "handler";
+        assert!(!is_handler || ENTRIES.fetch_add(1, Relaxed).is_multiple_of(2));
+    }
+
+    fn on_exit(&self, span: &span::Id, cx: Context<'_, S>) {
+        assert_ne!(cx.span(span).unwrap().name(), "handler");
+    }
+}
+
 /// With one collector alone, `tracing` asks whichever thread first reaches a log line whether anyone wants it.
 fn second_collector() -> tracing::Dispatch {
     tracing::Dispatch::new(tracing_subscriber::registry())
@@ -46,6 +64,17 @@ suite! {
         });
         settle(&bus);
         assert_eq!(links.get(), ["request -> handler", "handler ends", "request ends"]);
+    }
+
+    all fn a_collector_that_panics_at_a_handlers_span_costs_no_delivery(on) {
+        let (bus, _second) = (on.bus(), second_collector());
+        let follow_ups = bus.publisher();
+        let _first = bus.subscribe::<B>(move |b| Ok(follow_ups.publish(A(b.0))?));
+        let (_other, (_last, seen)) = (bus.subscribe::<B>(|_| {}), record(&bus));
+        tracing::subscriber::with_default(tracing_subscriber::registry().with(PanicsAtHandlers), || {
+            tracing::info_span!("request").in_scope(|| (0..4).for_each(|n| bus.publish(B(n)).unwrap()));
+        });
+        assert_eq!((settle(&bus).delivered, seen.get()), (12, vec![0, 1, 2, 3]));
     }
 
     all fn the_list_shows_who_is_stuck_and_an_alert_says_so(on) {

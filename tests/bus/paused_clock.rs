@@ -54,7 +54,15 @@ fn failing(bus: &EventBus, note: Arc<dyn Fn() + Send + Sync>) {
 }
 
 /// The dispatchers that bring no runtime, and so leave async handlers on the paused one.
-const ON: [On; 4] = [On::Sync, On::PerHandler, On::Sharded, On::Pool];
+const ON: [On; 7] = [
+    On::Sync,
+    On::PerHandler,
+    On::Sharded,
+    On::Pool,
+    On::Ring,
+    On::Manual,
+    On::Rayon,
+];
 
 #[test]
 fn backoffs_follow_it() {

@@ -205,6 +205,39 @@ suite! {
         assert_eq!((ask(&bus, 0, 1).unwrap(), settle(&bus).skipped), (1, 1));
     }
 
+    all fn a_timeout_ends_an_inline_responders_retries_and_no_other_handlers(on) {
+        for is_async in [false, true] {
+            let (bus, calls) = (on.bus(), Seen::new());
+            let inline = || bus.on::<Ask>().dispatcher(Inline).attempts(3);
+            let responder = inline().backoff(10 * LONG).respond(|_| anyhow::bail!("no")).unwrap();
+            let _other = inline().backoff(Duration::from_millis(10)).subscribe(cloned!(calls => move |_| {
+                calls.push(());
+                anyhow::ensure!(calls.get().len() == 3, "not yet");
+                Ok(())
+            })).unwrap();
+            let (request, timeout) = (Ask::<0>(0, 0), Duration::from_millis(1));
+            let reply = match is_async {
+                true => block_on(bus.request_async(request, timeout)),
+                false => bus.request(request, timeout),
+            };
+            assert_fails!(reply, RequestError::Timeout);
+            assert_eq!((calls.get().len(), settle(&bus).delivered), (3, 1));
+            assert_eq!(responder.dead_letters()[0].attempts(), 1);
+        }
+    }
+
+    all fn options_that_a_responder_or_a_receiver_would_ignore_are_refused_by_name(on) {
+        let bus = on.bus();
+        let refusals = [
+            ("respond", bus.retain::<Ask>(1).on().respond(|_| Ok(0)).unwrap_err()),
+            ("retry_if", bus.on::<A>().retry_if(|_| true).receiver().unwrap_err()),
+            ("jitter", bus.on::<A>().jitter(0.5).receiver().unwrap_err()),
+        ];
+        for (name, refusal) in refusals {
+            assert!(refusal.to_string().contains(&format!("{name:?}")), "{refusal}");
+        }
+    }
+
     queued fn a_circle_of_requests_would_deadlock(on) {
         let (bus, refusals) = (on.bus(), Seen::new());
         let (weak, back) = (bus.downgrade(), bus.downgrade());
@@ -357,6 +390,43 @@ fn a_long_timeout_ends_an_async_request_after_quick_ones_and_not_early() {
             assert_fails!(unanswered, RequestError::Timeout);
             assert!(began.elapsed() >= timeout);
             responder.unwrap().abort();
+        });
+    });
+}
+
+/// `Ask(key, depth)` asks the next key until the depth is 0, directly or through another responder.
+#[test]
+fn a_request_that_needs_a_call_of_concurrency_while_all_wait_for_it_would_deadlock() {
+    within_deadline(|| {
+        on_each_runtime(|| async {
+            for is_relayed in [false, true] {
+                let bus = EventBus::new();
+                let (weak, back) = (bus.downgrade(), bus.downgrade());
+                let chain = move |ask: Arc<Ask>| {
+                    let (weak, key, depth) = (weak.clone(), ask.0 + 1, ask.1.checked_sub(1));
+                    async move {
+                        Ok(match depth {
+                            None => key,
+                            Some(n) if is_relayed => {
+                                weak.request_async(Ask::<1>(key, n), LONG).await?
+                            }
+                            Some(n) => weak.request_async(Ask::<0>(key, n), LONG).await?,
+                        })
+                    }
+                };
+                let relay = move |ask: Arc<Ask<1>>| {
+                    let back = back.clone();
+                    async move { Ok(back.request_async(Ask::<0>(ask.0, ask.1), LONG).await?) }
+                };
+                let _chain = bus.on::<Ask>().concurrency(3).respond_async(chain).unwrap();
+                let _relay = bus.on().concurrency(9).respond_async(relay).unwrap();
+                for _ in 0..2 {
+                    assert_eq!(bus.request_async(Ask::<0>(0, 2), LONG).await.unwrap(), 3);
+                    let too_deep = bus.request_async(Ask::<0>(0, 3), LONG).await.unwrap_err();
+                    let cause = anyhow::Error::new(too_deep);
+                    assert!(format!("{cause:#}").contains("would deadlock"), "{cause:#}");
+                }
+            }
         });
     });
 }

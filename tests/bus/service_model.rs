@@ -2,21 +2,28 @@
 //! model that is a list of lists.
 
 use std::collections::BTreeMap;
+use std::pin::pin;
 use std::sync::Arc;
 
+use futures_lite::future::block_on;
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngAlgorithm, TestRng, TestRunner};
 use typebus::{
-    EventBus, Inbox, LocalSubscription, Receipt, Receiver, RequestError, Retained, Subscription,
+    EventBus, Inbox, LocalSubscription, Overflow, Receipt, Receiver, RequestError, Retained,
+    Subscription,
 };
 
 use crate::requests::{Ask, ask};
 use crate::rig::*;
 use crate::support::{LONG, Seen};
+use crate::tasks::try_finish;
 
 const KEYS: u64 = 4;
 /// Fewer than `KEYS`, so that some are forgotten.
 const RETAINED: usize = 3;
+
+/// Fewer than `RETAINED`, so that a replay overfills it.
+const ROOM: usize = 2;
 
 /// A key, and a value.
 type Pair = (u64, u64);
@@ -26,6 +33,8 @@ enum Shape {
     Handler,
     Batch(usize),
     LatestReceiver,
+    /// With room for `ROOM` events, and a policy that drops.
+    LossyReceiver(Overflow),
     Local,
 }
 
@@ -46,6 +55,11 @@ enum Step {
     /// Adds the responder of a key or of the type, or removes it if it is there.
     ToggleResponder(Option<u64>),
     Request(u64),
+    /// Cancels or aborts the key's responder while a request to it is under way.
+    RequestAndEnd {
+        key: u64,
+        aborts: bool,
+    },
     Flush,
 }
 
@@ -55,6 +69,8 @@ fn step() -> impl Strategy<Value = Step> {
         Just(Shape::Handler),
         (1..8usize).prop_map(Shape::Batch),
         Just(Shape::LatestReceiver),
+        Just(Shape::LossyReceiver(Overflow::DropOldest)),
+        Just(Shape::LossyReceiver(Overflow::DropNewest)),
         Just(Shape::Local),
     ];
     prop_oneof![
@@ -65,6 +81,7 @@ fn step() -> impl Strategy<Value = Step> {
         1 => (0..KEYS).prop_map(Step::Forget),
         1 => prop::option::of(0..KEYS).prop_map(Step::ToggleResponder),
         2 => (0..KEYS).prop_map(Step::Request),
+        1 => (0..KEYS, any::<bool>()).prop_map(|(key, aborts)| Step::RequestAndEnd { key, aborts }),
         1 => Just(Step::Flush),
     ]
 }
@@ -77,6 +94,8 @@ enum Handle {
 }
 
 struct Modelled {
+    shape: Shape,
+    dropped: u64,
     keys: Vec<u64>,
     live: Option<Handle>,
     expected: Vec<Pair>,
@@ -86,15 +105,23 @@ struct Modelled {
 }
 
 impl Modelled {
-    /// Says whether the event is for this subscriber.
-    fn offer(&mut self, event: Pair) -> bool {
+    /// Says whether the event is for this subscriber. One that `is_replayed` needs no room.
+    fn offer(&mut self, event: Pair, is_replayed: bool) -> bool {
         let hears = self.live.is_some() && (self.keys.is_empty() || self.keys.contains(&event.0));
+        let is_full = !is_replayed && self.expected.len() - self.read >= ROOM;
         let waiting = self.expected[self.read..]
             .iter_mut()
             .find(|old| old.0 == event.0);
-        match (&self.live, waiting) {
+        match (self.shape, waiting) {
             _ if !hears => {}
-            (Some(Handle::Receiver(_)), Some(old)) => *old = event,
+            (Shape::LatestReceiver, Some(old)) => *old = event,
+            (Shape::LossyReceiver(policy), _) if is_full => {
+                self.dropped += 1;
+                if policy == Overflow::DropOldest {
+                    self.expected.remove(self.read);
+                    self.expected.push(event);
+                }
+            }
             _ => self.expected.push(event),
         }
         hears
@@ -118,6 +145,7 @@ struct Run {
     /// Each with the number of subscribers that its event was for.
     receipts: Vec<(Receipt, u64)>,
     published: u64,
+    dropped_requests: u64,
 }
 
 impl Run {
@@ -136,12 +164,17 @@ impl Run {
                 Handle::Handler(on.subscribe_batch(size, 10 * LONG, note_all).unwrap())
             }
             Shape::LatestReceiver => Handle::Receiver(on.latest_per_key().receiver().unwrap()),
+            Shape::LossyReceiver(policy) => {
+                Handle::Receiver(on.capacity(ROOM).overflow(policy).receiver().unwrap())
+            }
             Shape::Local => Handle::Local(
                 on.subscribe_local(&self.inbox, move |(), e| note(e))
                     .unwrap(),
             ),
         });
         let mut new = Modelled {
+            shape,
+            dropped: 0,
             keys,
             live,
             expected: Vec::new(),
@@ -149,7 +182,7 @@ impl Run {
             seen,
         };
         for &event in self.snapshot.iter().filter(|_| replay) {
-            new.offer(event);
+            new.offer(event, true);
         }
         self.subscribers.push(new);
     }
@@ -159,7 +192,7 @@ impl Run {
         let offered = self
             .subscribers
             .iter_mut()
-            .map(|s| u64::from(s.offer((key, value))));
+            .map(|s| u64::from(s.offer((key, value), false)));
         let recipients = offered.sum();
         match tracked {
             true => self
@@ -174,14 +207,41 @@ impl Run {
             .drain(..self.snapshot.len().saturating_sub(RETAINED));
     }
 
-    fn request(&mut self, key: u64) {
-        let responder = [Some(key), None]
+    /// The key under which this key's responder is kept.
+    fn responder_of(&self, key: u64) -> Option<Option<u64>> {
+        [Some(key), None]
             .into_iter()
-            .find(|key| self.responders.contains_key(key));
-        match (ask(&self.bus, key, 0), responder) {
+            .find(|key| self.responders.contains_key(key))
+    }
+
+    fn request(&mut self, key: u64) {
+        match (ask(&self.bus, key, 0), self.responder_of(key)) {
             (Ok(reply), Some(key)) => assert_eq!(reply, key.unwrap_or(KEYS)),
             (Err(RequestError::NoResponder), None) => return,
             other => panic!("{other:?}"),
+        }
+        self.published += 1;
+    }
+
+    fn request_and_end(&mut self, key: u64, aborts: bool) {
+        let Some(of) = self.responder_of(key) else {
+            return;
+        };
+        let responder = self.responders.remove(&of).unwrap();
+        let mut reply = pin!(self.bus.request_async(Ask::<0>(key, 0), LONG));
+        let (before, mut early) = (self.bus.stats().published, None);
+        // It may yield, or wait for room, before it is published.
+        while self.bus.stats().published == before {
+            early = try_finish(reply.as_mut());
+        }
+        match aborts {
+            true => responder.abort(),
+            false => responder.cancel(),
+        }
+        match early.unwrap_or_else(|| block_on(reply)) {
+            Ok(reply) => assert_eq!(reply, of.unwrap_or(KEYS)),
+            Err(RequestError::Dropped) if aborts => self.dropped_requests += 1,
+            Err(other) => panic!("{other:?}"),
         }
         self.published += 1;
     }
@@ -195,9 +255,10 @@ impl Run {
     fn check(&mut self, on: On, of_retained: u64) {
         self.read_all();
         let stats = settle(&self.bus);
+        let dropped: u64 = self.subscribers.iter().map(|s| s.dropped).sum();
         assert_eq!(
             (stats.published, stats.dead_events, stats.dropped),
-            (self.published, 0, 0)
+            (self.published, 0, dropped + self.dropped_requests)
         );
         assert!(
             self.retained
@@ -217,7 +278,10 @@ impl Run {
         }
         for (receipt, recipients) in self.receipts.drain(..) {
             let report = receipt.wait(LONG).unwrap();
-            assert_eq!(report.delivered + report.skipped, recipients + of_retained);
+            assert_eq!(
+                report.delivered + report.skipped + report.dropped,
+                recipients + of_retained
+            );
         }
     }
 }
@@ -233,6 +297,7 @@ fn run(on: On, steps: Vec<Step>) {
         responders: BTreeMap::new(),
         receipts: Vec::new(),
         published: 0,
+        dropped_requests: 0,
     };
     run.publish(0, true);
     let of_retained = run.receipts[0].0.wait(LONG).unwrap().delivered;
@@ -267,6 +332,7 @@ fn run(on: On, steps: Vec<Step>) {
                 }
             }
             Step::Request(key) => run.request(key),
+            Step::RequestAndEnd { key, aborts } => run.request_and_end(key, aborts),
             Step::Flush => run.check(on, of_retained),
         }
     }

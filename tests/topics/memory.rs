@@ -233,3 +233,37 @@ fn a_position_and_the_stats_have_field_names_for_serde() {
         1
     );
 }
+
+#[test]
+fn a_consumers_backoffs_timeouts_and_lingers_follow_tokios_paused_clock() {
+    const HOUR: Duration = Duration::from_secs(3600);
+    within_deadline(|| {
+        let mut runtime = tokio::runtime::Builder::new_current_thread();
+        let runtime = runtime.enable_time().start_paused(true).build().unwrap();
+        runtime.block_on(async {
+            let broker = Broker::from_config(toml::from_str("clock = 'tokio'").unwrap()).unwrap();
+            let ticks = broker.topic::<Tick>("ticks").create().unwrap();
+            let (start, seen) = (tokio::time::Instant::now(), Seen::new());
+            let note = |what: &'static str| {
+                let seen = seen.clone();
+                move || seen.push((what, start.elapsed().as_secs() / 3600))
+            };
+            let (call, batch) = (note("call"), note("batch"));
+            let retrying = ticks.consumer().attempts(2).timeout(HOUR).backoff(2 * HOUR);
+            let _stuck = retrying.subscribe_async(move |_| {
+                call();
+                std::future::pending::<()>()
+            });
+            let _batched = ticks
+                .consumer()
+                .subscribe_batch_async(9, 5 * HOUR, move |_| {
+                    batch();
+                    async {}
+                });
+            ticks.publish_async(Tick).await.unwrap();
+            tokio::time::sleep(100 * HOUR).await;
+            assert_eq!(seen.get(), [("call", 0), ("call", 3), ("batch", 5)]);
+            broker.shutdown_async(LONG).await.unwrap();
+        });
+    });
+}

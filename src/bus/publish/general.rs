@@ -375,11 +375,15 @@ impl Core {
             None if thread.request_depth.load(Relaxed) >= MAX_REQUEST_DEPTH => Err(graph::Circle),
             None => Ok(None),
             Some(queue) if publish.blocks() && queue.needs_current_thread() => Err(graph::Circle),
-            Some(queue) => graph::try_wait_for_work(publish.blocks(), || queue.actors(key)),
+            Some(queue) => graph::try_wait_for_work(publish.blocks(), || {
+                (queue.actors(key), queue.call_limit())
+            }),
         };
         let waiting = waiting.map_err(|_| Declined::Finally(Refusal::WouldDeadlock))?;
         tracker.expect_answer_from(responder.id());
-        tracker.state.lock().waiting = waiting;
+        let mut state = tracker.state.lock();
+        state.inline_responder = queue.is_none().then(|| responder.id());
+        state.waiting = waiting;
         Ok(())
     }
 

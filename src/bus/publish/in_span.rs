@@ -12,7 +12,7 @@ use crate::bus::routing::{Route, RouteSnapshot};
 use crate::event::Unsent;
 use crate::queue::{Caller, Item, Job, Stopped};
 use crate::runtime::unwind;
-use crate::worker::{EventContext, HandlerSpans, ThreadState};
+use crate::worker::{EventContext, HandlerSpans, ThreadState, inside_span};
 
 impl Core {
     /// It hands back an event that needs the general way.
@@ -43,7 +43,7 @@ impl Core {
                 HandlerSpans::FollowsFrom => handler.subscriber.span_following(&publisher, name),
                 _ => Span::none(),
             };
-            let result = span.in_scope(|| handler.call(event.view(), None, caller.activity));
+            let result = inside_span(&span, || handler.call(event.view(), None, caller.activity));
             if let Some(result) = caller.count(handler, result) {
                 self.defer_rest(&thread, event, &snapshot, (place, result), span);
                 self.run_deferred(&thread, handover, snapshot.open.as_ref());

@@ -21,7 +21,7 @@ use std::task::{Poll, ready};
 pub(super) use cascade::Cascades;
 pub(super) use general::{Publish, Purpose, Refusal, SentTo};
 use inline::Handover;
-use unfinished::Unfinished;
+use unfinished::{Boxed, Unfinished};
 
 use super::PublishError;
 use super::core::Core;
@@ -199,12 +199,13 @@ impl Core {
         as_task(route, || self.to_responder(thread, route, request))
     }
 
-    /// Publishes the general way, for a `purpose` that the fast path does not serve.
+    /// Publishes the general way, for a `purpose` that the fast path does not serve. It returns the
+    /// inline deliveries that are left, which the caller must poll at once.
     pub(super) async fn publish_for<E: Event>(
         &self,
         event: E,
         publish: &mut Publish,
-    ) -> Result<(), (E, Refusal)> {
+    ) -> Result<Option<Boxed<'_>>, (E, Refusal)> {
         let (kind, route) = self.registry.route::<E>();
         let mut place = MaybeUninit::uninit();
         let event = UnsentOf::new(&mut place, event).erase(kind);
@@ -212,20 +213,18 @@ impl Core {
         published.map_err(|(event, refusal)| (event.downcast().into_inner(), refusal))
     }
 
-    async fn publish_erased_for<'e>(
-        &self,
-        route: &Route,
+    async fn publish_erased_for<'a, 'e>(
+        &'a self,
+        route: &'a Route,
         event: Unsent<'e>,
         publish: &mut Publish,
-    ) -> Result<(), Refused<'e>> {
+    ) -> Result<Option<Boxed<'a>>, Refused<'e>> {
         if !publish.blocks() {
             self.pace(route).await;
         }
         let offered = publish.enter(route, |publish| self.offer(route, event, publish));
-        if let Some(unfinished) = self.offer_until_done(route, offered, publish).await? {
-            unfinished.run(self, route, publish.blocks()).await;
-        }
-        Ok(())
+        let unfinished = self.offer_until_done(route, offered, publish).await?;
+        Ok(unfinished.map(|unfinished| unfinished.run(self, route, publish.blocks())))
     }
 
     /// Lets other tasks run now and then. It also holds back a task whose inline handlers flood a

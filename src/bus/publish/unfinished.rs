@@ -15,7 +15,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::task::{Context, Poll};
 
-type Boxed<'a> = Pin<Box<dyn Future<Output = ()> + Send + 'a>>;
+pub(in crate::bus) type Boxed<'a> = Pin<Box<dyn Future<Output = ()> + Send + 'a>>;
 
 /// The rest of a cascade, taken off its thread because a delivery has to wait and the publisher is async.
 #[derive(Default)]

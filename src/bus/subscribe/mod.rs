@@ -95,7 +95,15 @@ impl<E: Event + ?Sized> SubscriptionBuilder<E> {
         self
     }
 
-    retry_methods!(options.retry, |builder, _| builder);
+    retry_methods!(options.retry, Self::note_option);
+
+    /// A receiver accepts the other retry options, since released programs may give them.
+    fn note_option(mut self, key: &'static str) -> Self {
+        if matches!(key, "retry_if" | "jitter") {
+            self.options.handler_option = Some(key);
+        }
+        self
+    }
 
     /// Runs this handler on another dispatcher than the bus's.
     ///

@@ -35,6 +35,8 @@ pub(in crate::bus) struct Options {
     pub(super) queue: Settings,
     /// Whether it has asked for something that no other subscription may share.
     pub(super) own_queue: bool,
+    /// An option that has been set, and that a receiver refuses since it would ignore it.
+    pub(super) handler_option: Option<&'static str>,
     pub(super) priority: i32,
     pub(super) concurrency: Option<usize>,
     pub(super) filter: Option<Filter>,
@@ -120,6 +122,7 @@ impl Options {
             dispatcher: None,
             queue: core.config.queue(),
             own_queue: false,
+            handler_option: None,
             priority: 0,
             concurrency: None,
             filter: None,
@@ -241,6 +244,14 @@ impl Options {
         if matches!(form, Form::Local(..)) && self.dispatcher.is_some() {
             let problem = "`subscribe_local` runs its handler on the inbox's thread";
             return Err(ConfigError::new("dispatcher", problem));
+        }
+        if let (Form::Receiver, Some(key)) = (form, self.handler_option) {
+            let problem = "it applies only to a handler, and a receiver has none";
+            return Err(ConfigError::new(key, problem));
+        }
+        if self.role == Role::Responder && self.retained.is_some() {
+            let problem = "`Retained::on` would replay requests that nobody waits for any more";
+            return Err(ConfigError::new("respond", problem));
         }
         let longest = self.keys.iter().map(|key| key.as_bytes().len()).max();
         if self.keys.len() > MAX_KEYS || longest > Some(MAX_KEY_BYTES) {

@@ -220,7 +220,7 @@ impl Tail {
 
     /// Lets go of a header or, if it returns true, keeps it for `sweep`.
     pub(super) fn retire(&mut self, header: &Arc<Header>) -> bool {
-        // There is one for each event type, and making it has cost more than this search.
+        // A shard has one header for each event type, so the list is short.
         let at = self.headers.iter().position(|own| Arc::ptr_eq(own, header));
         let own = at.map(|at| self.headers.swap_remove(at));
         let in_use = own.filter(|header| header.unfinished() > 0);

@@ -1,12 +1,15 @@
 //! A queue as a worker's `Source`: calling handlers on the spot, and making jobs of the rest.
 
+mod latest;
 mod take;
 
 use std::mem;
 use std::ops::ControlFlow;
 use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
+use std::time::Duration;
 
+use latest::BatchKeys;
 use take::Found;
 pub(super) use take::MAX_BATCH;
 
@@ -17,7 +20,7 @@ use super::{
 };
 use crate::event::View;
 use crate::runtime::wait::graph::Actor;
-use crate::worker::{OrderKey, Permit, Shared, Source, ThreadState, WorkerStatus};
+use crate::worker::{OrderKey, Permit, Shared, Source, Stamp, ThreadState, WorkerStatus};
 
 /// One worker's end of a queue. If it is dropped early, what it had left is counted as dropped.
 pub(crate) struct QueueSource {
@@ -33,6 +36,10 @@ pub(crate) struct QueueSource {
     is_lent: bool,
     /// Whether the last batch was small, and yet more than a lone event.
     is_streaming: bool,
+    /// When a list last got an event while it was empty, as of the last take.
+    backlog_since: Stamp,
+    /// For batches under `latest_per_key`.
+    batch_keys: Option<Box<BatchKeys>>,
     /// A log's worker leaves it in `ReaderState::idle_handler` while it sleeps.
     handler: Recipients,
     /// Called if it is dropped before its queue has ended.
@@ -77,6 +84,8 @@ impl QueueSource {
             batch: Batch::new(),
             is_lent: false,
             is_streaming: false,
+            backlog_since: Stamp(0),
+            batch_keys: None,
             handler: Recipients::None,
             on_abandon: None,
         }
@@ -315,6 +324,17 @@ impl Source for QueueSource {
             status.activity.call(handler.id());
         }
         Job::run_batch(jobs).await;
+    }
+
+    fn add_to_batch(&mut self, jobs: &mut Vec<QueuedJob>, job: QueuedJob) {
+        match self.settings.keeps_latest {
+            true => self.add_latest(jobs, job),
+            false => jobs.push(job),
+        }
+    }
+
+    fn age(&self, _: &QueuedJob) -> Duration {
+        self.backlog_since.elapsed()
     }
 
     fn finish(&mut self, mut queued: QueuedJob) {

@@ -162,6 +162,7 @@ impl QueueSource {
                 return Found::Nothing;
             };
             list.in_flight += 1;
+            self.backlog_since = Stamp(self.status.backlog_since.load(Relaxed));
             self.handler.clone_from(&list.handler);
             queue.grant_room(state, after);
             Found::Item(item, key)

@@ -112,10 +112,19 @@ pub(crate) fn in_task<R>(poll: impl FnOnce() -> R) -> R {
     poll()
 }
 
+/// A worker that makes at most this many calls at a time.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) struct CallLimit {
+    pub(crate) worker: Actor,
+    pub(crate) calls: usize,
+}
+
 struct Edge {
     id: u64,
     from: Actors,
     to: Actors,
+    /// Set if the awaited work also needs any one of a worker's calls to end.
+    limit: Option<CallLimit>,
     /// Set if the wait is for room in a queue, which the waiter can do without.
     room: Option<Listener<Arc<Signal>>>,
 }
@@ -140,12 +149,12 @@ pub(crate) fn wait_for_room(
 ) -> Option<Waiting> {
     // A waiter that has been told to look again will find the circle itself, if there is one.
     let still_waits = |edge: &Edge| !edge.room.as_ref().is_some_and(Listener::is_ready);
-    add(waiter, workers, Some(room.twin()), still_waits)
+    add(waiter, workers, None, Some(room.twin()), still_waits)
 }
 
 /// Records that this thread waits for `lock`, unless waits that cannot give way would close a circle.
 pub(crate) fn wait_for_lock(lock: Actor) -> Option<Waiting> {
-    insist(playing(), Actors::from_elem(lock, 1))
+    insist(playing(), Actors::from_elem(lock, 1), None)
 }
 
 /// Waiting would close a circle.
@@ -153,26 +162,29 @@ pub(crate) struct Circle;
 
 /// Records that this thread waits for `workers` to finish, if anybody could be waiting for it.
 pub(crate) fn wait_for_work(blocks: bool, workers: impl FnOnce() -> Actors) -> Option<Waiting> {
-    try_wait_for_work(blocks, workers).ok().flatten()
+    try_wait_for_work(blocks, || (workers(), None))
+        .ok()
+        .flatten()
 }
 
 /// As `wait_for_work`, for a caller that gives up if the workers wait for it.
 pub(crate) fn try_wait_for_work(
     blocks: bool,
-    workers: impl FnOnce() -> Actors,
+    workers: impl FnOnce() -> (Actors, Option<CallLimit>),
 ) -> Result<Option<Waiting>, Circle> {
     let mut waiter = playing();
     if blocks {
         waiter.extend(blocked_with_thread());
     }
-    match waiter.is_empty() {
-        true => Ok(None),
-        false => insist(waiter, workers()).map(Some).ok_or(Circle),
+    if waiter.is_empty() {
+        return Ok(None);
     }
+    let (workers, limit) = workers();
+    insist(waiter, workers, limit).map(Some).ok_or(Circle)
 }
 
-fn insist(waiter: Actors, awaited: Actors) -> Option<Waiting> {
-    let waiting = add(waiter, awaited, None, |edge| edge.room.is_none())?;
+fn insist(waiter: Actors, awaited: Actors, limit: Option<CallLimit>) -> Option<Waiting> {
+    let waiting = add(waiter, awaited, limit, None, |edge| edge.room.is_none())?;
     // This wait cannot give way, so those that can must look again.
     let graph = GRAPH.lock();
     let rooms = graph.iter().filter_map(|edge| edge.room.as_ref());
@@ -185,6 +197,7 @@ fn insist(waiter: Actors, awaited: Actors) -> Option<Waiting> {
 fn add(
     from: Actors,
     to: Actors,
+    limit: Option<CallLimit>,
     room: Option<Listener<Arc<Signal>>>,
     counts: impl Fn(&Edge) -> bool,
 ) -> Option<Waiting> {
@@ -201,6 +214,60 @@ fn add(
         }
     }
     let id = next_id();
-    graph.push(Edge { id, from, to, room });
+    graph.push(Edge {
+        id,
+        from,
+        to,
+        limit,
+        room,
+    });
+    if last_wait_blocks_every_call(&graph, counts) {
+        let _dropped_unlocked = graph.pop();
+        drop(graph);
+        return None;
+    }
     Some(Waiting(id))
+}
+
+/// Whether the last wait can never end, because it needs a worker whose calls are all in such waits.
+fn last_wait_blocks_every_call(graph: &[Edge], counts: impl Fn(&Edge) -> bool) -> bool {
+    let mut limits: SmallVec<[CallLimit; 4]> = SmallVec::new();
+    for limit in graph.iter().filter_map(|edge| edge.limit) {
+        if !limits.contains(&limit) {
+            limits.push(limit);
+        }
+    }
+    if limits.is_empty() {
+        return false;
+    }
+    // Waits that can end are taken away, until all that are left depend on each other.
+    let mut stuck: Vec<_> = graph.iter().filter(|edge| counts(edge)).collect();
+    loop {
+        limits.retain(|limit| {
+            // A call may wait for several things at once.
+            let of_worker = stuck.iter().filter_map(|edge| edge.call_of(limit.worker));
+            of_worker.clone().count() >= limit.calls
+                && of_worker.collect::<HashSet<_>>().len() >= limit.calls
+        });
+        if limits.is_empty() {
+            return false;
+        }
+        let waiters: HashSet<_> = stuck.iter().flat_map(|edge| &edge.from).copied().collect();
+        let before = stuck.len();
+        stuck.retain(|edge| {
+            edge.limit.is_some_and(|limit| limits.contains(&limit))
+                || edge.to.iter().any(|actor| waiters.contains(actor))
+        });
+        if stuck.len() == before {
+            return stuck.last().map(|edge| edge.id) == graph.last().map(|edge| edge.id);
+        }
+    }
+}
+
+impl Edge {
+    /// Which call of a concurrent `worker` waits here. A call plays its worker, and then its key.
+    fn call_of(&self, worker: Actor) -> Option<Actor> {
+        let at = self.from.iter().position(|actor| *actor == worker)?;
+        self.from.get(at + 1).copied()
+    }
 }

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use crate::config::{self, ConfigError};
 use crate::store::{Fsync, Settings};
-use crate::worker::HandlerSpans;
+use crate::worker::{Clock, HandlerSpans};
 
 /// Where a broker keeps its topics.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash)]
@@ -64,6 +64,8 @@ pub struct BrokerConfig {
     /// Which span a handler runs in, when this process published its record inside one:
     /// `follows_from` (the default), `inherit` or `off`.
     pub handler_spans: HandlerSpans,
+    /// The clock of async handlers' timeouts, backoffs and lingers: `real` (the default) or `tokio`.
+    pub clock: Clock,
 }
 
 impl Default for BrokerConfig {
@@ -80,6 +82,7 @@ impl Default for BrokerConfig {
             shutdown_timeout: Duration::from_secs(10),
             dead_letter_limit: 1024,
             handler_spans: HandlerSpans::default(),
+            clock: Clock::Real,
         }
     }
 }
@@ -138,6 +141,7 @@ impl fmt::Debug for BrokerConfig {
             .field("shutdown_timeout", &self.shutdown_timeout)
             .field("dead_letter_limit", &self.dead_letter_limit)
             .field("handler_spans", &self.handler_spans)
+            .field("clock", &self.clock)
             .finish()
     }
 }
@@ -173,6 +177,7 @@ mod table {
             shutdown_timeout = value.duration()?;
             dead_letter_limit = value.number(0, config::MAX_EVENTS)?;
             handler_spans = value.choice(HandlerSpans::WORDS)?;
+            clock = value.choice(Clock::WORDS)?;
             @properties = |table| Properties("", table);
         }
 

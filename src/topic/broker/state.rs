@@ -34,6 +34,8 @@ pub(crate) struct BrokerState {
     /// Records that handlers publish, and members that join or leave.
     pub(crate) follow_ups: FollowUps,
     pub(crate) timeout: Duration,
+    #[cfg(feature = "tokio")]
+    pub(crate) clock: crate::worker::Clock,
 }
 
 impl BrokerState {
@@ -55,6 +57,8 @@ impl BrokerState {
             consumers: Mutex::default(),
             follow_ups: FollowUps::default(),
             timeout: config.timeout,
+            #[cfg(feature = "tokio")]
+            clock: config.clock,
         }
     }
 

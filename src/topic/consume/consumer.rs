@@ -332,9 +332,10 @@ impl<E: Event, S> Consumer<E, S> {
         })))
     }
 
-    /// Gives it the current runtime, unless it names one.
+    /// For an async handler: gives it the broker's clock, and the current runtime unless it names one.
     #[cfg(feature = "tokio")]
-    fn on_a_runtime(self) -> Result<Self> {
+    fn on_a_runtime(mut self) -> Result<Self> {
+        self.retry.clock = self.broker().catalog().state.clock;
         if self.dispatcher.as_deref().is_some_and(runs_on_a_runtime) {
             return Ok(self);
         }
@@ -360,10 +361,13 @@ impl<E: Event, S> Consumer<E, S> {
     fn launch(
         mut self,
         call: impl Call<E>,
-        draw: Draw,
+        mut draw: Draw,
         feed: Option<(WeakBus, ReceiptSlot)>,
     ) -> Result<Subscription> {
         self.check()?;
+        if let Draw::Batches(batches) = &mut draw {
+            batches.clock = self.retry.clock;
+        }
         let catalog = self.broker().catalog().clone();
         let (state, group) = (&catalog.state, self.group.as_deref());
         // It may take partitions from members that a flush under way is waiting for.

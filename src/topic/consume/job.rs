@@ -131,7 +131,7 @@ impl<E: Event, C: Call<E>> Job<E, C> {
         }
     }
 
-    fn record(&self) -> Option<&Record<E>> {
+    pub(super) fn record(&self) -> Option<&Record<E>> {
         match &self.content {
             Content::Record(record) => Some(record),
             Content::Undecodable(_) => None,

@@ -378,6 +378,13 @@ impl<E: Event, C: Call<E>> Source for Runner<E, C> {
         Job::deliver(jobs, &mut Permit::default()).await;
     }
 
+    fn age(&self, job: &Job<E, C>) -> Duration {
+        let age = job
+            .record()
+            .and_then(|record| record.timestamp().elapsed().ok());
+        age.unwrap_or_default()
+    }
+
     fn finish(&mut self, mut job: Job<E, C>) {
         self.lent -= 1;
         self.waiting.end(&mut job);
