@@ -22,6 +22,7 @@ mod services;
 mod summary;
 mod tally;
 mod targets;
+mod tasks;
 mod topics;
 mod visitor;
 mod witness;
@@ -71,6 +72,7 @@ fn arguments() -> Result<(Duration, u64)> {
 fn soak(duration: Duration, seed: u64, dir: &Path) -> Result<()> {
     let runtime = runtime::Builder::new_multi_thread()
         .worker_threads(2)
+        .enable_time()
         .build()?;
     let mut resources = Resources::new(dir);
     let mut targets = targets::all(runtime.handle(), dir)?;

@@ -13,7 +13,7 @@ use crate::bus::BusRig;
 use crate::dice::Dice;
 use crate::dispatchers::Kind;
 use crate::topics::{BrokerRig, Store};
-use crate::{closing, redelivery, services};
+use crate::{closing, redelivery, services, tasks};
 
 /// Plays one round, and returns how many deliveries it made.
 type Round = Box<dyn FnMut(&mut Dice) -> Result<u64>>;
@@ -21,10 +21,11 @@ type Round = Box<dyn FnMut(&mut Dice) -> Result<u64>>;
 /// A round on a bus of its own, for work that the ledger of steady traffic cannot follow.
 type Scene = fn(Kind, &Handle, &mut Dice) -> Result<u64>;
 
-const SCENES: [(&str, Scene); 3] = [
+const SCENES: [(&str, Scene); 4] = [
     ("redelivery", redelivery::round),
     ("closing", closing::round),
     ("services", services::round),
+    ("tasks", tasks::round),
 ];
 
 pub struct Target {
