@@ -170,8 +170,7 @@ impl Receipt {
         {
             return Err(graph::Circle);
         }
-        // No `CallLimit`, since that worker may be done with the event while another is not.
-        graph::try_wait_for_work(blocks, || (self.workers(), None))
+        graph::try_wait_for_work(blocks, || self.workers())
     }
 }
 

@@ -60,7 +60,8 @@ pub enum RequestError {
     Dropped,
     /// The time ran out. The responder may still get the request.
     Timeout,
-    /// The responder needs the calling thread, or waits for the handler that asks. It was not published.
+    /// The responder needs the calling thread, or waits for the handler that asks: with `concurrency`,
+    /// in the call for this key or in all its calls. It was not published.
     WouldDeadlock,
     /// It could not be published. A middleware's reason for a veto is logged as a warning.
     Refused(PublishErrorKind),
@@ -180,7 +181,7 @@ pub(super) async fn answer<R: Request>(
 ) -> Result<R::Reply, RequestError> {
     let tracker = context.tracker();
     let (caller, mut timer, mut is_reminded) = (Requester::<R>::new(tracker), None, false);
-    // A reminder cannot be cancelled, so it pays only where one request follows another.
+    // A reminder cannot be cancelled, so it saves work only if later requests share it.
     let may_remind = context.is_reused && timeout >= LONG_TIMEOUT;
     let is_settled = poll_fn(|cx| {
         let is_first = !is_reminded && timer.is_none();
@@ -216,7 +217,9 @@ impl Core {
         timeout: Duration,
         mode: WaitMode,
     ) -> Result<R::Reply, RequestError> {
-        let (tracker, mut timer) = (Arc::<Tracker>::default(), wait::sleep(timeout));
+        let (tracker, deadline) = (Arc::<Tracker>::default(), wait::deadline(timeout));
+        tracker.state.lock().deadline = deadline;
+        let mut timer = wait::sleep_until(deadline);
         let mut publish = Publish::new(mode, Purpose::Request(tracker.clone()));
         let published = wait::unless(&mut timer, self.publish_for(request, &mut publish)).await;
         drop(publish);
@@ -232,7 +235,7 @@ impl Core {
             tracker.poll_settled(cx, false)
         });
         let is_settled = wait::unless(timer, settled).await.is_some();
-        let reply = caller.reply(is_settled);
+        let reply = caller.reply(is_settled && !tracker.has_timed_out());
         // An inline responder now gives up its retries, but other inline handlers keep theirs.
         if let Some(deliveries) = inline {
             deliveries.await;

@@ -100,9 +100,11 @@ impl Subscriber {
         let pause = delivery.permit.released_during(pause);
         let mut pause = pin!(wait::unless(self.aborted.opened(), pause));
         poll_fn(|cx| {
-            if pause.as_mut().poll(cx).is_ready() {
+            if is_unwanted() {
+                Poll::Ready(Backoff::GivenUp)
+            } else if pause.as_mut().poll(cx).is_ready() {
                 Poll::Ready(Backoff::Over)
-            } else if self.shared.thread().is_hurried() || is_unwanted() {
+            } else if self.shared.thread().is_hurried() {
                 Poll::Ready(Backoff::GivenUp)
             } else {
                 let interrupt = delivery.interrupt.as_mut().map(|it| it.as_mut().poll(cx));

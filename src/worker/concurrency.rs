@@ -4,7 +4,6 @@ use std::collections::BTreeMap;
 use std::future::poll_fn;
 use std::pin::{Pin, pin};
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 use std::task::Poll;
 
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
@@ -61,7 +60,6 @@ impl Concurrency {
         shared: &Arc<Shared>,
         status: &WorkerStatus,
     ) {
-        status.max_calls.store(self.calls, Relaxed);
         let calls = Arc::new(Semaphore::new(self.calls));
         let mut next_permit = pin!(None);
         let mut tasks = JoinSet::new();

@@ -38,6 +38,8 @@ pub(crate) struct EventContext {
     /// Set on events that come from a topic. The bridge to that topic has the same tag and skips
     /// them, so they do not echo.
     pub(crate) origin_tag: Option<NonZeroU64>,
+    /// Set in a queue that keeps only the newest, where a redelivered event must not replace a newer one.
+    pub(crate) is_redelivered: bool,
     pub(crate) layers: Option<Arc<Layers>>,
     pub(crate) tracker: Option<Arc<Tracker>>,
 }
@@ -87,7 +89,7 @@ impl Drop for EventContext {
 /// request can use it again.
 ///
 /// The caller keeps a share, so dropping the request's item does not end the wait. Every way out of a
-/// queue must tell the tracker, as each does when it counts the delivery.
+/// queue must therefore call `Tracker::ended`.
 pub(crate) struct RequestContext {
     context: Arc<EventContext>,
     /// Whether an earlier request has had it.

@@ -39,7 +39,7 @@ pub(crate) trait Source: Send + 'static {
         jobs.push(job);
     }
 
-    /// How long ago the event of `job`, the first of a batch, was published.
+    /// At most how long `job`, which has just been taken as the first of a batch, has been lingering.
     fn age(&self, job: &Self::Job) -> Duration;
 
     /// Takes back a job whose delivery has ended.
@@ -146,7 +146,7 @@ async fn deliver_one<S: Source>(mut job: S::Job) -> S::Job {
 async fn in_batches<S: Source>(source: &mut S, batches: Batches) {
     let (mut jobs, mut busy_for) = (Vec::new(), Duration::ZERO);
     while let Some(first) = poll_fn(|cx| source.poll_next(cx, false)).await {
-        // The time that it has spent waiting for the last batch is part of its linger.
+        // The time that this event has waited behind the previous call is part of the linger.
         let waited = match batches.clock {
             Clock::Real => source.age(&first).min(busy_for),
             Clock::Tokio => Duration::ZERO,
@@ -158,7 +158,8 @@ async fn in_batches<S: Source>(source: &mut S, batches: Batches) {
                 .sleep(Some(batches.linger.saturating_sub(waited)))
         );
         let fill = poll_fn(|cx| {
-            // An event that replaces another does not fill the batch, so the steps have a limit too.
+            // A flood of events that replace each other never fills the batch. So after `size` of
+            // them it yields, and looks at the linger.
             for _ in 0..batches.size {
                 if jobs.len() >= batches.size {
                     return Poll::Ready(());

@@ -66,6 +66,9 @@ pub(crate) struct TrackerState {
     pub(crate) waiting: Option<Waiting>,
     /// The id of the responder, if that runs on the caller's thread.
     pub(crate) inline_responder: Option<u64>,
+    /// The caller's deadline, which an inline responder must look at between two attempts.
+    pub(crate) deadline: Option<Instant>,
+    has_timed_out: bool,
     /// Wakes the caller of a request.
     caller: Option<Waker>,
     /// Whether a `Reminder` has been scheduled and has not run yet.
@@ -162,10 +165,23 @@ impl Tracker {
         unwind::discard(reply);
     }
 
-    /// Whether `subscriber` is an inline responder whose caller has stopped waiting.
+    /// Whether `subscriber` is an inline responder whose caller has gone, or has run out of time.
     pub(super) fn has_given_up_on(&self, subscriber: u64) -> bool {
-        let state = self.state.lock();
-        state.inline_responder == Some(subscriber) && !self.expects(subscriber)
+        let mut state = self.state.lock();
+        if state.inline_responder != Some(subscriber) {
+            return false;
+        }
+        // With no backoff, the caller never gets to look at its timer.
+        if state.deadline.is_some_and(|at| Instant::now() >= at) {
+            state.has_timed_out = true;
+            self.responder.store(0, Ordering::Relaxed);
+        }
+        !self.expects(subscriber)
+    }
+
+    /// Whether `has_given_up_on` has found the deadline past.
+    pub(crate) fn has_timed_out(&self) -> bool {
+        self.state.lock().has_timed_out
     }
 
     /// Keeps `error` for the caller, if that still waits for `subscriber`. If not, hands it back.

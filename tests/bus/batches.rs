@@ -187,10 +187,9 @@ fn a_size_or_a_linger_out_of_range_is_refused() {
     assert!(bus.subscribers().is_empty());
 }
 
-/// The test is the pump, so it sees what the worker does as soon as the first call has ended.
-#[test]
-fn the_wait_behind_the_last_batch_is_part_of_the_linger() {
-    const LINGER: Duration = Duration::from_millis(50);
+/// The batches after one pump, if the first call publishes two events and outlasts the linger.
+fn batches_after_a_slow_call(capacity: usize) -> Vec<Vec<u64>> {
+    const LINGER: Duration = Duration::from_millis(300);
     let (manual, seen) = (typebus::dispatch::Manual::new(), Seen::new());
     let bus = EventBus::builder()
         .dispatcher(manual.clone())
@@ -200,13 +199,25 @@ fn the_wait_behind_the_last_batch_is_part_of_the_linger() {
     let handler = cloned!(seen => move |batch: &[Arc<A>]| {
         seen.push(numbers(batch));
         if batch[0].0 == 0 {
-            follow_ups.publish(A(2)).unwrap();
+            (3..5).for_each(|n| follow_ups.publish(A(n)).unwrap());
             // Not a wait for anything: the length of the call.
-            thread::sleep(2 * LINGER);
+            thread::sleep(LINGER + LINGER / 5);
         }
     });
-    let _batched = bus.on::<A>().subscribe_batch(2, LINGER, handler).unwrap();
-    publish_all(&bus, 0..2);
+    let batched = bus
+        .on::<A>()
+        .capacity(capacity)
+        .subscribe_batch(3, LINGER, handler)
+        .unwrap();
+    publish_all(&bus, 0..3);
     manual.pump(usize::MAX);
-    assert_eq!(seen.get(), [vec![0, 1], vec![2]]);
+    batched.abort();
+    seen.get()
+}
+
+/// Behind a full queue there may be publishers, who need the linger to fill the batch.
+#[test]
+fn the_wait_behind_a_call_is_part_of_the_linger_unless_the_queue_is_full() {
+    assert_eq!(batches_after_a_slow_call(9), [vec![0, 1, 2], vec![3, 4]]);
+    assert_eq!(batches_after_a_slow_call(2), [[0, 1, 2]]);
 }

@@ -110,6 +110,20 @@ suite! {
         assert_eq!(bus.stats().skipped, 192);
     }
 
+    all fn a_redelivery_replaces_nothing_in_a_lingering_batch(on) {
+        let (bus, seen) = (on.bus(), Seen::new());
+        let _latest = bus.on::<A>().latest_per_key().subscribe_batch(9, 10 * LONG, cloned!(seen => move |batch: &[Arc<A>]| {
+            seen.push(Vec::from_iter(batch.iter().map(|a| a.0)));
+            anyhow::ensure!(seen.get().len() > 1, "the first fails");
+            Ok(())
+        })).unwrap();
+        publish_all(&bus, [1]);
+        settle(&bus);
+        publish_all(&bus, [2]);
+        bus.dead_letters().drain()[0].redeliver().unwrap();
+        assert_eq!((settle(&bus).skipped, seen.get()), (0, vec![vec![1], vec![2, 1]]));
+    }
+
     /// It has a queue of its own, so under `sync` too the publisher does not run it.
     all fn a_flood_never_waits_for_a_stalled_handler(on) {
         let (bus, stall) = (on.builder().capacity(2).build().unwrap(), Stall::new());

@@ -13,7 +13,7 @@ use typebus::{
 };
 
 use crate::rig::*;
-use crate::support::{LONG, Seen, within_deadline};
+use crate::support::{LONG, Latch, Seen, within_deadline};
 use crate::tasks::{entered, on_each_runtime, try_finish, workers};
 
 /// A key, and a number. `T` makes distinct types.
@@ -206,10 +206,10 @@ suite! {
     }
 
     all fn a_timeout_ends_an_inline_responders_retries_and_no_other_handlers(on) {
-        for is_async in [false, true] {
+        for (is_async, backoff) in [(false, 10 * LONG), (true, 10 * LONG), (false, Duration::ZERO)] {
             let (bus, calls) = (on.bus(), Seen::new());
             let inline = || bus.on::<Ask>().dispatcher(Inline).attempts(3);
-            let responder = inline().backoff(10 * LONG).respond(|_| anyhow::bail!("no")).unwrap();
+            let responder = inline().attempts(1_000_000).backoff(backoff).respond(|_| anyhow::bail!("no")).unwrap();
             let _other = inline().backoff(Duration::from_millis(10)).subscribe(cloned!(calls => move |_| {
                 calls.push(());
                 anyhow::ensure!(calls.get().len() == 3, "not yet");
@@ -222,7 +222,7 @@ suite! {
             };
             assert_fails!(reply, RequestError::Timeout);
             assert_eq!((calls.get().len(), settle(&bus).delivered), (3, 1));
-            assert_eq!(responder.dead_letters()[0].attempts(), 1);
+            assert!(responder.dead_letters()[0].attempts() < 1_000_000);
         }
     }
 
@@ -428,5 +428,38 @@ fn a_request_that_needs_a_call_of_concurrency_while_all_wait_for_it_would_deadlo
                 }
             }
         });
+    });
+}
+
+#[test]
+fn a_request_to_a_responder_whose_calls_wait_for_a_receipt_is_no_deadlock() {
+    within_deadline(|| {
+        let (runtime, bus, stall) = (workers(2), On::PerHandler.bus(), Stall::new());
+        let (weak, back, is_waiting) = (bus.downgrade(), bus.downgrade(), Latch::new());
+        let respond = cloned!(is_waiting => move |ask: Arc<Ask>| cloned!(weak, is_waiting => async move {
+            if ask.0 == 0 {
+                let receipt = weak.publish_tracked_async(A(0)).await?;
+                let mut report = pin!(receipt.wait_async(LONG));
+                assert!(futures_lite::future::poll_once(&mut report).await.is_none());
+                is_waiting.open();
+                report.await?;
+            }
+            Ok(ask.0)
+        }));
+        let _responder = entered(&runtime, || bus.on().concurrency(1).respond_async(respond));
+        let (_slow, replies) = (bus.subscribe::<A>(stall.handler()), Seen::new());
+        // The receipt names this handler's worker too, although that is done with the event.
+        let _quick = bus.subscribe::<A>(cloned!(replies => move |a| if a.0 == 1 {
+            let mut reply = pin!(back.request_async(Ask::<0>(1, 0), LONG));
+            replies.push(try_finish(reply.as_mut()).map(Result::ok));
+            replies.push(Some(block_on(reply).ok()));
+        }));
+        bus.publish(Ask::<0>(0, 0)).unwrap();
+        is_waiting.wait();
+        bus.publish(A(1)).unwrap();
+        let first = replies.wait_for(1);
+        stall.go.open();
+        assert_eq!(first, [None]);
+        assert_eq!(replies.wait_for(2)[1], Some(Some(1)));
     });
 }

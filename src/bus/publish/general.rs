@@ -138,6 +138,7 @@ impl Publish {
             span,
             cause,
             origin_tag: self.origin_tag,
+            is_redelivered: false,
             layers: layers.map(Arc::new),
             tracker: tracker.cloned(),
         })));
@@ -375,7 +376,7 @@ impl Core {
             None if thread.request_depth.load(Relaxed) >= MAX_REQUEST_DEPTH => Err(graph::Circle),
             None => Ok(None),
             Some(queue) if publish.blocks() && queue.needs_current_thread() => Err(graph::Circle),
-            Some(queue) => graph::try_wait_for_work(publish.blocks(), || {
+            Some(queue) => graph::try_wait_for_reply(publish.blocks(), || {
                 (queue.actors(key), queue.call_limit())
             }),
         };

@@ -200,7 +200,7 @@ impl Core {
     }
 
     /// Publishes the general way, for a `purpose` that the fast path does not serve. It returns the
-    /// inline deliveries that are left, which the caller must poll at once.
+    /// inline deliveries that are left, which the caller must poll at once: unpolled, they are dropped.
     pub(super) async fn publish_for<E: Event>(
         &self,
         event: E,

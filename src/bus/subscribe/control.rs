@@ -116,9 +116,16 @@ impl HandlerOwner for Core {
             .handler(&entry)
             .filter(|(_, phase)| phase.admits(|| thread));
         let (handler, _) = found.ok_or(RedeliverError::Closed)?;
+        let keeps_latest = handler
+            .only_queue()
+            .is_some_and(|queue| queue.settings.keeps_latest);
         // A subscriber of dead events must mark what it publishes, which a context makes it do.
-        let context = EventContext::lasting(layers, thread.cause());
-        let context = context.or_else(|| handler.hears_dead_events.then(Arc::default));
+        let is_needed = handler.hears_dead_events || keeps_latest;
+        let mut context = EventContext::lasting(layers, thread.cause());
+        context = context.or_else(|| is_needed.then(Arc::default));
+        if let Some(context) = context.as_mut().and_then(Arc::get_mut) {
+            context.is_redelivered = keeps_latest;
+        }
         let item = Item::new(event, context, handler.into());
         let Some(queues) = &entry.queues else {
             if self.cascade_is_full(thread) {

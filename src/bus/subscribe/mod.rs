@@ -97,7 +97,7 @@ impl<E: Event + ?Sized> SubscriptionBuilder<E> {
 
     retry_methods!(options.retry, Self::note_option);
 
-    /// A receiver accepts the other retry options, since released programs may give them.
+    /// Notes the options that a receiver refuses. It has always accepted the other retry options.
     fn note_option(mut self, key: &'static str) -> Self {
         if matches!(key, "retry_if" | "jitter") {
             self.options.handler_option = Some(key);

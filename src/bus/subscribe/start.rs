@@ -382,6 +382,12 @@ fn make_workers(
         let (control, shards) = (control.clone(), shards.clone());
         source.on_abandon = Some(Box::new(move || control.abandon(shards.as_ref())));
         let (shared, status) = (entry.subscriber.shared.clone(), source.status.clone());
+        #[cfg(feature = "tokio")]
+        if let Draw::ByKey(limits) = draw {
+            status
+                .max_calls
+                .store(limits.calls, std::sync::atomic::Ordering::Relaxed);
+        }
         let work = worker::run(source, draw.clone(), shared, status.clone());
         Worker::new(&name, status, threads, work)
     };

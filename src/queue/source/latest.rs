@@ -22,8 +22,12 @@ impl QueueSource {
         let Ok(key) = unwind::catch(|| OrderKey::of(event)) else {
             return jobs.push(job);
         };
-        let place = *places.entry((event.kind().id(), key)).or_insert(jobs.len());
-        let Some(older) = jobs.get_mut(place) else {
+        let place = places.entry((event.kind().id(), key)).or_insert(jobs.len());
+        let context = job.job.item.context.as_ref();
+        if context.is_some_and(|context| context.is_redelivered) {
+            *place = jobs.len();
+        }
+        let Some(older) = jobs.get_mut(*place) else {
             return jobs.push(job);
         };
         // A flush that waited for the older event now waits for this one.

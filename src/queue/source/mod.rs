@@ -36,8 +36,8 @@ pub(crate) struct QueueSource {
     is_lent: bool,
     /// Whether the last batch was small, and yet more than a lone event.
     is_streaming: bool,
-    /// When a list last got an event while it was empty, as of the last take.
-    backlog_since: Stamp,
+    /// When a list last got an event while it was empty, as of the last take. `None` if it was full.
+    backlog_since: Option<Stamp>,
     /// For batches under `latest_per_key`.
     batch_keys: Option<Box<BatchKeys>>,
     /// A log's worker leaves it in `ReaderState::idle_handler` while it sleeps.
@@ -84,7 +84,7 @@ impl QueueSource {
             batch: Batch::new(),
             is_lent: false,
             is_streaming: false,
-            backlog_since: Stamp(0),
+            backlog_since: None,
             batch_keys: None,
             handler: Recipients::None,
             on_abandon: None,
@@ -334,7 +334,7 @@ impl Source for QueueSource {
     }
 
     fn age(&self, _: &QueuedJob) -> Duration {
-        self.backlog_since.elapsed()
+        self.backlog_since.map_or(Duration::ZERO, Stamp::elapsed)
     }
 
     fn finish(&mut self, mut queued: QueuedJob) {

@@ -162,7 +162,10 @@ impl QueueSource {
                 return Found::Nothing;
             };
             list.in_flight += 1;
-            self.backlog_since = Stamp(self.status.backlog_since.load(Relaxed));
+            // A full queue holds back publishers, who need the linger to fill a larger batch.
+            let was_full = list.len() + 1 >= queue.settings.capacity;
+            self.backlog_since =
+                (!was_full).then(|| Stamp(self.status.backlog_since.load(Relaxed)));
             self.handler.clone_from(&list.handler);
             queue.grant_room(state, after);
             Found::Item(item, key)

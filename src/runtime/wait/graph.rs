@@ -5,7 +5,7 @@
 //! when it is about to wait.
 
 use std::cell::{Cell, RefCell};
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash};
 use std::marker::PhantomData;
 use std::sync::Arc;
@@ -119,14 +119,37 @@ pub(crate) struct CallLimit {
     pub(crate) calls: usize,
 }
 
+/// What a waiter needs of the actors that it waits for.
+enum Need {
+    /// Room in their queue, which the waiter can do without.
+    Room(Listener<Arc<Signal>>),
+    /// Work, which some of them may have done already.
+    Work,
+    /// A lock or a reply, which the one actor has yet to give. With a limit, that needs a free call too.
+    Answer(Option<CallLimit>),
+}
+
 struct Edge {
     id: u64,
     from: Actors,
     to: Actors,
-    /// Set if the awaited work also needs any one of a worker's calls to end.
-    limit: Option<CallLimit>,
-    /// Set if the wait is for room in a queue, which the waiter can do without.
-    room: Option<Listener<Arc<Signal>>>,
+    need: Need,
+}
+
+impl Edge {
+    fn room(&self) -> Option<&Listener<Arc<Signal>>> {
+        match &self.need {
+            Need::Room(room) => Some(room),
+            _ => None,
+        }
+    }
+
+    fn limit(&self) -> Option<CallLimit> {
+        match self.need {
+            Need::Answer(limit) => limit,
+            _ => None,
+        }
+    }
 }
 
 static GRAPH: Mutex<Vec<Edge>> = Mutex::new(Vec::new());
@@ -148,13 +171,13 @@ pub(crate) fn wait_for_room(
     room: &Listener<Arc<Signal>>,
 ) -> Option<Waiting> {
     // A waiter that has been told to look again will find the circle itself, if there is one.
-    let still_waits = |edge: &Edge| !edge.room.as_ref().is_some_and(Listener::is_ready);
-    add(waiter, workers, None, Some(room.twin()), still_waits)
+    let still_waits = |edge: &Edge| !edge.room().is_some_and(Listener::is_ready);
+    add(waiter, workers, Need::Room(room.twin()), still_waits)
 }
 
 /// Records that this thread waits for `lock`, unless waits that cannot give way would close a circle.
 pub(crate) fn wait_for_lock(lock: Actor) -> Option<Waiting> {
-    insist(playing(), Actors::from_elem(lock, 1), None)
+    insist(playing(), Actors::from_elem(lock, 1), Need::Answer(None))
 }
 
 /// Waiting would close a circle.
@@ -162,15 +185,31 @@ pub(crate) struct Circle;
 
 /// Records that this thread waits for `workers` to finish, if anybody could be waiting for it.
 pub(crate) fn wait_for_work(blocks: bool, workers: impl FnOnce() -> Actors) -> Option<Waiting> {
-    try_wait_for_work(blocks, || (workers(), None))
-        .ok()
-        .flatten()
+    try_wait_for_work(blocks, workers).ok().flatten()
 }
 
 /// As `wait_for_work`, for a caller that gives up if the workers wait for it.
 pub(crate) fn try_wait_for_work(
     blocks: bool,
-    workers: impl FnOnce() -> (Actors, Option<CallLimit>),
+    workers: impl FnOnce() -> Actors,
+) -> Result<Option<Waiting>, Circle> {
+    try_wait(blocks, || (workers(), Need::Work))
+}
+
+/// As `try_wait_for_work`, for a request. `responder` gives its actor and the limit on its calls.
+pub(crate) fn try_wait_for_reply(
+    blocks: bool,
+    responder: impl FnOnce() -> (Actors, Option<CallLimit>),
+) -> Result<Option<Waiting>, Circle> {
+    try_wait(blocks, || {
+        let (actors, limit) = responder();
+        (actors, Need::Answer(limit))
+    })
+}
+
+fn try_wait(
+    blocks: bool,
+    awaited: impl FnOnce() -> (Actors, Need),
 ) -> Result<Option<Waiting>, Circle> {
     let mut waiter = playing();
     if blocks {
@@ -179,95 +218,77 @@ pub(crate) fn try_wait_for_work(
     if waiter.is_empty() {
         return Ok(None);
     }
-    let (workers, limit) = workers();
-    insist(waiter, workers, limit).map(Some).ok_or(Circle)
+    let (awaited, need) = awaited();
+    insist(waiter, awaited, need).map(Some).ok_or(Circle)
 }
 
-fn insist(waiter: Actors, awaited: Actors, limit: Option<CallLimit>) -> Option<Waiting> {
-    let waiting = add(waiter, awaited, limit, None, |edge| edge.room.is_none())?;
+fn insist(waiter: Actors, awaited: Actors, need: Need) -> Option<Waiting> {
+    let waiting = add(waiter, awaited, need, |edge| edge.room().is_none())?;
     // This wait cannot give way, so those that can must look again.
     let graph = GRAPH.lock();
-    let rooms = graph.iter().filter_map(|edge| edge.room.as_ref());
+    let rooms = graph.iter().filter_map(Edge::room);
     let signals: Vec<_> = rooms.map(Listener::signal).collect();
     drop(graph);
     signals.iter().for_each(|signal| signal.notify());
     Some(waiting)
 }
 
-fn add(
-    from: Actors,
-    to: Actors,
-    limit: Option<CallLimit>,
-    room: Option<Listener<Arc<Signal>>>,
-    counts: impl Fn(&Edge) -> bool,
-) -> Option<Waiting> {
+fn add(from: Actors, to: Actors, need: Need, counts: fn(&Edge) -> bool) -> Option<Waiting> {
+    let id = next_id();
+    let new = Edge { id, from, to, need };
     let mut graph = GRAPH.lock();
-    let (mut ahead, mut followed) = (to.clone(), HashSet::new());
+    let (mut ahead, mut followed) = (new.to.clone(), HashSet::new());
+    let mut limits = Vec::from_iter(new.limit());
     while let Some(actor) = ahead.pop() {
-        if from.contains(&actor) {
+        if new.from.contains(&actor) {
             return None;
         }
         for edge in graph.iter().filter(|edge| edge.from.contains(&actor)) {
             if counts(edge) && followed.insert(edge.id) {
                 ahead.extend_from_slice(&edge.to);
+                limits.extend(edge.limit());
             }
         }
     }
-    let id = next_id();
-    graph.push(Edge {
-        id,
-        from,
-        to,
-        limit,
-        room,
-    });
-    if last_wait_blocks_every_call(&graph, counts) {
-        let _dropped_unlocked = graph.pop();
-        drop(graph);
+    // A wrong guess costs a wait for room only some headroom, but it would fail any other wait.
+    let is_trusted = |edge: &&Edge| match new.need {
+        Need::Room(_) => counts(edge),
+        _ => matches!(edge.need, Need::Answer(_)),
+    };
+    let waits = || graph.iter().chain([&new]).filter(is_trusted);
+    let may_be_reached = |limit: &CallLimit| {
+        let of_worker = waits().filter(|edge| edge.from.contains(&limit.worker));
+        of_worker.count() >= limit.calls
+    };
+    limits.dedup();
+    if limits.iter().any(may_be_reached) && endless(waits().collect()).any(|stuck| stuck == id) {
         return None;
     }
+    graph.push(new);
     Some(Waiting(id))
 }
 
-/// Whether the last wait can never end, because it needs a worker whose calls are all in such waits.
-fn last_wait_blocks_every_call(graph: &[Edge], counts: impl Fn(&Edge) -> bool) -> bool {
-    let mut limits: SmallVec<[CallLimit; 4]> = SmallVec::new();
-    for limit in graph.iter().filter_map(|edge| edge.limit) {
-        if !limits.contains(&limit) {
-            limits.push(limit);
-        }
-    }
-    if limits.is_empty() {
-        return false;
-    }
-    // Waits that can end are taken away, until all that are left depend on each other.
-    let mut stuck: Vec<_> = graph.iter().filter(|edge| counts(edge)).collect();
+/// The ids of the `waits` that can never end. Each needs an actor that is in one of them, or a call of a
+/// worker whose calls are all in them.
+fn endless(mut waits: Vec<&Edge>) -> impl Iterator<Item = u64> {
+    // Those that can end are taken away, until all that are left depend on each other.
     loop {
-        limits.retain(|limit| {
-            // A call may wait for several things at once.
-            let of_worker = stuck.iter().filter_map(|edge| edge.call_of(limit.worker));
-            of_worker.clone().count() >= limit.calls
-                && of_worker.collect::<HashSet<_>>().len() >= limit.calls
-        });
-        if limits.is_empty() {
-            return false;
+        let (mut waiters, mut calls) = (HashSet::new(), HashMap::<Actor, usize>::new());
+        for edge in &waits {
+            // A call plays its worker and then its key. It may be in several waits, and counts once.
+            for (at, actor) in edge.from.iter().enumerate() {
+                if waiters.insert(*actor) && at > 0 {
+                    *calls.entry(edge.from[at - 1]).or_default() += 1;
+                }
+            }
         }
-        let waiters: HashSet<_> = stuck.iter().flat_map(|edge| &edge.from).copied().collect();
-        let before = stuck.len();
-        stuck.retain(|edge| {
-            edge.limit.is_some_and(|limit| limits.contains(&limit))
-                || edge.to.iter().any(|actor| waiters.contains(actor))
+        let is_reached = |limit: CallLimit| calls.get(&limit.worker) >= Some(&limit.calls);
+        let before = waits.len();
+        waits.retain(|edge| {
+            edge.limit().is_some_and(is_reached) || edge.to.iter().any(|to| waiters.contains(to))
         });
-        if stuck.len() == before {
-            return stuck.last().map(|edge| edge.id) == graph.last().map(|edge| edge.id);
+        if waits.len() == before {
+            return waits.into_iter().map(|edge| edge.id);
         }
-    }
-}
-
-impl Edge {
-    /// Which call of a concurrent `worker` waits here. A call plays its worker, and then its key.
-    fn call_of(&self, worker: Actor) -> Option<Actor> {
-        let at = self.from.iter().position(|actor| *actor == worker)?;
-        self.from.get(at + 1).copied()
     }
 }
