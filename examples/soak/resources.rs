@@ -17,7 +17,7 @@ const NAP: Duration = Duration::from_millis(10);
 /// bytes, and 16 buffers of up to 4,096 items.
 const SPARE_KIB: u64 = 512 * 8 + 512 / 4 + 16 * 4096 * ITEM_BYTES / 1024;
 const SPARE_BLOCKS: u64 = 512 + 512 + 16;
-const ITEM_BYTES: u64 = 72;
+const ITEM_BYTES: u64 = 64;
 
 pub struct Resources(Vec<Gauge>);
 
@@ -60,7 +60,7 @@ impl Resources {
                 "heap blocks",
                 probes::heap_blocks,
                 32 << 10,
-                Some(SPARE_BLOCKS + 128),
+                Some(SPARE_BLOCKS + 256),
             ),
             // The allocator keeps freed memory, for each thread.
             Gauge::new("resident KiB", probes::resident_kib, 64 << 10, None),

@@ -239,6 +239,9 @@ pub(crate) trait Session<S: ?Sized>: Send {
     /// Moves one partition, to at most its end. `NotAssigned` if another member has it.
     fn seek(&mut self, to: Position) -> Result<()>;
 
+    /// Has `poll` pass over a partition, or read it again. It keeps its place, and still counts as unread.
+    fn set_paused(&mut self, partition: u32, is_paused: bool);
+
     /// The partitions that this session reads now, ascending.
     fn assignment(&self) -> Vec<u32>;
 

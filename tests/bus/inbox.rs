@@ -284,7 +284,7 @@ suite! {
 }
 
 #[test]
-fn an_inbox_refuses_a_dispatcher_and_concurrency_by_name() {
+fn an_inbox_refuses_the_options_that_it_would_ignore_by_name() {
     let (bus, inbox) = open(On::Sync);
     for (options, name) in [
         (
@@ -292,6 +292,7 @@ fn an_inbox_refuses_a_dispatcher_and_concurrency_by_name() {
             "dispatcher",
         ),
         (bus.on::<A>().concurrency(2), "concurrency"),
+        (bus.on::<A>().priority(1).capacity(4), "priority"),
     ] {
         let refusal = options
             .subscribe_local(&inbox, |_, _| {})

@@ -168,6 +168,24 @@ fn a_failure_and_the_first_dead_event_of_a_type_are_one_log_line_each() {
 }
 
 #[test]
+fn a_flood_of_failures_is_logged_as_the_first_few_and_a_count() {
+    let (bus, lines, _second) = (EventBus::new(), Seen::new(), second_collector());
+    let failing = bus.subscribe::<A>(|_| anyhow::bail!("bad"));
+    let log = tracing_subscriber::fmt().with_writer(cloned!(lines => move || Lines(lines.clone())));
+    tracing::subscriber::with_default(log.finish(), || {
+        publish_all(&bus, 0..1010);
+        drop(failing);
+    });
+    let lines = lines.get();
+    let counts = lines.iter().filter_map(|line| line.split_once("unlogged="));
+    let unlogged: usize = counts
+        .map(|(_, n)| n.trim().parse::<usize>().unwrap())
+        .sum();
+    let logged = lines.iter().filter(|line| line.contains("bad")).count();
+    assert!(lines.len() < 20 && logged + unlogged == 1010, "{lines:?}");
+}
+
+#[test]
 fn any_name_stays_text_in_the_diagram() {
     let bus = EventBus::new();
     let _subscription = bus

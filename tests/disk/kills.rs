@@ -54,15 +54,18 @@ fn after_a_concurrent_consumer_is_killed_nothing_is_lost_and_only_what_was_read_
     within_deadline(|| {
         let dir = tempfile::tempdir().unwrap();
         let mut child = Child::start(this_binary(), dir.path());
-        let said = std::iter::from_fn(|| child.hear());
-        let mut handled: Vec<_> = said.take((STUCK + READ_AHEAD - 1) as usize).collect();
+        let number = |said: String| said.parse::<u64>().unwrap();
+        let (mut handled, mut due) = (Vec::new(), STUCK + READ_AHEAD / 2 - 1);
+        while due > 0 {
+            handled.push(number(child.hear().unwrap()));
+            due -= u64::from(handled.last() < Some(&(STUCK + READ_AHEAD / 2)));
+        }
         child.kill();
-        handled.extend(std::iter::from_fn(|| child.hear()));
-        let handled = sorted(handled.iter().map(|n| n.parse::<u64>().unwrap()).collect());
-        assert_eq!(
-            handled,
-            list((0..STUCK).chain(STUCK + 1..STUCK + READ_AHEAD))
-        );
+        handled.extend(std::iter::from_fn(|| child.hear()).map(number));
+        let handled = sorted(handled);
+        assert_eq!(handled[..STUCK as usize], list(0..STUCK));
+        assert!(handled.is_sorted_by(|a, b| a < b) && !handled.contains(&STUCK));
+        assert!(handled.last() < Some(&(STUCK + READ_AHEAD)));
 
         let (_broker, notes) = notes(&dir);
         let mut reader = earliest(&notes).group("g").reader().unwrap();

@@ -364,3 +364,56 @@ fn when_one_of_two_processes_is_killed_nothing_is_lost_and_only_the_uncommitted_
         );
     }
 }
+
+#[test]
+fn after_a_concurrent_consumer_is_killed_its_group_resumes_at_the_unfinished_record() {
+    const STUCK: u64 = 3000;
+    if let Ok(topic) = env::var("CONSUME") {
+        let runtime = tokio::runtime::Runtime::new().unwrap();
+        let broker = Broker::from_config(config(&bootstrap(), IMPATIENT)).unwrap();
+        let orders = broker.topic::<Order>(&topic).json().open().unwrap();
+        let (member, _entered) = (orders.consumer().group(&topic), runtime.enter());
+        let member = member.start(Start::Earliest).concurrency(8);
+        let _member = member.subscribe_async(|record| async move {
+            if record.offset() == STUCK {
+                std::future::pending::<()>().await;
+            }
+            println!("\nhandled {}", record.offset());
+        });
+        return io::stdin().lines().for_each(drop);
+    }
+    let cluster = Cluster::shared();
+    let orders = cluster.orders(&cluster.broker(), 1);
+    let (group, seen) = (orders.name(), Seen::new());
+    let message = |n: u64| typebus::Message::new(order(n)).key(n);
+    orders
+        .publish_messages(&mut (0..10_000).map(message).collect())
+        .unwrap();
+    let mut command = Command::new(env::current_exe().unwrap());
+    command.args(["after_a_concurrent_consumer_is_killed", "--nocapture"]);
+    command.env("CONSUME", group).stdin(Stdio::piped());
+    let mut child = Consumer(command.stdout(Stdio::piped()).spawn().unwrap());
+    let (lines, sink) = (
+        BufReader::new(child.0.stdout.take().unwrap()).lines(),
+        seen.clone(),
+    );
+    let listener = thread::spawn(move || {
+        let offset = |line: String| line.strip_prefix("handled ")?.parse::<u64>().ok();
+        lines
+            .map_while(Result::ok)
+            .filter_map(offset)
+            .for_each(|at| sink.push(at));
+    });
+    seen.wait_for(STUCK as usize + 1023);
+    ask_until("the commit", || {
+        orders.lag(group).unwrap()[0].committed == STUCK
+    });
+    drop(child);
+    listener.join().unwrap();
+
+    let handled = BTreeSet::from_iter(seen.get());
+    assert!(handled.range(..=STUCK).copied().eq(0..STUCK));
+    assert!(handled.len() == seen.get().len() && handled.last() < Some(&(STUCK + 2048)));
+    let mut next = orders.consumer().group(group).reader().unwrap();
+    assert_eq!(take(&mut next, 1)[0].offset(), STUCK);
+}

@@ -150,7 +150,8 @@ impl<E: Event + ?Sized> SubscriptionBuilder<E> {
     /// Subscribes a closure that runs when `inbox` is pumped. It need not be `Send`.
     ///
     /// # Errors
-    /// See [`SubscriptionBuilder`]. It refuses `dispatcher`, and the inbox of another bus.
+    /// See [`SubscriptionBuilder`]. It refuses `dispatcher`, `priority` on a queue of its own, and the inbox
+    /// of another bus.
     pub fn subscribe_local<App: 'static>(
         self,
         inbox: &Inbox<App>,

@@ -249,6 +249,11 @@ impl Options {
             let problem = "it applies only to a handler, and a receiver has none";
             return Err(ConfigError::new(key, problem));
         }
+        if matches!(form, Form::Local(..)) && self.own_queue && self.priority != 0 {
+            let problem = "it orders the handlers of an inbox's shared queue, which `capacity`, \
+                `overflow` and `latest_per_key` take this one out of";
+            return Err(ConfigError::new("priority", problem));
+        }
         if self.role == Role::Responder && self.retained.is_some() {
             let problem = "`Retained::on` would replay requests that nobody waits for any more";
             return Err(ConfigError::new("respond", problem));

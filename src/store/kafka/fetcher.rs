@@ -1,17 +1,17 @@
 //! Reads partitions from given offsets. It knows nothing of groups, and once it is made it never
 //! waits for the network.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeSet, VecDeque};
 use std::hint::black_box;
 use std::mem;
 use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, mpsc};
 
-use rdkafka::Message;
 use rdkafka::consumer::{BaseConsumer, Consumer};
-use rdkafka::error::{KafkaError, RDKafkaErrorCode as Code};
+use rdkafka::error::{KafkaError, KafkaResult, RDKafkaErrorCode as Code};
 use rdkafka::message::{BorrowedHeaders, Headers as _};
+use rdkafka::{Message, TopicPartitionList};
 
 use super::assignment::{SessionWaker, grown_to};
 use super::client::{self, DropInBackground};
@@ -34,6 +34,8 @@ pub(super) struct Fetcher {
     waker: Arc<SessionWaker>,
     /// By partition, for those that are being read.
     cursors: Vec<Option<Cursor>>,
+    /// These keep their cursors, but are not assigned to the client.
+    paused: BTreeSet<u32>,
     /// Partitions whose cursor has moved since `moved` was last called.
     moved: Vec<u32>,
     gaps: VecDeque<(u32, Range<u64>)>,
@@ -72,6 +74,7 @@ impl Fetcher {
             generation,
             waker,
             cursors: Vec::new(),
+            paused: BTreeSet::new(),
             moved: Vec::new(),
             gaps: VecDeque::new(),
             stalled: false,
@@ -103,10 +106,7 @@ impl Fetcher {
         self.bounds = None;
         // Unlike a seek, this works on a partition that has yet to start, or has stalled.
         self.stop(from.iter().map(|at| at.partition))?;
-        let list = client::positions(&self.log.name, from);
-        self.client
-            .incremental_assign(&list)
-            .map_err(TopicError::other)?;
+        self.tell_client(from, Consumer::incremental_assign)?;
         for &Position { partition, offset } in from {
             self.stalled |= partition >= self.client_partitions;
             *grown_to(&mut self.cursors, partition) = Some(Cursor {
@@ -130,10 +130,37 @@ impl Fetcher {
         }
         self.gaps
             .retain(|(partition, _)| self.cursors[*partition as usize].is_some());
-        let list = client::positions(&self.log.name, &stopped);
-        self.client
-            .incremental_unassign(&list)
-            .map_err(TopicError::other)
+        self.tell_client(&stopped, Consumer::incremental_unassign)
+    }
+
+    /// The client's own pause would resume at its idea of the position, so this assigns anew at ours.
+    pub(super) fn set_paused(&mut self, partition: u32, is_paused: bool) {
+        let offset = self.cursor(partition).map(|cursor| cursor.next);
+        let place = offset.map(|offset| Position { partition, offset });
+        let told = if is_paused {
+            let told = self.tell_client(place.as_slice(), Consumer::incremental_unassign);
+            self.paused.insert(partition);
+            told
+        } else if self.paused.remove(&partition) {
+            self.tell_client(place.as_slice(), Consumer::incremental_assign)
+        } else {
+            Ok(())
+        };
+        self.failure = self.failure.take().or(told.err());
+    }
+
+    /// Changes the client's assignment, for those of `places` that are not paused.
+    fn tell_client(
+        &self,
+        places: &[Position],
+        change: fn(&BaseConsumer<Diagnostics>, &TopicPartitionList) -> KafkaResult<()>,
+    ) -> Result<()> {
+        let mut places = places.to_vec();
+        places.retain(|at| !self.paused.contains(&at.partition));
+        if places.is_empty() {
+            return Ok(());
+        }
+        change(&self.client, &client::positions(&self.log.name, &places)).map_err(TopicError::other)
     }
 
     pub(super) fn poll(&mut self, out: &mut dyn Sink, max: usize) -> Result<Polled> {

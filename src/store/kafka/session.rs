@@ -140,6 +140,10 @@ impl Session<dyn Sink> for KafkaSession {
         self.fetcher.start(&[to])
     }
 
+    fn set_paused(&mut self, partition: u32, is_paused: bool) {
+        self.fetcher.set_paused(partition, is_paused);
+    }
+
     fn assignment(&self) -> Vec<u32> {
         match &self.member {
             Some(member) => member.assignment.held(),

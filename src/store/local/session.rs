@@ -1,5 +1,6 @@
 //! One reader's place in a local topic, alone or as a member of a group.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::task::Waker;
 
@@ -44,6 +45,7 @@ struct LocalSession<S: Storage> {
     cursor: S::Cursor,
     /// The next offset to read, in each partition that this session has.
     next: Vec<Option<u64>>,
+    paused: BTreeSet<u32>,
     idle: IdleBlocks,
     /// Where the search for records starts.
     turn: u32,
@@ -81,6 +83,7 @@ impl<S: Storage> LocalSession<S> {
     fn new(log: Arc<Local<S>>, id: u64, join: Join, role: Role, next: Vec<Option<u64>>) -> Self {
         Self {
             idle: log.growth.idle_blocks(),
+            paused: BTreeSet::new(),
             turn: 0,
             has_advanced: false,
             log,
@@ -111,7 +114,7 @@ impl<S: Storage> LocalSession<S> {
             .find(&mut self.idle, self.turn, |partition| {
                 let next = self.next[partition as usize]?;
                 let end = self.log.storage.end(partition);
-                (next < end).then_some((partition, next, end))
+                (next < end && !self.paused.contains(&partition)).then_some((partition, next, end))
             })
     }
 
@@ -270,6 +273,14 @@ impl<S: Storage> Session<S::Sink> for LocalSession<S> {
         self.idle.forget(to.partition);
         self.move_to(to);
         Ok(())
+    }
+
+    fn set_paused(&mut self, partition: u32, is_paused: bool) {
+        match is_paused {
+            true => self.paused.insert(partition),
+            false => self.paused.remove(&partition),
+        };
+        self.idle.forget(partition);
     }
 
     fn assignment(&self) -> Vec<u32> {

@@ -174,7 +174,7 @@ impl<E: Event> TopicBuilder<E> {
     }
 
     /// Opens a topic that exists, and replaces its retention with this builder's, durably and for
-    /// every handle. Records that the new retention does not keep are removed.
+    /// every handle. Records that the new retention does not keep are removed, a whole segment at a time.
     ///
     /// With no `retain_` call it changes nothing. The topic keeps its other settings, as with
     /// [`create`](Self::create).

@@ -322,6 +322,10 @@ impl<E: Send + Sync + 'static> Session<Batch<E>> for Decoding<E> {
         self.bytes.seek(to)
     }
 
+    fn set_paused(&mut self, partition: u32, is_paused: bool) {
+        self.bytes.set_paused(partition, is_paused);
+    }
+
     fn assignment(&self) -> Vec<u32> {
         self.bytes.assignment()
     }

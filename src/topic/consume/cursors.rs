@@ -178,6 +178,19 @@ impl<E: Event> Cursors<E> {
         }
     }
 
+    /// Stops or resumes the reading of a partition. Returns its topic's name, if that is still open.
+    pub(crate) fn set_paused(
+        &mut self,
+        topic: u64,
+        partition: u32,
+        is_paused: bool,
+    ) -> Option<&str> {
+        let (cursor, waker) = self.cursors.get_mut(&topic)?;
+        cursor.session.set_paused(partition, is_paused);
+        waker.enqueue();
+        Some(&cursor.topic().name)
+    }
+
     /// As `passed`, but the store is not told.
     pub(crate) fn show_passed(&mut self, topic: u64, next: Position) {
         let cursor = self.cursors.get(&topic);

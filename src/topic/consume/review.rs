@@ -159,6 +159,13 @@ impl<E: Event, C: Call<E>> Runner<E, C> {
                 false => cursors.passed(topic, next),
             }
         }
+        for ((topic, partition), is_paused) in self.window.take_pause_changes() {
+            let topic = cursors.set_paused(topic, partition, is_paused);
+            if is_paused && !std::mem::replace(&mut self.has_logged_pause, true) {
+                let subscriber = &self.control.subscriber.name;
+                tracing::warn!(target: "typebus", ?subscriber, topic, partition, "a partition has been read as far ahead of a slow record as it may; later cases are not logged");
+            }
+        }
     }
 
     /// Ends the deliveries that a feed's bus has finished with.

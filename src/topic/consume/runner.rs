@@ -36,10 +36,14 @@ const CONCURRENT_READ: usize = 64;
 /// How far a feed may be ahead of its commits.
 const FEED_WINDOW: usize = 65_536;
 
-/// How many records a subscription with `concurrency` may be ahead of its commits.
+/// The window under `concurrency` holds this many times one partition's largest share.
+#[cfg(feature = "tokio")]
+const SHARES_IN_WINDOW: usize = 4;
+
+/// How many records a subscription with `concurrency` may be ahead of its commits, in all partitions.
 #[cfg(feature = "tokio")]
 pub(super) fn read_ahead(calls: usize) -> usize {
-    (calls * CONCURRENT_READ).max(2048)
+    SHARES_IN_WINDOW * (calls * CONCURRENT_READ).max(2048)
 }
 
 /// A call to the store that is on another thread, or the pause after one that failed.
@@ -73,6 +77,8 @@ pub(super) struct Runner<E: Event, C: Call<E>> {
 
     pub(super) window: Window,
     window_limit: usize,
+    /// Whether the operator has been told that a partition was paused.
+    pub(super) has_logged_pause: bool,
     pub(super) waiting: Waiting<E, C>,
     /// The job whose record is being committed before it is handled, or has been.
     pub(super) committing: Option<Job<E, C>>,
@@ -112,11 +118,18 @@ impl<E: Event, C: Call<E>> Runner<E, C> {
         draw: &Draw,
         relay: Option<Relay<Job<E, C>>>,
     ) -> Self {
-        let (read_size, window_limit, is_by_key) = match draw {
-            Draw::OneByOne => (MAX_CHUNK, FEED_WINDOW, false),
-            Draw::Batches(_) => (MAX_CHUNK, usize::MAX, false),
+        let (read_size, window_limit, shares) = match draw {
+            Draw::OneByOne => (MAX_CHUNK, FEED_WINDOW, None),
+            Draw::Batches(_) => (MAX_CHUNK, usize::MAX, None),
             #[cfg(feature = "tokio")]
-            Draw::ByKey(limits) => (CONCURRENT_READ, limits.jobs, true),
+            Draw::ByKey(limits) => {
+                let (first, read_size) = (limits.jobs / SHARES_IN_WINDOW, CONCURRENT_READ);
+                (
+                    read_size,
+                    limits.jobs,
+                    Some(super::window::Shares { first, read_size }),
+                )
+            }
         };
         let control = callee.control.clone();
         Self {
@@ -132,9 +145,10 @@ impl<E: Event, C: Call<E>> Runner<E, C> {
             read_size,
             was_small_read: false,
             marked_at: Stamp::now(),
-            window: Window::default(),
+            window: Window::new(shares),
             window_limit,
-            waiting: Waiting::new(is_by_key),
+            has_logged_pause: false,
+            waiting: Waiting::new(shares.is_some()),
             committing: None,
             relay,
             lent: 0,

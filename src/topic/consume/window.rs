@@ -9,16 +9,33 @@ use crate::store::Position;
 pub(super) type PartitionId = (u64, u32);
 
 /// Records may finish in any order, and a partition's commit follows its oldest unfinished one.
+///
+/// Under `concurrency`, a partition that has taken its share of the window is *paused* until half of
+/// that is committed, so that one slow record does not keep the other partitions from being read.
 #[derive(Default)]
 pub(super) struct Window {
+    shares: Option<Shares>,
+    paused: usize,
+    /// Partitions to pause or to resume, since they were last taken.
+    pause_changes: Vec<(PartitionId, bool)>,
     partitions: BTreeMap<PartitionId, Partition>,
     len: usize,
     /// Commits that have moved, by topic, since they were last taken.
     passed: Vec<(u64, Position)>,
 }
 
+#[derive(Clone, Copy)]
+pub(super) struct Shares {
+    /// The most records of one partition. With `n` partitions paused, it is divided by `n + 1`.
+    pub(super) first: usize,
+    /// The most records that may still come from a partition after it has been paused.
+    pub(super) read_size: usize,
+}
+
 #[derive(Default)]
 struct Partition {
+    /// If it is paused, how few records it must have left to be read again.
+    resumes_at: Option<usize>,
     /// The number of the first of `records`.
     first: usize,
     /// The offset after each record, and whether the record is finished. The first never is.
@@ -33,6 +50,13 @@ pub(super) struct Slot {
 }
 
 impl Window {
+    pub(super) fn new(shares: Option<Shares>) -> Self {
+        Self {
+            shares,
+            ..Self::default()
+        }
+    }
+
     pub(super) fn len(&self) -> usize {
         self.len
     }
@@ -43,6 +67,14 @@ impl Window {
         let number = held.first + held.records.len();
         held.records.push_back((next, false));
         self.len += 1;
+        if let (Some(Shares { first, read_size }), None) = (self.shares, held.resumes_at) {
+            let share = (first / (self.paused + 1)).max(2 * read_size);
+            if held.records.len() + read_size > share {
+                held.resumes_at = Some(share / 2);
+                self.paused += 1;
+                self.pause_changes.push((partition, true));
+            }
+        }
         Slot { partition, number }
     }
 
@@ -58,6 +90,11 @@ impl Window {
             held.records.pop_front();
             (held.first, self.len, commit) = (held.first + 1, self.len - 1, Some(next));
         }
+        let left = held.records.len();
+        if held.resumes_at.take_if(|at| left <= *at).is_some() {
+            self.paused -= 1;
+            self.pause_changes.push((slot.partition, false));
+        }
         if held.records.is_empty() {
             self.partitions.remove(&slot.partition);
         }
@@ -70,8 +107,19 @@ impl Window {
         self.passed.drain(..)
     }
 
+    pub(super) fn take_pause_changes(&mut self) -> impl Iterator<Item = (PartitionId, bool)> {
+        self.pause_changes.drain(..)
+    }
+
     pub(super) fn forget(&mut self, is_lost: impl Fn(PartitionId) -> bool) {
-        self.partitions.retain(|&id, _| !is_lost(id));
+        self.partitions.retain(|&id, held| {
+            // It may come back to this member.
+            if is_lost(id) && held.resumes_at.is_some() {
+                self.paused -= 1;
+                self.pause_changes.push((id, false));
+            }
+            !is_lost(id)
+        });
         self.len = self.partitions.values().map(|p| p.records.len()).sum();
     }
 

@@ -136,6 +136,7 @@ impl Session<dyn Sink> for Place {
     fn seek(&mut self, _: Position) -> Result<()> {
         Ok(())
     }
+    fn set_paused(&mut self, _: u32, _: bool) {}
     fn assignment(&self) -> Vec<u32> {
         vec![0]
     }

@@ -138,6 +138,7 @@ impl Session<dyn Sink> for Cursor {
     fn seek(&mut self, _: Position) -> Result<()> {
         Ok(())
     }
+    fn set_paused(&mut self, _: u32, _: bool) {}
     fn assignment(&self) -> Vec<u32> {
         vec![0]
     }

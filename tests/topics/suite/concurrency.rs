@@ -7,6 +7,7 @@ use tokio::sync::{Barrier, Semaphore};
 use typebus::{Commit, Message, OnFailure, Subscription, TopicError};
 
 use super::*;
+use crate::support::Latch;
 use crate::support::eventually;
 
 fn publish_keyed(orders: &Topic<Order>, ids: std::ops::Range<u64>, keys: u64) {
@@ -85,19 +86,93 @@ fn the_commit_stays_at_the_oldest_unfinished_record_and_reading_ahead_is_bounded
         publish_keyed(&orders, 0..5000, 5000);
         let (_member, seen, gate) =
             holding(fx.member(&orders, "g").dispatcher(tokio).concurrency(4), 10);
-        seen.wait_for(10 + 2048);
+        seen.wait_for(10 + 1024);
         eventually("the commit", || fx.commits(&orders, "g") == [10]);
         assert!(fx.broker.flush(fx.brief).is_err());
-        assert_eq!(
-            (seen.get().len(), fx.commits(&orders, "g")),
-            (10 + 2048, vec![10])
-        );
+        assert!(seen.get().len() <= 10 + 2048);
+        assert_eq!(fx.commits(&orders, "g"), [10]);
         gate.add_permits(1);
         fx.flush();
         assert_eq!(
             (sorted(seen.get()), fx.commits(&orders, "g")),
             (list(0..5000), vec![5000])
         );
+    });
+}
+
+#[test]
+fn a_partition_that_has_read_ahead_to_its_limit_holds_up_no_other() {
+    run(|fx| {
+        let (orders, (_runtime, tokio)) = (fx.orders(2), runtime());
+        let publish_to = |partition, ids: std::ops::Range<u64>| {
+            let message = |id| Message::new(order(id)).partition(partition);
+            orders
+                .publish_messages(&mut ids.map(message).collect())
+                .unwrap();
+        };
+        publish_to(0, 0..9000);
+        let member = fx.member(&orders, "g").dispatcher(tokio).concurrency(4);
+        let (_member, seen, gate) = holding(member, 0);
+        seen.wait_for(1);
+        assert!(fx.broker.flush(fx.brief).is_err());
+        publish_to(1, 9000..12_000);
+        assert_eq!(seen.wait_for(3001), list((0..1).chain(9000..12_000)));
+        gate.add_permits(1);
+        fx.flush();
+        assert_eq!(seen.get()[3001..], list(1..9000));
+        assert_eq!(fx.commits(&orders, "g"), [9000, 3000]);
+    });
+}
+
+#[test]
+fn a_paused_partition_that_goes_to_another_member_and_comes_back_is_read_again() {
+    run(|fx| {
+        let (orders, (_runtime, tokio)) = (fx.orders(2), runtime());
+        let message = |id| Message::new(order(id)).partition(id as u32 % 2);
+        orders
+            .publish_messages(&mut (0..6000).map(message).collect())
+            .unwrap();
+        let (seen, is_mended) = (Seen::new(), Latch::new());
+        let join = || {
+            let (seen, is_mended) = (seen.clone(), is_mended.clone());
+            let member = fx
+                .member(&orders, "g")
+                .dispatcher(tokio.clone())
+                .concurrency(4);
+            let member = member.attempts(1_000_000).backoff(BRIEF).max_backoff(BRIEF);
+            member.subscribe_async(move |record| {
+                let is_handled = is_mended.is_open();
+                seen.push((record.id, is_handled));
+                async move {
+                    anyhow::ensure!(is_handled);
+                    Ok(())
+                }
+            })
+        };
+        let _stays = join().unwrap();
+        assert!(fx.broker.flush(fx.brief).is_err());
+        eventually("both partitions", || {
+            [0, 1].iter().all(|id| seen.get().contains(&(*id, false)))
+        });
+        let (visitor, calls) = (
+            fx.member(&orders, "g").attempts(2).backoff(HOUR),
+            Seen::new(),
+        );
+        let noted = calls.clone();
+        let visitor = visitor.subscribe(move |_| {
+            noted.push(());
+            anyhow::bail!("it only takes a partition away")
+        });
+        calls.wait_for(1);
+        visitor.unwrap().join(LONG).unwrap();
+        is_mended.open();
+        fx.flush();
+        let handled = seen
+            .get()
+            .into_iter()
+            .filter(|call| call.1)
+            .map(|call| call.0);
+        assert_eq!(sorted(handled.collect()), list(0..6000));
     });
 }
 
