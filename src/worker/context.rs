@@ -38,7 +38,7 @@ pub(crate) struct EventContext {
     /// Set on events that come from a topic. The bridge to that topic has the same tag and skips
     /// them, so they do not echo.
     pub(crate) origin_tag: Option<NonZeroU64>,
-    /// Set in a queue that keeps only the newest, where a redelivered event must not replace a newer one.
+    /// Set under `latest_per_key`, so that a filling batch does not let it replace a newer event.
     pub(crate) is_redelivered: bool,
     pub(crate) layers: Option<Arc<Layers>>,
     pub(crate) tracker: Option<Arc<Tracker>>,

@@ -171,7 +171,7 @@ impl Tracker {
         if state.inline_responder != Some(subscriber) {
             return false;
         }
-        // With no backoff, the caller never gets to look at its timer.
+        // With no backoff the retries never yield, so the caller cannot look at its timer.
         if state.deadline.is_some_and(|at| Instant::now() >= at) {
             state.has_timed_out = true;
             self.responder.store(0, Ordering::Relaxed);

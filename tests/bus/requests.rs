@@ -222,7 +222,8 @@ suite! {
             };
             assert_fails!(reply, RequestError::Timeout);
             assert_eq!((calls.get().len(), settle(&bus).delivered), (3, 1));
-            assert!(responder.dead_letters()[0].attempts() < 1_000_000);
+            let attempts = responder.dead_letters()[0].attempts();
+            assert!(attempts == 1 || (backoff.is_zero() && attempts < 1_000_000));
         }
     }
 

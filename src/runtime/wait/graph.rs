@@ -250,7 +250,8 @@ fn add(from: Actors, to: Actors, need: Need, counts: fn(&Edge) -> bool) -> Optio
             }
         }
     }
-    // A wrong guess costs a wait for room only some headroom, but it would fail any other wait.
+    // A wait for `Work` may not need all its actors any more. Counting it by mistake would fail a
+    // request, whereas a wait for room only goes into the headroom.
     let is_trusted = |edge: &&Edge| match new.need {
         Need::Room(_) => counts(edge),
         _ => matches!(edge.need, Need::Answer(_)),
@@ -261,7 +262,10 @@ fn add(from: Actors, to: Actors, need: Need, counts: fn(&Edge) -> bool) -> Optio
         of_worker.count() >= limit.calls
     };
     limits.dedup();
-    if limits.iter().any(may_be_reached) && endless(waits().collect()).any(|stuck| stuck == id) {
+    if is_trusted(&&new)
+        && limits.iter().any(may_be_reached)
+        && endless(waits().collect()).any(|stuck| stuck == id)
+    {
         return None;
     }
     graph.push(new);
@@ -275,14 +279,16 @@ fn endless(mut waits: Vec<&Edge>) -> impl Iterator<Item = u64> {
     loop {
         let (mut waiters, mut calls) = (HashSet::new(), HashMap::<Actor, usize>::new());
         for edge in &waits {
-            // A call plays its worker and then its key. It may be in several waits, and counts once.
+            // A call plays its worker and then its key, so the distinct actors that follow a worker
+            // are its calls. The counts of other actors are never read.
             for (at, actor) in edge.from.iter().enumerate() {
                 if waiters.insert(*actor) && at > 0 {
                     *calls.entry(edge.from[at - 1]).or_default() += 1;
                 }
             }
         }
-        let is_reached = |limit: CallLimit| calls.get(&limit.worker) >= Some(&limit.calls);
+        let is_reached =
+            |limit: CallLimit| calls.get(&limit.worker).is_some_and(|n| *n >= limit.calls);
         let before = waits.len();
         waits.retain(|edge| {
             edge.limit().is_some_and(is_reached) || edge.to.iter().any(|to| waiters.contains(to))

@@ -36,6 +36,7 @@ pub(super) struct Fetcher {
     cursors: Vec<Option<Cursor>>,
     /// These keep their cursors, but are not assigned to the client.
     paused: BTreeSet<u32>,
+    pause_changes: VecDeque<(u32, bool)>,
     /// Partitions whose cursor has moved since `moved` was last called.
     moved: Vec<u32>,
     gaps: VecDeque<(u32, Range<u64>)>,
@@ -75,6 +76,7 @@ impl Fetcher {
             waker,
             cursors: Vec::new(),
             paused: BTreeSet::new(),
+            pause_changes: VecDeque::new(),
             moved: Vec::new(),
             gaps: VecDeque::new(),
             stalled: false,
@@ -133,20 +135,24 @@ impl Fetcher {
         self.tell_client(&stopped, Consumer::incremental_unassign)
     }
 
-    /// The client's own pause would resume at its idea of the position, so this assigns anew at ours.
+    /// It takes effect at the next `poll`, since the client makes its caller wait for another thread.
     pub(super) fn set_paused(&mut self, partition: u32, is_paused: bool) {
-        let offset = self.cursor(partition).map(|cursor| cursor.next);
-        let place = offset.map(|offset| Position { partition, offset });
-        let told = if is_paused {
-            let told = self.tell_client(place.as_slice(), Consumer::incremental_unassign);
-            self.paused.insert(partition);
-            told
-        } else if self.paused.remove(&partition) {
-            self.tell_client(place.as_slice(), Consumer::incremental_assign)
-        } else {
-            Ok(())
-        };
-        self.failure = self.failure.take().or(told.err());
+        self.pause_changes.push_back((partition, is_paused));
+    }
+
+    /// A paused partition is unassigned, and later assigned again at its cursor, as by `start`.
+    fn apply_pause_changes(&mut self) -> Result<()> {
+        while let Some((partition, is_paused)) = self.pause_changes.pop_front() {
+            let offset = self.cursor(partition).map(|cursor| cursor.next);
+            let place = offset.map(|offset| Position { partition, offset });
+            if is_paused {
+                self.tell_client(place.as_slice(), Consumer::incremental_unassign)?;
+                self.paused.insert(partition);
+            } else if self.paused.remove(&partition) {
+                self.tell_client(place.as_slice(), Consumer::incremental_assign)?;
+            }
+        }
+        Ok(())
     }
 
     /// Changes the client's assignment, for those of `places` that are not paused.
@@ -164,6 +170,7 @@ impl Fetcher {
     }
 
     pub(super) fn poll(&mut self, out: &mut dyn Sink, max: usize) -> Result<Polled> {
+        self.apply_pause_changes()?;
         loop {
             if let Some(failure) = &self.failure {
                 return Err(failure.clone());

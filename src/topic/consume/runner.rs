@@ -20,7 +20,7 @@ use super::window::Window;
 use crate::event::Event;
 use crate::runtime::sync::atomic::Ordering::Relaxed;
 use crate::runtime::wait::graph::Actor;
-use crate::runtime::wait::{self, Listener, Signal};
+use crate::runtime::wait::{self, Listener, Signal, Sleep};
 use crate::store::memory::MAX_CHUNK;
 use crate::store::{Fetched, Position, Result};
 use crate::topic::offload::Offloaded;
@@ -33,6 +33,9 @@ const GATHER: Duration = Duration::from_micros(8);
 /// The size of a read under `concurrency`. It is small, so that many partitions fit in the window.
 #[cfg(feature = "tokio")]
 const CONCURRENT_READ: usize = 64;
+/// How long a partition stays full before it is paused. On Kafka a pause throws away what the client
+/// has fetched ahead, so one that is draining quickly is waited for instead.
+const PAUSE_AFTER: Duration = Duration::from_millis(100);
 /// How far a feed may be ahead of its commits.
 const FEED_WINDOW: usize = 65_536;
 
@@ -77,6 +80,8 @@ pub(super) struct Runner<E: Event, C: Call<E>> {
 
     pub(super) window: Window,
     window_limit: usize,
+    /// It runs while a partition is full.
+    pause_timer: Option<Sleep>,
     /// Whether the operator has been told that a partition was paused.
     pub(super) has_logged_pause: bool,
     pub(super) waiting: Waiting<E, C>,
@@ -123,12 +128,12 @@ impl<E: Event, C: Call<E>> Runner<E, C> {
             Draw::Batches(_) => (MAX_CHUNK, usize::MAX, None),
             #[cfg(feature = "tokio")]
             Draw::ByKey(limits) => {
-                let (first, read_size) = (limits.jobs / SHARES_IN_WINDOW, CONCURRENT_READ);
-                (
-                    read_size,
-                    limits.jobs,
-                    Some(super::window::Shares { first, read_size }),
-                )
+                let shares = super::window::Shares {
+                    total: limits.jobs,
+                    largest: limits.jobs / SHARES_IN_WINDOW,
+                    read_size: CONCURRENT_READ,
+                };
+                (CONCURRENT_READ, limits.jobs, Some(shares))
             }
         };
         let control = callee.control.clone();
@@ -147,6 +152,7 @@ impl<E: Event, C: Call<E>> Runner<E, C> {
             marked_at: Stamp::now(),
             window: Window::new(shares),
             window_limit,
+            pause_timer: None,
             has_logged_pause: false,
             waiting: Waiting::new(shares.is_some()),
             committing: None,
@@ -204,7 +210,7 @@ impl<E: Event, C: Call<E>> Runner<E, C> {
             Some((cursor.topic().id, front.position(), is_plain))
         });
         let Some((topic, at, is_plain)) = front else {
-            return self.fetch();
+            return self.fetch(cx);
         };
         let end_of = |ends: &EndOffsets| ends.at(topic, at.partition);
         if (self.stop.as_deref()).is_some_and(|stop| at.offset >= end_of(stop)) {
@@ -227,7 +233,17 @@ impl<E: Event, C: Call<E>> Runner<E, C> {
         Step::Job(job)
     }
 
-    fn fetch(&mut self) -> Step<Job<E, C>> {
+    fn fetch(&mut self, cx: &mut Context<'_>) -> Step<Job<E, C>> {
+        let timer = self.pause_timer.take();
+        if self.window.has_full_partition() {
+            let mut timer = timer.unwrap_or_else(|| wait::sleep(PAUSE_AFTER));
+            if Pin::new(&mut timer).poll(cx).is_pending() {
+                self.pause_timer = Some(timer);
+                return Step::Wait;
+            }
+            self.window.pause_full_partitions();
+            return Step::Again;
+        }
         // Reading each record as it is written, and being woken for it, would slow the publisher.
         if std::mem::take(&mut self.was_small_read) {
             wait::linger(GATHER);

@@ -10,11 +10,13 @@ pub(super) type PartitionId = (u64, u32);
 
 /// Records may finish in any order, and a partition's commit follows its oldest unfinished one.
 ///
-/// Under `concurrency`, a partition that has taken its share of the window is *paused* until half of
-/// that is committed, so that one slow record does not keep the other partitions from being read.
+/// Under `concurrency`, a partition that has taken its share of the window is *full*, and nothing is read.
+/// If it stays full it is *paused* until half its share is committed, and the others are read again.
 #[derive(Default)]
 pub(super) struct Window {
     shares: Option<Shares>,
+    /// How many partitions are full, and how many are paused.
+    full: usize,
     paused: usize,
     /// Partitions to pause or to resume, since they were last taken.
     pause_changes: Vec<(PartitionId, bool)>,
@@ -26,16 +28,30 @@ pub(super) struct Window {
 
 #[derive(Clone, Copy)]
 pub(super) struct Shares {
+    /// The most records in the window.
+    pub(super) total: usize,
     /// The most records of one partition. With `n` partitions paused, it is divided by `n + 1`.
-    pub(super) first: usize,
-    /// The most records that may still come from a partition after it has been paused.
+    pub(super) largest: usize,
+    /// The most records in one read.
     pub(super) read_size: usize,
+}
+
+/// `until` is how few records the partition must have left to be open again.
+#[derive(Clone, Copy, Default)]
+enum Reading {
+    #[default]
+    Open,
+    Full {
+        until: usize,
+    },
+    Paused {
+        until: usize,
+    },
 }
 
 #[derive(Default)]
 struct Partition {
-    /// If it is paused, how few records it must have left to be read again.
-    resumes_at: Option<usize>,
+    reading: Reading,
     /// The number of the first of `records`.
     first: usize,
     /// The offset after each record, and whether the record is finished. The first never is.
@@ -67,12 +83,14 @@ impl Window {
         let number = held.first + held.records.len();
         held.records.push_back((next, false));
         self.len += 1;
-        if let (Some(Shares { first, read_size }), None) = (self.shares, held.resumes_at) {
-            let share = (first / (self.paused + 1)).max(2 * read_size);
-            if held.records.len() + read_size > share {
-                held.resumes_at = Some(share / 2);
-                self.paused += 1;
-                self.pause_changes.push((partition, true));
+        if let (Some(shares), Reading::Open) = (self.shares, held.reading) {
+            // Partitions that stall together must leave room too, so none may have more than is left.
+            let left = shares.total.saturating_sub(self.len);
+            let share = (shares.largest / (self.paused + 1)).min(left);
+            let until = share.max(2 * shares.read_size) - shares.read_size;
+            if held.records.len() > until {
+                held.reading = Reading::Full { until };
+                self.full += 1;
             }
         }
         Slot { partition, number }
@@ -90,13 +108,17 @@ impl Window {
             held.records.pop_front();
             (held.first, self.len, commit) = (held.first + 1, self.len - 1, Some(next));
         }
-        let left = held.records.len();
-        if held.resumes_at.take_if(|at| left <= *at).is_some() {
-            self.paused -= 1;
-            self.pause_changes.push((slot.partition, false));
+        let (left, reading) = (held.records.len(), held.reading);
+        let is_open_again =
+            matches!(reading, Reading::Full { until } | Reading::Paused { until } if left <= until);
+        if is_open_again {
+            held.reading = Reading::Open;
         }
         if held.records.is_empty() {
             self.partitions.remove(&slot.partition);
+        }
+        if is_open_again {
+            self.opened(slot.partition, reading);
         }
         let (topic, partition) = slot.partition;
         let moved = commit.map(|offset| (topic, Position { partition, offset }));
@@ -107,19 +129,47 @@ impl Window {
         self.passed.drain(..)
     }
 
+    /// Notes that a partition is no longer read as it `was`.
+    fn opened(&mut self, partition: PartitionId, was: Reading) {
+        match was {
+            Reading::Open => {}
+            Reading::Full { .. } => self.full -= 1,
+            Reading::Paused { .. } => {
+                self.paused -= 1;
+                self.pause_changes.push((partition, false));
+            }
+        }
+    }
+
+    pub(super) fn has_full_partition(&self) -> bool {
+        self.full > 0
+    }
+
+    pub(super) fn pause_full_partitions(&mut self) {
+        let half_read = self.shares.map_or(0, |shares| shares.read_size / 2);
+        for (&partition, held) in &mut self.partitions {
+            if let Reading::Full { until } = held.reading {
+                held.reading = Reading::Paused {
+                    until: until / 2 + half_read,
+                };
+                self.pause_changes.push((partition, true));
+            }
+        }
+        self.paused += std::mem::take(&mut self.full);
+    }
+
     pub(super) fn take_pause_changes(&mut self) -> impl Iterator<Item = (PartitionId, bool)> {
         self.pause_changes.drain(..)
     }
 
     pub(super) fn forget(&mut self, is_lost: impl Fn(PartitionId) -> bool) {
-        self.partitions.retain(|&id, held| {
-            // It may come back to this member.
-            if is_lost(id) && held.resumes_at.is_some() {
-                self.paused -= 1;
-                self.pause_changes.push((id, false));
-            }
-            !is_lost(id)
-        });
+        let (lost, kept): (BTreeMap<_, _>, _) = std::mem::take(&mut self.partitions)
+            .into_iter()
+            .partition(|(id, _)| is_lost(*id));
+        self.partitions = kept;
+        // A partition may come back to this member, so the session must not keep it paused.
+        lost.iter()
+            .for_each(|(&id, held)| self.opened(id, held.reading));
         self.len = self.partitions.values().map(|p| p.records.len()).sum();
     }
 

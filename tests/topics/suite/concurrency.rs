@@ -125,6 +125,34 @@ fn a_partition_that_has_read_ahead_to_its_limit_holds_up_no_other() {
 }
 
 #[test]
+fn partitions_that_stall_together_leave_room_for_the_others() {
+    run(|fx| {
+        let (orders, (_runtime, tokio)) = (fx.orders(6), runtime());
+        let message = |id| Message::new(order(id)).partition(id as u32 % 6);
+        orders
+            .publish_messages(&mut (0..15_000).map(message).collect())
+            .unwrap();
+        let (member, seen) = (fx.member(&orders, "g").dispatcher(tokio), Seen::new());
+        let noted = seen.clone();
+        let member = member
+            .concurrency(4)
+            .backoff(HOUR)
+            .subscribe_async(move |record| {
+                let is_healthy = record.partition() == 5;
+                if is_healthy {
+                    noted.push(record.id);
+                }
+                async move {
+                    anyhow::ensure!(is_healthy);
+                    Ok(())
+                }
+            });
+        assert_eq!(seen.wait_for(2500), list((5..15_000).step_by(6)));
+        member.unwrap().join(LONG).unwrap();
+    });
+}
+
+#[test]
 fn a_paused_partition_that_goes_to_another_member_and_comes_back_is_read_again() {
     run(|fx| {
         let (orders, (_runtime, tokio)) = (fx.orders(2), runtime());
