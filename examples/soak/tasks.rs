@@ -8,6 +8,8 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 use tokio::runtime::Handle;
 use tracing::instrument::{Instrument, WithSubscriber};
+use tracing::level_filters::LevelFilter;
+use tracing_subscriber::layer::SubscriberExt;
 use typebus::{
     Clock, Event, EventBus, HandlerSpans, Key, Middleware, PublishErrorKind, Request, RequestError,
 };
@@ -135,9 +137,11 @@ pub fn round(kind: Kind, runtime: &Handle, dice: &mut Dice) -> Result<u64> {
         assert_eq!(written.load(Relaxed), rows);
         anyhow::Ok(())
     })?;
-    // A publish takes its shortest path only while `tracing` knows of no collector.
+    // A publish takes its shortest path only while `tracing` is off, which it learns from a new collector.
     drop(collector);
-    tracing::callsite::rebuild_interest_cache();
+    drop(tracing::Dispatch::new(
+        tracing_subscriber::registry().with(LevelFilter::OFF),
+    ));
 
     let stats = bus.stats();
     assert_eq!(stats.accepted, stats.delivered + stats.failed, "{stats:?}");

@@ -1,5 +1,7 @@
 //! What real programs add to the simple case, against that case; and growth by ten times.
 
+use tracing::level_filters::LevelFilter;
+use tracing_subscriber::layer::SubscriberExt;
 use typebus::dispatch::{Dispatcher, Inline, PerHandler, Pool, Sharded};
 use typebus::{Event, EventBus, Supertypes};
 
@@ -10,7 +12,8 @@ use crate::work::{LONG, Sum, Sums, Tick, bus_on, subscribe_each, time_bus};
 type Case = fn(&mut Lap, EventBus);
 
 pub fn section() -> Section {
-    let cases: [(&str, Case); 5] = [
+    let cases: [(&str, Case); 6] = [
+        ("a `tracing` collector, and no span", outside_any_span),
         ("1 KB events", large),
         ("events that own a `String`", owning),
         ("a filter that keeps half", filtered),
@@ -236,12 +239,26 @@ fn nested(lap: &mut Lap, bus: EventBus) {
     lap.idle();
 }
 
+fn with_a_collector(run: impl FnOnce()) {
+    tracing::subscriber::with_default(tracing_subscriber::registry(), run);
+    // `tracing` goes on reporting that collector until another is made, and later publishes would ask for a span.
+    drop(tracing::Dispatch::new(
+        tracing_subscriber::registry().with(LevelFilter::OFF),
+    ));
+    assert_eq!(LevelFilter::current(), LevelFilter::OFF);
+}
+
+fn outside_any_span(lap: &mut Lap, bus: EventBus) {
+    with_a_collector(|| one_handler(lap, bus, Tick::<0>::new, |tick: &Tick| tick.value));
+}
+
 /// Times `send` for every value, inside a span that a collector keeps.
 fn time_in_a_span(lap: &mut Lap, sums: &Sums, send: impl Fn(Tick)) {
-    let _collector = tracing::subscriber::set_default(tracing_subscriber::registry());
-    let _request = tracing::info_span!("request").entered();
-    lap.time(sums.events, || {
-        (1..sums.events + 1).map(Tick::new).for_each(send)
+    with_a_collector(|| {
+        let _request = tracing::info_span!("request").entered();
+        lap.time(sums.events, || {
+            (1..sums.events + 1).map(Tick::new).for_each(send)
+        });
     });
 }
 
