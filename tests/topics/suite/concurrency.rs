@@ -155,52 +155,49 @@ fn partitions_that_stall_together_leave_room_for_the_others() {
 #[test]
 fn a_paused_partition_that_goes_to_another_member_and_comes_back_is_read_again() {
     run(|fx| {
-        let (orders, (_runtime, tokio)) = (fx.orders(2), runtime());
+        let (orders, (_runtime, tokio)) = (fx.orders(3), runtime());
         let message = |id| Message::new(order(id)).partition(id as u32 % 2);
         orders
             .publish_messages(&mut (0..6000).map(message).collect())
             .unwrap();
         let (seen, is_mended) = (Seen::new(), Latch::new());
-        let join = || {
-            let (seen, is_mended) = (seen.clone(), is_mended.clone());
-            let member = fx
-                .member(&orders, "g")
-                .dispatcher(tokio.clone())
-                .concurrency(4);
-            let member = member.attempts(1_000_000).backoff(BRIEF).max_backoff(BRIEF);
-            member.subscribe_async(move |record| {
-                let is_handled = is_mended.is_open();
-                seen.push((record.id, is_handled));
-                async move {
-                    anyhow::ensure!(is_handled);
-                    Ok(())
-                }
-            })
-        };
-        let _stays = join().unwrap();
-        assert!(fx.broker.flush(fx.brief).is_err());
-        eventually("both partitions", || {
-            [0, 1].iter().all(|id| seen.get().contains(&(*id, false)))
+        let (noted, mended) = (seen.clone(), is_mended.clone());
+        let member = fx.member(&orders, "g").dispatcher(tokio).concurrency(4);
+        let member = member.attempts(1_000_000).backoff(BRIEF).max_backoff(BRIEF);
+        let _stays = member.subscribe_async(move |record| {
+            let is_handled = mended.is_open() || record.partition() == 2;
+            if is_handled {
+                noted.push(record.id);
+            }
+            async move {
+                anyhow::ensure!(is_handled);
+                Ok(())
+            }
         });
-        let (visitor, calls) = (
-            fx.member(&orders, "g").attempts(2).backoff(HOUR),
-            Seen::new(),
-        );
-        let noted = calls.clone();
-        let visitor = visitor.subscribe(move |_| {
-            noted.push(());
-            anyhow::bail!("it only takes a partition away")
+        // Nothing is read while the first two are full, so these are all handled only once they are paused.
+        let message = |id| Message::new(order(id)).partition(2);
+        orders
+            .publish_messages(&mut (6000..9000).map(message).collect())
+            .unwrap();
+        eventually("the third partition's commit", || {
+            fx.commits(&orders, "g")[2] == 3000
+        });
+
+        let calls = Seen::new();
+        let visitors = [(); 2].map(|()| {
+            let (visitor, calls) = (fx.member(&orders, "g").backoff(HOUR), calls.clone());
+            visitor.subscribe(move |_| {
+                calls.push(());
+                anyhow::bail!("it only takes a partition away")
+            })
         });
         calls.wait_for(1);
-        visitor.unwrap().join(LONG).unwrap();
+        for visitor in visitors {
+            visitor.unwrap().join(LONG).unwrap();
+        }
         is_mended.open();
         fx.flush();
-        let handled = seen
-            .get()
-            .into_iter()
-            .filter(|call| call.1)
-            .map(|call| call.0);
-        assert_eq!(sorted(handled.collect()), list(0..6000));
+        assert_eq!(sorted(seen.get()), list(0..9000));
     });
 }
 
