@@ -106,7 +106,7 @@ impl<R: Request> SubscriptionBuilder<R> {
         responder: impl Fn(&R) -> anyhow::Result<R::Reply> + Send + Sync + 'static,
     ) -> Result<Subscription, SubscribeError> {
         self.start_responder(Form::Fn, move |request, item, id| {
-            let tracker = item.and_then(Item::tracker).map(Arc::as_ref);
+            let tracker = item.and_then(Item::tracker);
             CallResult::call(|| Answer(id, responder(request)).finish(tracker))
         })
     }

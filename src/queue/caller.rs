@@ -87,7 +87,7 @@ impl<'a> Caller<'a> {
                     .map_or(ControlFlow::Continue(()), |at| ControlFlow::Break(Some(at)));
             }
         };
-        let tracker = item.tracker().map(Arc::as_ref);
+        let tracker = item.tracker();
         let count = match self.poll_once(handler.call(event, Some(item), self.activity), tracker) {
             CallResult::Done => {
                 self.thread.add(Count::Delivered, 1);

@@ -353,7 +353,7 @@ impl ErasedHandler {
             layers: item
                 .layers()
                 .map(|layers| (&**layers, item.event.view().event())),
-            tracker: item.tracker().map(Arc::as_ref),
+            tracker: item.tracker(),
             events,
             permit,
             interrupt: None,
@@ -369,7 +369,7 @@ impl ErasedHandler {
 
     #[inline]
     pub(crate) fn end(&self, item: &Item, ending: Ending) {
-        let tracker = item.tracker().map(Arc::as_ref);
+        let tracker = item.tracker();
         let keep = || KeptEvent {
             event: item.event.clone(),
             layers: item.layers().cloned(),

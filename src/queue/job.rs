@@ -41,8 +41,8 @@ impl Item {
     }
 
     #[inline]
-    pub(crate) fn tracker(&self) -> Option<&Arc<Tracker>> {
-        self.context.as_ref()?.tracker.as_ref()
+    pub(crate) fn tracker(&self) -> Option<&Tracker> {
+        self.context.as_ref()?.tracker.as_deref()
     }
 
     pub(super) fn span(&self) -> Option<&Span> {

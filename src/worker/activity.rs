@@ -20,7 +20,11 @@ impl Stamp {
     }
 
     pub(crate) fn elapsed(self) -> Duration {
-        coarsetime::Duration::from_ticks(Self::now().0.saturating_sub(self.0)).into()
+        Self::now().since(self)
+    }
+
+    fn since(self, earlier: Self) -> Duration {
+        coarsetime::Duration::from_ticks(self.0.saturating_sub(earlier.0)).into()
     }
 }
 
@@ -130,9 +134,6 @@ impl Activity {
             .compare_exchange(UNKNOWN, now, Relaxed, Relaxed)
             .err()
             .unwrap_or(now);
-        Some((
-            subscriber,
-            coarsetime::Duration::from_ticks(now.saturating_sub(since)).into(),
-        ))
+        Some((subscriber, Stamp(now).since(Stamp(since))))
     }
 }

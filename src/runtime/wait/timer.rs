@@ -49,11 +49,17 @@ pub(super) fn skipping_time<T>(
     (output, KEEPER.with(Cell::get).and_then(|keeper| keeper.due))
 }
 
+/// The keeper of this task's time, if its thread is one.
+#[inline]
+fn keeper_of(cx: &Context<'_>) -> Option<Keeper> {
+    let keeper = KEEPER.with(Cell::get);
+    keeper.filter(|keeper| keeper.waker == cx.waker().data())
+}
+
 /// Whether a deadline of this task needs an alarm, because its thread does not keep the time.
 #[inline]
 pub(crate) fn needs_alarm(cx: &Context<'_>) -> bool {
-    let keeper = KEEPER.with(Cell::get);
-    keeper.is_none_or(|keeper| keeper.waker != cx.waker().data())
+    keeper_of(cx).is_none()
 }
 
 /// Ready at `due`; never, if that is `None`.
@@ -104,15 +110,15 @@ impl Future for Sleep {
         if !std::mem::take(&mut self.skips_first_clock_read) && Instant::now() >= due {
             return Poll::Ready(());
         }
-        match KEEPER.with(Cell::get) {
-            Some(keeper) if keeper.waker == cx.waker().data() => {
+        match keeper_of(cx) {
+            Some(keeper) => {
                 if !HAS_THREADS && Some(due) <= keeper.skipped_to {
                     return Poll::Ready(());
                 }
                 let due = Some(keeper.due.map_or(due, |other| other.min(due)));
                 KEEPER.with(|cell| cell.set(Some(Keeper { due, ..keeper })));
             }
-            _ => self.ticket = Some(alarm::schedule(due, cx.waker())),
+            None => self.ticket = Some(alarm::schedule(due, cx.waker())),
         }
         Poll::Pending
     }

@@ -38,7 +38,7 @@ pub(super) struct Shares {
 
 /// `until` is how few records the partition must have left to be open again.
 #[derive(Clone, Copy, Default)]
-enum Reading {
+enum Fullness {
     #[default]
     Open,
     Full {
@@ -51,7 +51,7 @@ enum Reading {
 
 #[derive(Default)]
 struct Partition {
-    reading: Reading,
+    fullness: Fullness,
     /// The number of the first of `records`.
     first: usize,
     /// The offset after each record, and whether the record is finished. The first never is.
@@ -83,13 +83,13 @@ impl Window {
         let number = held.first + held.records.len();
         held.records.push_back((next, false));
         self.len += 1;
-        if let (Some(shares), Reading::Open) = (self.shares, held.reading) {
+        if let (Some(shares), Fullness::Open) = (self.shares, held.fullness) {
             // Partitions that stall together must leave room too, so none may have more than is left.
             let left = shares.total.saturating_sub(self.len);
             let share = (shares.largest / (self.paused + 1)).min(left);
             let until = share.max(2 * shares.read_size) - shares.read_size;
             if held.records.len() > until {
-                held.reading = Reading::Full { until };
+                held.fullness = Fullness::Full { until };
                 self.full += 1;
             }
         }
@@ -108,17 +108,16 @@ impl Window {
             held.records.pop_front();
             (held.first, self.len, commit) = (held.first + 1, self.len - 1, Some(next));
         }
-        let (left, reading) = (held.records.len(), held.reading);
-        let is_open_again =
-            matches!(reading, Reading::Full { until } | Reading::Paused { until } if left <= until);
+        let (left, fullness) = (held.records.len(), held.fullness);
+        let is_open_again = matches!(fullness, Fullness::Full { until } | Fullness::Paused { until } if left <= until);
         if is_open_again {
-            held.reading = Reading::Open;
+            held.fullness = Fullness::Open;
         }
         if held.records.is_empty() {
             self.partitions.remove(&slot.partition);
         }
         if is_open_again {
-            self.opened(slot.partition, reading);
+            self.opened(slot.partition, fullness);
         }
         let (topic, partition) = slot.partition;
         let moved = commit.map(|offset| (topic, Position { partition, offset }));
@@ -130,11 +129,11 @@ impl Window {
     }
 
     /// Notes that a partition is no longer read as it `was`.
-    fn opened(&mut self, partition: PartitionId, was: Reading) {
+    fn opened(&mut self, partition: PartitionId, was: Fullness) {
         match was {
-            Reading::Open => {}
-            Reading::Full { .. } => self.full -= 1,
-            Reading::Paused { .. } => {
+            Fullness::Open => {}
+            Fullness::Full { .. } => self.full -= 1,
+            Fullness::Paused { .. } => {
                 self.paused -= 1;
                 self.pause_changes.push((partition, false));
             }
@@ -148,8 +147,8 @@ impl Window {
     pub(super) fn pause_full_partitions(&mut self) {
         let half_read = self.shares.map_or(0, |shares| shares.read_size / 2);
         for (&partition, held) in &mut self.partitions {
-            if let Reading::Full { until } = held.reading {
-                held.reading = Reading::Paused {
+            if let Fullness::Full { until } = held.fullness {
+                held.fullness = Fullness::Paused {
                     until: until / 2 + half_read,
                 };
                 self.pause_changes.push((partition, true));
@@ -169,7 +168,7 @@ impl Window {
         self.partitions = kept;
         // A partition may come back to this member, so the session must not keep it paused.
         lost.iter()
-            .for_each(|(&id, held)| self.opened(id, held.reading));
+            .for_each(|(&id, held)| self.opened(id, held.fullness));
         self.len = self.partitions.values().map(|p| p.records.len()).sum();
     }
 
