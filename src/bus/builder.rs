@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use super::core::Core;
 use super::observe::{Alert, Watch};
+use super::subscribe::Options;
 use super::{BusConfig, EventBus};
 use crate::config::ConfigError;
 use crate::dispatch::{Dispatcher, WaitStrategy};
@@ -21,7 +22,13 @@ impl EventBus {
             BusConfig::with_one_worker(),
             Arc::new(crate::dispatch::Inline),
         );
-        Self::owning(Core::new(config, dispatcher, None, Vec::new()))
+        Self::owning(Core::new(
+            config,
+            dispatcher,
+            Options::start_inline,
+            None,
+            Vec::new(),
+        ))
     }
 
     /// Begins a bus with other settings.
@@ -156,6 +163,7 @@ impl BusBuilder {
         let bus = EventBus::owning(Core::new(
             self.config,
             dispatcher,
+            Options::start_with_options,
             self.on_error,
             self.middleware,
         ));

@@ -2,6 +2,7 @@ use std::sync::{Arc, OnceLock};
 
 use super::publish::Cascades;
 use super::routing::{Registry, Route};
+use super::subscribe::Start;
 use super::{BusConfig, DeadEventQueue};
 use crate::dispatch::Dispatcher;
 use crate::event::{Event, KindOf};
@@ -17,6 +18,8 @@ pub(crate) struct Core {
     pub(super) registry: Registry,
     pub(super) config: BusConfig,
     pub(super) dispatcher: Arc<dyn Dispatcher>,
+    /// How a subscription with no options of its own is started.
+    pub(super) start: Start,
     pub(super) dead_events: DeadEventQueue,
     pub(super) threads: Arc<WorkerThreads>,
     /// Set when a shutdown misses its deadline, before the backlog is dropped.
@@ -28,20 +31,23 @@ impl Core {
     pub(super) fn new(
         config: BusConfig,
         dispatcher: Arc<dyn Dispatcher>,
+        start: Start,
         on_error: Option<ErrorHook>,
         middleware: Vec<Arc<dyn ErasedMiddleware>>,
     ) -> Arc<Self> {
         let (name, limit) = (config.name.clone(), config.dead_letter_limit);
         let shared = Shared::new(name, limit, config.handler_spans, on_error);
+        let (epochs, threads) = (Epochs::new(&shared.threads), Arc::default());
         Arc::new(Self {
-            epochs: Epochs::new(&shared.threads),
             registry: Registry::new(&shared, middleware.into()),
+            epochs,
             shared,
             dead_events: DeadEventQueue::new(config.dead_event_limit),
             config,
             dispatcher,
+            start,
             cascades: Cascades::new(),
-            threads: Arc::default(),
+            threads,
             halted: OnceLock::new(),
             deputy: Deputy::default(),
         })

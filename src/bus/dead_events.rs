@@ -36,7 +36,11 @@ impl DeadEventQueue {
 
     /// Takes every event, oldest first.
     pub fn drain(&self) -> Vec<DeadEvent> {
-        std::mem::take(&mut self.state.lock().events).into()
+        self.take().into()
+    }
+
+    pub(super) fn take(&self) -> VecDeque<DeadEvent> {
+        std::mem::take(&mut self.state.lock().events)
     }
 
     /// How many events have been let go to stay within the limit.

@@ -2,19 +2,20 @@
 
 use std::fmt;
 use std::num::NonZeroU64;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use anyhow::anyhow;
 
 use super::PublishError;
 use super::core::Core;
-use super::publish::{Publish, Purpose, SentTo};
+use super::publish::{Publish, Purpose};
+use super::routing::Selection;
 use crate::event::Event;
-use crate::queue::WaitMode;
+use crate::queue::{Queue, WaitMode};
 use crate::runtime::unwind;
 use crate::runtime::wait::{self, graph};
-use crate::worker::{Report, Shared, Tracker, WaitError};
+use crate::worker::{OrderKey, Report, Shared, Tracker, WaitError};
 
 /// Tells when one event's deliveries have ended, and how. Dropping it changes nothing.
 ///
@@ -37,6 +38,44 @@ pub struct Receipt {
     pub(crate) tracker: Arc<Tracker>,
     sent_to: Box<SentTo>,
     shared: Arc<Shared>,
+}
+
+/// Where a tracked event went.
+struct SentTo {
+    queues: Vec<Weak<Queue>>,
+    key: Option<OrderKey>,
+    deliveries: u64,
+    is_dead: bool,
+    /// See `Purpose::note_sent`.
+    is_deferred: bool,
+}
+
+struct ForReceipt {
+    tracker: Arc<Tracker>,
+    sent_to: Option<Box<SentTo>>,
+}
+
+impl Purpose for ForReceipt {
+    fn tracker(&self) -> &Arc<Tracker> {
+        &self.tracker
+    }
+
+    fn note_sent(
+        &mut self,
+        selection: &Selection<'_>,
+        key: Option<OrderKey>,
+        deliveries: u64,
+        is_deferred: bool,
+    ) {
+        let queues = selection.destinations.iter();
+        self.sent_to = Some(Box::new(SentTo {
+            queues: queues.map(|to| Arc::downgrade(to.queue)).collect(),
+            key,
+            deliveries,
+            is_dead: selection.is_dead,
+            is_deferred,
+        }));
+    }
 }
 
 /// What an event's deliveries mean for the record that it came from.
@@ -62,20 +101,22 @@ impl Core {
         } else {
             WaitMode::Async
         };
-        let mut publish = Publish::new(mode, Purpose::Receipt(tracker.clone()));
+        let mut purpose = ForReceipt {
+            tracker,
+            sent_to: None,
+        };
+        let mut publish = Publish::new(mode, Some(&mut purpose));
         publish.origin_tag = origin.map(|(tag, _)| tag);
         publish.room.is_feed = origin.is_some();
         let published = self.publish_for(event, &mut publish).await;
+        drop(publish);
         let inline = published.map_err(|(event, refusal)| PublishError::new(refusal, event))?;
         if let Some(deliveries) = inline {
             deliveries.await;
         }
         Ok(Receipt {
-            tracker,
-            sent_to: publish
-                .sent_to
-                .take()
-                .expect("a publish for a receipt notes it"),
+            tracker: purpose.tracker,
+            sent_to: purpose.sent_to.expect("the publish has noted it"),
             shared: self.shared.clone(),
         })
     }
@@ -135,7 +176,7 @@ impl Receipt {
     /// The workers that have the event in their queues.
     pub(crate) fn workers(&self) -> graph::Actors {
         let SentTo { queues, key, .. } = &*self.sent_to;
-        let queues = queues.iter().filter_map(std::sync::Weak::upgrade);
+        let queues = queues.iter().filter_map(Weak::upgrade);
         queues
             .flat_map(|queue| queue.actors(key.as_ref()))
             .collect()
@@ -164,7 +205,7 @@ impl Receipt {
             is_deferred,
             ..
         } = &*self.sent_to;
-        let queues: Vec<_> = queues.iter().filter_map(std::sync::Weak::upgrade).collect();
+        let queues: Vec<_> = queues.iter().filter_map(Weak::upgrade).collect();
         if (*is_deferred && self.shared.thread().is_inline())
             || (blocks && queues.iter().any(|queue| queue.needs_current_thread()))
         {

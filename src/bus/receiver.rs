@@ -138,7 +138,7 @@ impl<E: Event + ?Sized> Receiver<E> {
     /// How many events are waiting, and how many were lost.
     pub fn stats(&self) -> SubscriptionStats {
         // Not through the subscription, which needs the bus: the events outlast it.
-        let queued = self.queue().map_or(0, |queue| queue.unfinished(None));
+        let queued = self.queue().map_or(0, |queue| queue.ops().unfinished(None));
         self.subscription.subscriber().stats(queued)
     }
 
@@ -216,8 +216,8 @@ impl<E: ?Sized> Drop for Receiver<E> {
         self.subscription.abort();
         if let Some(queue) = self.queue() {
             // Without the bus, which may be gone, the cancel does nothing.
-            queue.close(None);
-            queue.discard(None);
+            queue.ops().close(None);
+            queue.ops().discard(None);
         }
     }
 }

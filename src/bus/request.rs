@@ -7,19 +7,21 @@ use std::marker::PhantomData;
 use std::mem::ManuallyDrop;
 use std::pin::Pin;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::task::{Poll, ready};
 use std::time::Duration;
 
 use super::core::Core;
 use super::publish::{Publish, Purpose, Refusal};
-use super::routing::Role;
+use super::routing::{Role, Selection};
 use super::subscribe::Form;
 use super::{PublishErrorKind, SubscribeError, SubscriptionBuilder};
 use crate::event::Event;
 use crate::queue::{Item, WaitMode};
-use crate::runtime::wait;
+use crate::runtime::wait::{self, graph};
 use crate::worker::{
-    Answer, CallOutput, CallResult, REMINDER_DELAY, RequestContext, Subscription, Tracker,
+    Answer, CallOutput, CallResult, OrderKey, REMINDER_DELAY, RequestContext, Subscription,
+    ThreadState, Tracker,
 };
 
 /// An event that one subscriber, its responder, answers.
@@ -209,6 +211,50 @@ pub(super) async fn answer<R: Request>(
     reply
 }
 
+/// How deeply requests to inline responders may nest on one thread's stack.
+const MAX_DEPTH: u8 = 64;
+
+struct ForReply<'a> {
+    tracker: &'a Arc<Tracker>,
+    blocks: bool,
+}
+
+impl Purpose for ForReply<'_> {
+    fn tracker(&self) -> &Arc<Tracker> {
+        self.tracker
+    }
+
+    fn is_request(&self) -> bool {
+        true
+    }
+
+    /// Refuses a request that nobody would answer, and otherwise tells its tracker who will.
+    fn check(
+        &self,
+        selection: &Selection<'_>,
+        key: Option<&OrderKey>,
+        thread: &ThreadState,
+    ) -> Result<(), Refusal> {
+        let (responder, queue) = selection.responder.ok_or(Refusal::NoResponder)?;
+        let earlier = self.tracker.state.lock().waiting.take();
+        drop(earlier);
+        let waiting = match queue {
+            None if thread.request_depth.load(Relaxed) >= MAX_DEPTH => Err(graph::Circle),
+            None => Ok(None),
+            Some(queue) if self.blocks && queue.needs_current_thread() => Err(graph::Circle),
+            Some(queue) => {
+                graph::try_wait_for_reply(self.blocks, || (queue.actors(key), queue.call_limit()))
+            }
+        };
+        let waiting = waiting.map_err(|_| Refusal::WouldDeadlock)?;
+        self.tracker.expect_answer_from(responder.id());
+        let mut state = self.tracker.state.lock();
+        state.inline_responder = queue.is_none().then(|| responder.id());
+        state.waiting = waiting;
+        Ok(())
+    }
+}
+
 impl Core {
     /// Makes a request the general way.
     pub(super) async fn request<R: Request>(
@@ -220,7 +266,11 @@ impl Core {
         let (tracker, deadline) = (Arc::<Tracker>::default(), wait::deadline(timeout));
         tracker.state.lock().deadline = deadline;
         let mut timer = wait::sleep_until(deadline);
-        let mut publish = Publish::new(mode, Purpose::Request(tracker.clone()));
+        let mut purpose = ForReply {
+            tracker: &tracker,
+            blocks: mode != WaitMode::Async,
+        };
+        let mut publish = Publish::new(mode, Some(&mut purpose));
         let published = wait::unless(&mut timer, self.publish_for(request, &mut publish)).await;
         drop(publish);
         let published = published.ok_or(RequestError::Timeout)?;

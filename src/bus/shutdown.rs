@@ -35,7 +35,7 @@ impl Core {
     pub(crate) async fn flushed(&self) -> bool {
         let epoch = self.epochs.advance(&self.shared.threads);
         for queues in self.awaited_groups() {
-            queues.iter().for_each(|queue| queue.mark(&epoch));
+            queues.iter().for_each(|queue| queue.ops().mark(&epoch));
         }
         let id = epoch.id;
         drop(epoch);
@@ -77,11 +77,24 @@ impl Core {
     }
 
     fn timed_out(&self) -> WaitError {
-        let unawaited = self
-            .survey()
-            .into_iter()
-            .filter(|(entry, _)| !entry.is_awaited);
-        let unread: u64 = unawaited.map(|(_, info)| info.stats.queued).sum();
+        // Receivers and inboxes are not waited for. An inbox's shard counts by its handler lists.
+        let mut unread = 0;
+        for entry in self.registry.entries() {
+            unread += if entry.is_awaited {
+                0
+            } else {
+                entry.own_backlog()
+            };
+        }
+        for queues in self.registry.groups() {
+            if !queues[0].is_awaited() {
+                let lists = queues[0].ops().unfinished_by_list();
+                unread += lists
+                    .iter()
+                    .map(|(list, events)| list.len() as u64 * events)
+                    .sum::<u64>();
+            }
+        }
         WaitError::Timeout {
             left: self.shared.stats().queued.saturating_sub(unread),
         }
@@ -110,7 +123,7 @@ impl Core {
     pub(super) fn on_last_handle_dropped(self: &Arc<Self>) {
         // The dead queues and the hook may hold handles of this bus, which would keep it for ever.
         let clear = |core: &Self| {
-            core.shared.discard(core.dead_events.drain());
+            core.shared.discard(core.dead_events.take());
             core.shared.clear();
         };
         let timeout = self.config.shutdown_timeout;

@@ -14,6 +14,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicPtr, Ordering::Relaxed};
 
 use dashmap::DashMap;
+use foldhash::fast::RandomState;
 use once_cell::sync::Lazy;
 
 use super::supertypes::Casts;
@@ -36,7 +37,8 @@ pub struct Kind {
     casts: Casts,
 }
 
-static KINDS: Lazy<DashMap<TypeId, &'static Kind>> = Lazy::new(|| DashMap::with_shard_amount(4));
+static KINDS: Lazy<DashMap<TypeId, &'static Kind, RandomState>> =
+    Lazy::new(|| DashMap::with_hasher_and_shard_amount(RandomState::default(), 4));
 
 impl Kind {
     // Inlined, it would repeat these functions and the type's vtable in each codegen unit.

@@ -66,13 +66,12 @@ impl<'a> Displaced<'a> {
 }
 
 impl Queue {
-    /// The fast path for an event that is an item of this queue and no other, which is not a shard.
-    /// The event is handed back, unless it replaces another or there is room that nobody waits for.
+    /// See `Operations::try_push`.
     #[inline]
-    pub(crate) fn try_push<'e>(
+    pub(super) fn push_if_room<'e>(
         &self,
         event: Unsent<'e>,
-        to_item: impl FnOnce(Unsent<'e>) -> Item,
+        to_item: &mut dyn FnMut(Unsent<'e>) -> Item,
         recipients: &Recipients,
         thread: &ThreadState,
     ) -> Option<Unsent<'e>> {
@@ -179,7 +178,7 @@ pub(crate) struct Reservation<'a> {
 impl<'a> Reservation<'a> {
     /// `destinations` come in the order of their queues' ids, which is the lock order.
     #[inline]
-    pub(crate) fn lock(
+    pub(super) fn lock(
         &mut self,
         destinations: &'a [Destination<'a>],
         kind: &Kind,
@@ -217,10 +216,9 @@ impl<'a> Reservation<'a> {
         full.map(|held| &*held.0.recipients)
     }
 
-    /// Queues the item everywhere, for a thread in `epoch`, and unlocks. Returns the deliveries
-    /// made, dropped ones included.
+    /// See `Operations::commit`.
     #[inline]
-    pub(crate) fn commit(&mut self, item: Item, key: Option<&OrderKey>, epoch: u64) -> usize {
+    pub(super) fn commit(&mut self, item: Item, key: Option<&OrderKey>, epoch: u64) -> usize {
         let (mut deliveries, after) = (0, &mut self.after);
         let (mut item, mut displaced) = (Some(item), Vec::new());
         let last = self.held.len().wrapping_sub(1);

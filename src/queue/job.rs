@@ -106,12 +106,7 @@ impl Job {
             span,
             epoch,
         } = self;
-        let Some(shared) = item
-            .recipients
-            .iter()
-            .next()
-            .map(|any| &any.subscriber.shared)
-        else {
+        let Some(shared) = item.recipients.first().map(|any| &any.subscriber.shared) else {
             return;
         };
         let deliveries = pin!(async {

@@ -12,6 +12,7 @@ mod handler;
 mod job;
 mod list;
 mod log;
+mod operations;
 mod pull;
 mod recipients;
 mod record;
@@ -23,8 +24,6 @@ mod writer;
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-
-use smallvec::SmallVec;
 
 pub(crate) use admit::{Destination, NotAdmitted, Reservation};
 pub(crate) use after_unlock::AfterUnlock;
@@ -41,9 +40,9 @@ pub(crate) use job::{Item, Job};
 use list::{List, ListReader};
 use log::Log;
 pub(crate) use log::Reader;
+use operations::{Operations, discard_batch};
 pub(crate) use pull::Pull;
 pub(crate) use recipients::Recipients;
-use record::Batch;
 use room::{LastRead, Waiters};
 pub(crate) use room::{NoRoom, RoomRequest, WaitMode};
 pub(crate) use source::QueueSource;
@@ -52,7 +51,7 @@ pub(crate) use writer::{PairWriter, Writers};
 use crate::dispatch::{Dispatcher, WaitStrategy};
 use crate::runtime::sync::{BriefGuard, BriefLock, next_id};
 use crate::runtime::wait::graph::{Actors, CallLimit};
-use crate::worker::{Count, Ending, OrderKey, Shared, WorkerStatus};
+use crate::worker::{OrderKey, Shared, WorkerStatus};
 
 /// What a publish does about a full queue.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -152,6 +151,7 @@ pub(crate) struct Queue {
     workers: Option<Box<Workers>>,
     shared: Arc<Shared>,
     state: BriefLock<State>,
+    as_operations: fn(&Self) -> &dyn Operations,
 }
 
 struct State {
@@ -191,7 +191,13 @@ impl Queue {
                 store,
                 waiters: None,
             }),
+            as_operations: |queue| queue,
         }
+    }
+
+    #[inline(always)]
+    pub(crate) fn ops(&self) -> &dyn Operations {
+        (self.as_operations)(self)
     }
 
     /// Runs `action` under the lock, and what it leaves for afterwards.
@@ -237,166 +243,6 @@ impl Queue {
         }
     }
 
-    /// The reader, or all of them, gets no later event. It may be called again.
-    pub(crate) fn close(&self, reader: Option<&Arc<Reader>>) {
-        self.locked(|state, after| {
-            match &mut state.store {
-                Store::Log(log) => {
-                    for reader in chosen(log, reader) {
-                        log.close(&reader, after);
-                    }
-                }
-                Store::List(list) => {
-                    list.is_open = false;
-                    after.rest().epochs.extend(list.epoch.take());
-                    if list.len() == 0 {
-                        after
-                            .rest()
-                            .handlers
-                            .push(std::mem::take(&mut list.handler));
-                    }
-                    list.wake(after);
-                }
-            }
-            self.grant_room(state, after);
-        });
-    }
-
-    /// Drops what a closed reader, or each of them, has not taken, and counts it.
-    pub(crate) fn discard(&self, reader: Option<&Arc<Reader>>) {
-        let (mut backlogs, mut items, mut handler) = (Vec::new(), Vec::new(), Recipients::None);
-        match &mut self.state.lock().store {
-            Store::Log(log) => {
-                let readers = chosen(log, reader).into_iter();
-                backlogs.extend(readers.filter_map(|reader| reader.state.lock().take_backlog()));
-            }
-            Store::List(list) if list.is_open => {}
-            Store::List(list) => {
-                items.extend(std::iter::from_fn(|| list.pop_oldest()));
-                handler = std::mem::take(&mut list.handler);
-            }
-        }
-        self.shared.inside(|| {
-            for item in items {
-                end_unhandled(item, &handler, &Ending::Aborted);
-            }
-            for backlog in &mut backlogs {
-                for item in backlog.own.drain(..) {
-                    end_unhandled(item, &backlog.handler, &Ending::Aborted);
-                }
-                let (mut batch, mut cursor) = (Batch::new(), backlog.cursor.take());
-                while cursor
-                    .as_mut()
-                    .is_some_and(|c| c.take(&mut batch, usize::MAX) > 0)
-                {
-                    discard_batch(&mut batch, &backlog.handler);
-                }
-            }
-            self.locked(|state, after| match &mut state.store {
-                Store::Log(log) => drop(log.tail.sweep(&mut after.rest().headers)),
-                Store::List(list) => list.wake(after),
-            });
-        });
-    }
-
-    /// Has the queue hold `epoch`, which a flush has just ended, until its events so far are finished.
-    pub(crate) fn mark(&self, epoch: &Arc<Epoch>) {
-        self.locked(|state, after| match &mut state.store {
-            Store::Log(log) => log.mark(epoch),
-            Store::List(list) => {
-                after.rest().epochs.extend(list.epoch.take());
-                if list.in_flight > 0 {
-                    // A batch that lingers must go now.
-                    list.wake(after);
-                }
-            }
-        });
-    }
-
-    /// Queues an item that names its recipient, whatever the policy, unless `limit` are waiting.
-    /// In a log it goes to that reader alone, ahead of the records.
-    pub(crate) fn push_extra(
-        &self,
-        reader: Option<&Arc<Reader>>,
-        mut item: Item,
-        key: Option<&OrderKey>,
-        limit: usize,
-    ) -> Result<AfterUnlock, (Item, NotAdmitted<'_>)> {
-        let epoch = self.shared.thread().epoch();
-        let (mut after, mut state) = (AfterUnlock::default(), self.state.lock());
-        match &mut state.store {
-            Store::Log(log) => {
-                let Some(reader) = chosen(log, reader).pop() else {
-                    return Err((item, NotAdmitted::Stale));
-                };
-                let mut own = reader.state.lock();
-                if own.is_closed() {
-                    return Err((item, NotAdmitted::Stale));
-                } else if own.own.len() >= limit {
-                    return Err((item, NotAdmitted::AtLimit));
-                }
-                item.epoch = self.epochs().map(|epochs| epochs.hold(epoch));
-                item.recipients.count_addressed(true);
-                own.own.push_back(item);
-                log.call(&reader, &mut after);
-            }
-            Store::List(list) if !list.is_open => return Err((item, NotAdmitted::Stale)),
-            Store::List(list) if list.len() >= limit => return Err((item, NotAdmitted::AtLimit)),
-            Store::List(list) => {
-                item.epoch = self.epochs().map(|epochs| list.hold(epoch, epochs));
-                if self.settings.is_shard {
-                    item.recipients.count_addressed(true);
-                } else {
-                    // The list has the same handler, so this drops none.
-                    item.recipients = Recipients::None;
-                }
-                list.push(item, key, &mut after);
-            }
-        }
-        self.shared.thread().add(Count::Accepted, 1);
-        Ok(after)
-    }
-
-    /// Unfinished events that do not name their recipients, for the reader or the list's handler.
-    pub(crate) fn unfinished(&self, reader: Option<&Arc<Reader>>) -> u64 {
-        match (&self.state.lock().store, reader) {
-            _ if self.settings.is_shard => 0,
-            (Store::Log(log), Some(reader)) => log.unfinished(reader),
-            (Store::Log(_), None) => 0,
-            (Store::List(list), _) => list.len() as u64 + u64::from(list.in_flight),
-        }
-    }
-
-    /// On a shard, each handler list that has unfinished records, and how many. Events that came as
-    /// items are not among them: their recipients count those.
-    pub(crate) fn unfinished_by_list(&self) -> Vec<(Recipients, u64)> {
-        let Store::Log(log) = &self.state.lock().store else {
-            return Vec::new();
-        };
-        let counts = log
-            .tail
-            .headers()
-            .map(|header| (header, header.unfinished()));
-        let counts = counts.filter(|(_, count)| *count > 0);
-        counts
-            .map(|(header, count)| (header.recipients().clone(), count))
-            .collect()
-    }
-
-    /// The reader's worker, or all the queue's.
-    pub(crate) fn statuses(&self, reader: Option<&Arc<Reader>>) -> Vec<Arc<WorkerStatus>> {
-        match &self.state.lock().store {
-            Store::Log(log) => chosen(log, reader)
-                .iter()
-                .map(|r| r.status.clone())
-                .collect(),
-            Store::List(list) => match &list.reader {
-                ListReader::Worker(status) => vec![status.clone()],
-                ListReader::Receiver(_) => Vec::new(),
-            },
-        }
-    }
-
     /// Its worker's limit on calls at a time, if it has `concurrency`.
     pub(crate) fn call_limit(&self) -> Option<CallLimit> {
         let is_concurrent = self.settings.reading == Reading::ByKey;
@@ -419,33 +265,5 @@ impl Queue {
                 (ListReader::Receiver(_), _) => Actors::new(),
             },
         }
-    }
-}
-
-fn chosen(log: &Log, reader: Option<&Arc<Reader>>) -> SmallVec<[Arc<Reader>; 1]> {
-    match reader {
-        Some(reader) => [reader.clone()].into(),
-        None => log.readers().cloned().collect(),
-    }
-}
-
-/// Ends the deliveries of an item that has left its queue unhandled. `handler` is the queue's own.
-fn end_unhandled(mut item: Item, handler: &Recipients, ending: &Ending) {
-    item.recipients.count_addressed(false);
-    if item.recipients.is_empty() {
-        item.recipients = handler.clone();
-    }
-    Job::new(item, 0).end(ending);
-}
-
-fn discard_batch(batch: &mut Batch, handler: &Recipients) {
-    while let Some(record) = batch.first() {
-        let (item, is_addressed) = (record.to_item(), record.contents().2.is_some());
-        if !is_addressed {
-            // A header's recipients were never counted as addressed, so this undoes what follows.
-            item.recipients.count_addressed(true);
-        }
-        end_unhandled(item, handler, &Ending::Aborted);
-        batch.pop(false);
     }
 }

@@ -85,6 +85,16 @@ impl Recipients {
         })
     }
 
+    pub(crate) fn first(&self) -> Option<&Arc<ErasedHandler>> {
+        let mut node = self.as_slice();
+        loop {
+            match node {
+                Ok(handlers) => return handlers.first(),
+                Err(children) => node = children[0].split(),
+            }
+        }
+    }
+
     /// As `iter().for_each`, with no iterator for a short list.
     #[inline(always)]
     pub(super) fn for_each(&self, action: impl FnMut(&Arc<ErasedHandler>)) {

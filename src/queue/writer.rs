@@ -61,10 +61,7 @@ impl Writers {
 
 impl Writer {
     fn new(queue: &Arc<Queue>, named: Recipients, kind: &'static Kind, is_pointer: bool) -> Self {
-        let Store::Log(log) = &mut queue.state.lock().store else {
-            unreachable!("the caller has asked `is_possible`");
-        };
-        let (queue, header) = (queue.clone(), log.tail.header(kind, is_pointer, named));
+        let (queue, header) = (queue.clone(), queue.ops().header(kind, is_pointer, named));
         Self {
             queue,
             header,

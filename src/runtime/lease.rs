@@ -95,12 +95,14 @@ impl<S: Default> Threads<S> {
         if retired.is_empty() || !self.make_notes_visible() {
             return;
         }
-        // Acquire: pairs with the stores that begin and end a lease, so what the thread read under
+        // Acquire: pairs with the stores that begin and end a lease or a `Protected`, so what the thread read under
         // an earlier note comes before the drop.
-        let notes = self.slots.iter().flat_map(|slot| &slot.notes);
-        let noted = notes.map(|note| note.load(Ordering::Acquire));
-        let noted = noted.chain(self.protected());
-        let noted: Vec<_> = noted.filter(|&address| address > LEASING_OFF).collect();
+        let mut noted = Vec::new();
+        for slot in self.slots.iter() {
+            let notes = slot.notes.iter().map(|note| note.load(Ordering::Acquire));
+            let notes = notes.chain([slot.protected.load(Ordering::Acquire)]);
+            noted.extend(notes.filter(|&address| address > LEASING_OFF));
+        }
         let _dropped_unlocked: Vec<_> = retired
             .extract_if(.., |value| !noted.contains(&Arc::as_ptr(value).addr()))
             .collect();
@@ -110,20 +112,16 @@ impl<S: Default> Threads<S> {
     /// For a value that has been taken out of reach under the lock that `Current::protect` is called
     /// with. If a thread has noted it, this returns true, and keeps it for a `collect` after that.
     pub(crate) fn keep_while_protected(&self, value: &Arc<impl Send + Sync + 'static>) -> bool {
-        let is_protected = self
-            .protected()
-            .any(|note| note == Arc::as_ptr(value).addr());
+        // Acquire: pairs with the store that ends a `Protected`.
+        let mut notes = self
+            .slots
+            .iter()
+            .map(|slot| slot.protected.load(Ordering::Acquire));
+        let is_protected = notes.any(|note| note == Arc::as_ptr(value).addr());
         if is_protected {
             self.retired.lock().push(value.clone());
         }
         is_protected
-    }
-
-    fn protected(&self) -> impl Iterator<Item = usize> {
-        // Acquire: pairs with the store that ends a `Protected`.
-        self.slots
-            .iter()
-            .map(|slot| slot.protected.load(Ordering::Acquire))
     }
 
     /// The writer's fence. If it fails, any value may be in use.

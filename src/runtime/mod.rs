@@ -1,6 +1,7 @@
 //! What everything else stands on: locks and threads, waiting, and the panic policy.
 
 pub(crate) mod console;
+pub(crate) mod id_map;
 pub(crate) mod lease;
 pub(crate) mod sync;
 #[cfg(all(test, not(shuttle)))]

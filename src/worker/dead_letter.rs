@@ -1,6 +1,8 @@
-use std::collections::{HashMap, VecDeque};
+use std::collections::VecDeque;
 use std::fmt;
 use std::sync::Arc;
+
+use foldhash::HashMap;
 
 use crate::event::Event;
 use crate::runtime::sync::{Mutex, next_id};
@@ -172,9 +174,17 @@ impl DeadLetterQueue {
 
     /// Takes every letter, oldest first.
     pub fn drain(&self) -> Vec<DeadLetter> {
-        let taken = std::mem::take(&mut self.state.lock().by_subscriber);
-        let mut letters: Vec<_> = taken.into_values().flatten().collect();
+        let mut letters: Vec<_> = self.take_unsorted();
         letters.sort_unstable_by_key(|letter| letter.0.serial);
+        letters
+    }
+
+    pub(super) fn take_unsorted(&self) -> Vec<DeadLetter> {
+        let taken = std::mem::take(&mut self.state.lock().by_subscriber);
+        let mut letters = Vec::new();
+        for (_, mut kept) in taken {
+            letters.extend(std::iter::from_fn(|| kept.pop_front()));
+        }
         letters
     }
 
@@ -226,10 +236,15 @@ impl Letters {
         limit: usize,
     ) -> Vec<DeadLetter> {
         let kept = self.by_subscriber.entry(key).or_default();
-        kept.extend(new);
-        let excess = kept.len().saturating_sub(limit);
-        self.evicted += excess as u64;
-        kept.drain(..excess).collect()
+        let mut evicted = Vec::new();
+        for letter in new {
+            kept.push_back(letter);
+            if kept.len() > limit {
+                evicted.extend(kept.pop_front());
+            }
+        }
+        self.evicted += evicted.len() as u64;
+        evicted
     }
 }
 

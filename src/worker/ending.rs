@@ -137,7 +137,7 @@ impl Subscriber {
     fn call_hooks(&self, own: Option<&ErrorHook>, letter: &DeadLetter) {
         let thread = self.shared.thread();
         if !thread.cause().has(Cause::ERROR_HOOK) {
-            let common = self.shared.on_error.load_full();
+            let common = self.shared.on_error.lock().clone();
             for hook in own.into_iter().chain(common.as_deref()) {
                 thread.because(Cause::ERROR_HOOK, || {
                     unwind::contain("the error hook", || hook(letter));
@@ -197,7 +197,8 @@ impl Shared {
     /// In a debug build, writes `trouble` to stderr if nothing else would show it.
     pub(crate) fn tell_developer(&self, trouble: std::fmt::Arguments<'_>) {
         let is_unseen = || {
-            self.on_error.load().is_none()
+            let has_hook = self.on_error.lock().is_some();
+            !has_hook
                 && tracing::dispatcher::get_default(|collector| collector.is::<NoSubscriber>())
         };
         if cfg!(debug_assertions) && is_unseen() {

@@ -1,9 +1,9 @@
-use std::hash::{BuildHasher, RandomState};
+use std::hash::BuildHasher;
 use std::sync::Arc;
 use std::time::Duration;
 
 use crate::config::{self, ConfigError, MAX_WAIT};
-use crate::runtime::sync::Mutex;
+use crate::runtime::sync::{Mutex, next_id};
 use crate::runtime::{unwind, wait};
 
 type RetryIf = Arc<dyn Fn(&anyhow::Error) -> bool + Send + Sync>;
@@ -51,7 +51,8 @@ impl Retry {
         config::check_wait("backoff", self.backoff)?;
         config::check_wait("max_backoff", self.max_backoff.unwrap_or_default())?;
         if !(0.0..=1.0).contains(&self.jitter) {
-            let problem = format!("{} is out of range; expected 0 to 1", self.jitter);
+            // Showing the number would link the formatting of floats into every program.
+            let problem = "it is out of range; expected 0 to 1";
             return Err(ConfigError::new("jitter", problem));
         }
         let timeout = self.timeout.unwrap_or(MAX_WAIT);
@@ -79,8 +80,9 @@ impl Retry {
         if self.jitter == 0.0 {
             return pause;
         }
-        // Each `RandomState` has new keys, which is random enough to spread retries.
-        let unit = RandomState::new().hash_one(()) as f64 / u64::MAX as f64;
+        // A seeded hash of a new number is random enough to spread retries.
+        let random = foldhash::quality::RandomState::default().hash_one(next_id());
+        let unit = random as f64 / u64::MAX as f64;
         pause.mul_f64(1.0 + self.jitter * (2.0 * unit - 1.0))
     }
 }

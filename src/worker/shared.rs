@@ -7,10 +7,9 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
-use arc_swap::ArcSwapOption;
-
 use super::{Activity, BusStats, Cause, Count, DeadLetter, DeadLetterQueue, HandlerSpans, Tally};
 use crate::runtime::lease::Threads;
+use crate::runtime::sync::Mutex;
 use crate::runtime::unwind;
 
 pub(crate) type ErrorHook = Box<dyn Fn(&DeadLetter) + Send + Sync>;
@@ -21,10 +20,10 @@ pub(crate) struct Shared {
     pub(crate) name: String,
     pub(crate) spans: HandlerSpans,
     pub(crate) dead_letters: DeadLetterQueue,
-    pub(super) on_error: ArcSwapOption<ErrorHook>,
+    pub(super) on_error: Mutex<Option<Arc<ErrorHook>>>,
     pub(crate) threads: Arc<Threads<ThreadState>>,
     #[cfg(feature = "metrics")]
-    pub(super) recorded: crate::runtime::sync::Mutex<BusStats>,
+    pub(super) recorded: Mutex<BusStats>,
 }
 
 impl Shared {
@@ -39,7 +38,7 @@ impl Shared {
             name,
             spans,
             dead_letters: DeadLetterQueue::new(dead_letter_limit),
-            on_error: ArcSwapOption::from_pointee(on_error),
+            on_error: Mutex::new(on_error.map(Arc::new)),
             threads: Threads::new(),
             #[cfg(feature = "metrics")]
             recorded: Default::default(),
@@ -59,7 +58,19 @@ impl Shared {
 
     /// Drops values whose destructors are user code.
     pub(crate) fn discard<T>(&self, values: impl IntoIterator<Item = T>) {
-        self.inside(|| values.into_iter().for_each(unwind::discard));
+        let mut values = values.into_iter();
+        self.drop_each(&mut || values.next().is_some());
+    }
+
+    /// The part of `discard` that is compiled once. `drop_next` returns false when nothing was left.
+    #[inline(never)]
+    fn drop_each(&self, drop_next: &mut dyn FnMut() -> bool) {
+        self.inside(|| {
+            let mut goes_on = true;
+            while goes_on {
+                unwind::contain("a destructor", || goes_on = drop_next());
+            }
+        });
     }
 
     /// Awaits `work` as `inside` runs code, with a context that follows it from thread to thread.
@@ -76,22 +87,17 @@ impl Shared {
 
     /// Lets go of what may hold a handle to the bus or broker.
     pub(crate) fn clear(&self) {
-        self.discard(self.dead_letters.drain());
-        self.discard(self.on_error.swap(None));
+        self.discard(self.dead_letters.take_unsorted());
+        self.set_on_error(None);
     }
 
     pub(crate) fn set_on_error(&self, hook: Option<ErrorHook>) {
-        self.discard(self.on_error.swap(hook.map(Arc::new)));
+        let old = std::mem::replace(&mut *self.on_error.lock(), hook.map(Arc::new));
+        self.discard(old);
     }
 
     pub(crate) fn stats(&self) -> BusStats {
-        let sum = |count: Count| {
-            let each = self
-                .threads
-                .states()
-                .map(|thread| thread.tally(count).get());
-            each.sum::<u64>()
-        };
+        let sum = |count| self.total(count);
         let ends = [
             Count::Delivered,
             Count::Failed,
@@ -113,6 +119,15 @@ impl Shared {
             dropped,
             skipped,
         }
+    }
+
+    #[inline(never)]
+    fn total(&self, count: Count) -> u64 {
+        let each = self
+            .threads
+            .states()
+            .map(|thread| thread.tally(count).get());
+        each.sum()
     }
 
     /// The inline calls under way, as subscriber and running time.

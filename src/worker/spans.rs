@@ -2,6 +2,7 @@
 
 use std::future::poll_fn;
 use std::pin::Pin;
+use std::task::Poll;
 
 use tracing::level_filters::LevelFilter;
 use tracing::{Dispatch, Id, Level, Span, dispatcher};
@@ -75,6 +76,26 @@ pub(crate) fn inside_span<R>(span: &Span, run: impl FnOnce() -> R) -> R {
     result
 }
 
+enum DeliverySpan<'a> {
+    Own(Span),
+    /// With the publisher's collector, which may not be this thread's.
+    Publishers(&'a Span, Dispatch),
+}
+
+impl DeliverySpan<'_> {
+    /// `poll` is a trait object, so that the delivery's code is not repeated in each branch.
+    #[inline(never)]
+    fn around(span: Option<&Self>, poll: &mut dyn FnMut()) {
+        match span {
+            None => poll(),
+            Some(Self::Own(span)) => inside_span(span, poll),
+            Some(Self::Publishers(span, collector)) => {
+                dispatcher::with_default(collector, || inside_span(span, poll));
+            }
+        }
+    }
+}
+
 impl Subscriber {
     /// Awaits `delivery` in the span that is due to an `event` which was published in `publisher`.
     /// `begun` is that span, if the first call has been made in it already.
@@ -85,28 +106,33 @@ impl Subscriber {
         event: &str,
         mut delivery: Pin<&mut impl Future<Output = T>>,
     ) -> T {
-        let Some(publisher) = publisher else {
-            return delivery.await;
-        };
+        let span = publisher.map(|publisher| self.span_for(publisher, begun, event));
+        let output = poll_fn(|cx| {
+            let mut polled = Poll::Pending;
+            DeliverySpan::around(span.as_ref(), &mut || polled = delivery.as_mut().poll(cx));
+            polled
+        });
+        let output = output.await;
+        unwind::discard(span);
+        output
+    }
+
+    fn span_for<'a>(
+        &self,
+        publisher: &'a Span,
+        begun: Option<Box<Span>>,
+        event: &str,
+    ) -> DeliverySpan<'a> {
         if self.shared.spans == HandlerSpans::Inherit {
-            // With the publisher's collector too, which may not be this thread's.
             let collector = publisher.with_subscriber(|(_, collector)| collector.clone());
-            let collector = collector.unwrap_or_default();
-            return poll_fn(|cx| {
-                let poll = || inside_span(publisher, || delivery.as_mut().poll(cx));
-                dispatcher::with_default(&collector, poll)
-            })
-            .await;
+            return DeliverySpan::Publishers(publisher, collector.unwrap_or_default());
         }
         let in_publishers_collector = |(id, collector): (&Id, &Dispatch)| {
             dispatcher::with_default(collector, || self.span_following(id, event))
         };
         let span = begun.map(|span| *span);
         let span = span.or_else(|| publisher.with_subscriber(in_publishers_collector));
-        let span = span.unwrap_or_else(Span::none);
-        let output = poll_fn(|cx| inside_span(&span, || delivery.as_mut().poll(cx))).await;
-        unwind::discard(span);
-        output
+        DeliverySpan::Own(span.unwrap_or_else(Span::none))
     }
 
     /// A span for one delivery, made by this thread's collector.

@@ -160,9 +160,12 @@ pub enum WaitError {
 impl fmt::Display for WaitError {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-Self::Timeout { left } => write!(f, "timed out with {left} deliveries unfinished"),
-Self::WouldDeadlock => f.write_str("waiting here would deadlock, as the handlers need this thread; use the async call, or wait from another thread"),
-}
+            Self::Timeout { left } => write!(f, "timed out with {left} deliveries unfinished"),
+            Self::WouldDeadlock => f.write_str(
+                "waiting here would deadlock, as the handlers need this thread; use the async call, \
+                or wait from another thread",
+            ),
+        }
     }
 }
 

@@ -38,7 +38,7 @@ impl Core {
         let (entries, groups) = (self.registry.entries(), self.registry.groups());
         let mut on_shards = HashMap::<u64, u64>::new();
         let queues = groups.iter().flat_map(|queues| queues.iter());
-        for (list, events) in queues.flat_map(|queue| queue.unfinished_by_list()) {
+        for (list, events) in queues.flat_map(|queue| queue.ops().unfinished_by_list()) {
             list.iter()
                 .for_each(|handler| *on_shards.entry(handler.id()).or_default() += events);
         }

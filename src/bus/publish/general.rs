@@ -1,8 +1,8 @@
 //! The general way to publish: `offer` tries once and never waits, and `offer_until_done` waits between offers.
 
 use std::num::NonZeroU64;
+use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, Weak};
 
 use smallvec::SmallVec;
 
@@ -12,17 +12,11 @@ use crate::bus::PublishErrorKind;
 use crate::bus::core::Core;
 use crate::bus::routing::{Matches, RetainedEvent, Route, RouteSnapshot, Selection};
 use crate::event::{DeadEvent, Unsent, View};
-use crate::queue::{
-    self, ErasedHandler, Item, NoRoom, Queue, Recipients, Reservation, RoomRequest, WaitMode,
-};
+use crate::queue::{self, Item, NoRoom, Queue, Recipients, Reservation, RoomRequest, WaitMode};
 use crate::runtime::unwind;
-use crate::runtime::wait::{self, graph};
 use crate::worker::{
     Cause, Count, EventContext, HandlerSpans, Layers, OrderKey, ThreadState, Tracker,
 };
-
-/// How deeply requests to inline responders may nest on one thread's stack.
-const MAX_REQUEST_DEPTH: u8 = 64;
 
 /// Why an event was not published.
 pub(in crate::bus) enum Refusal {
@@ -33,31 +27,44 @@ pub(in crate::bus) enum Refusal {
     WouldDeadlock,
 }
 
-pub(in crate::bus) enum Purpose {
-    Plain,
-    Receipt(Arc<Tracker>),
-    Request(Arc<Tracker>),
+/// What a publish for a receipt or a request does besides publishing.
+pub(in crate::bus) trait Purpose: Send {
+    fn tracker(&self) -> &Arc<Tracker>;
+
+    fn is_request(&self) -> bool {
+        false
+    }
+
+    /// Runs at each offer, before any queue is locked.
+    fn check(
+        &self,
+        _: &Selection<'_>,
+        _: Option<&OrderKey>,
+        _: &ThreadState,
+    ) -> Result<(), Refusal> {
+        Ok(())
+    }
+
+    /// Runs once the event is in. It `is_deferred` if it has inline handlers that wait for the end
+    /// of another inline handler's call.
+    fn note_sent(
+        &mut self,
+        _: &Selection<'_>,
+        _: Option<OrderKey>,
+        _deliveries: u64,
+        _is_deferred: bool,
+    ) {
+    }
 }
 
 /// One publish on the general way.
-pub(in crate::bus) struct Publish {
+pub(in crate::bus) struct Publish<'p> {
     pub(in crate::bus) room: RoomRequest,
-    purpose: Purpose,
+    purpose: Option<&'p mut dyn Purpose>,
     /// See `EventContext::origin_tag`.
     pub(in crate::bus) origin_tag: Option<NonZeroU64>,
     /// Made at the first offer, so that middleware runs once.
     context: Option<Option<Arc<EventContext>>>,
-    /// For a receipt, where the event went.
-    pub(in crate::bus) sent_to: Option<Box<SentTo>>,
-}
-
-pub(in crate::bus) struct SentTo {
-    pub(in crate::bus) queues: Vec<Weak<Queue>>,
-    pub(in crate::bus) key: Option<OrderKey>,
-    pub(in crate::bus) deliveries: u64,
-    pub(in crate::bus) is_dead: bool,
-    /// Whether it has inline handlers that wait for the end of another inline handler's call.
-    pub(in crate::bus) is_deferred: bool,
 }
 
 pub(super) enum Declined {
@@ -75,15 +82,14 @@ impl From<PublishErrorKind> for Declined {
     }
 }
 
-impl Publish {
+impl<'p> Publish<'p> {
     #[inline]
-    pub(in crate::bus) fn new(mode: WaitMode, purpose: Purpose) -> Self {
+    pub(in crate::bus) fn new(mode: WaitMode, purpose: Option<&'p mut dyn Purpose>) -> Self {
         Self {
             room: RoomRequest::new(mode),
             purpose,
             origin_tag: None,
             context: None,
-            sent_to: None,
         }
     }
 
@@ -97,6 +103,18 @@ impl Publish {
             true => step(self),
             false => as_task(route, || step(self)),
         }
+    }
+
+    /// What comes of its wait for `queue`: a refusal, or `Ok` if it is to offer again.
+    fn after_wait(&self, queue: &Arc<Queue>, waited: Result<(), NoRoom>) -> Result<(), Refusal> {
+        waited.map_err(|no_room| match no_room {
+            NoRoom::Full => Refusal::Because(PublishErrorKind::Full),
+            NoRoom::Timeout => Refusal::Because(PublishErrorKind::Timeout),
+        })?;
+        if self.room.uses_headroom_of(queue) && queue.is_flooded() {
+            let _ = FLOODED.try_with(|flooded| flooded.set(Some(Arc::downgrade(queue))));
+        }
+        Ok(())
     }
 
     /// Makes its context, unless it has one or needs none. That calls the middleware.
@@ -114,10 +132,7 @@ impl Publish {
         let span = HandlerSpans::may_apply()
             .then(|| core.shared.spans.capture())
             .flatten();
-        let tracker = match &self.purpose {
-            Purpose::Plain => None,
-            Purpose::Receipt(tracker) | Purpose::Request(tracker) => Some(tracker),
-        };
+        let tracker = self.purpose.as_ref().map(|purpose| purpose.tracker());
         let is_needed = span.is_some()
             || tracker.is_some()
             || cause != Cause::NONE
@@ -151,25 +166,36 @@ impl Core {
     pub(super) fn publish_blocking<'e>(
         &self,
         route: &Route,
-        event: Unsent<'e>,
+        mut event: Unsent<'e>,
         mode: &WaitMode,
     ) -> Result<(), Refused<'e>> {
-        let mut publish = Publish::new(*mode, Purpose::Plain);
-        match self.offer(route, event, &mut publish) {
-            Ok(None) => Ok(()),
-            // The inline handlers of a blocking publish have run by the time that it is in.
-            offered => {
-                wait::block_on(self.offer_until_done(route, offered, &mut publish)).map(drop)
+        let (mut publish, draining) = (Publish::new(*mode, None), &self.registry.draining);
+        // The inline handlers of a blocking publish have run by the time that it is in.
+        while let Err((unsent, declined)) = self.offer(route, event, &mut publish) {
+            let may_go_on = match declined {
+                Declined::Finally(refusal) => Err(refusal),
+                Declined::Stale => Ok(()),
+                Declined::Full(queue) => {
+                    let waited = queue
+                        .ops()
+                        .block_for_room(&queue, &mut publish.room, draining);
+                    publish.after_wait(&queue, waited)
+                }
+            };
+            match may_go_on {
+                Ok(()) => event = unsent,
+                Err(refusal) => return Err((unsent, refusal)),
             }
         }
+        Ok(())
     }
 
-    /// Offers again and again, waiting where it may, until the event is in or refused for good.
+    /// As `publish_blocking` for any publish, from its first offer on. The wait is awaited.
     pub(super) async fn offer_until_done<'e>(
         &self,
         route: &Route,
         mut offered: Offered<'e>,
-        publish: &mut Publish,
+        publish: &mut Publish<'_>,
     ) -> Result<Option<Box<Unfinished>>, Refused<'e>> {
         loop {
             let event = match offered {
@@ -177,19 +203,11 @@ impl Core {
                 Err((event, Declined::Finally(refusal))) => return Err((event, refusal)),
                 Err((event, Declined::Stale)) => event,
                 Err((event, Declined::Full(queue))) => {
-                    let kind = match publish.room.wait(&queue, &self.registry.draining).await {
-                        Ok(()) => None,
-                        Err(NoRoom::Full) => Some(PublishErrorKind::Full),
-                        Err(NoRoom::Timeout) => Some(PublishErrorKind::Timeout),
-                    };
-                    if let Some(kind) = kind {
-                        return Err((event, Refusal::Because(kind)));
+                    let waited = publish.room.wait(&queue, &self.registry.draining).await;
+                    match publish.after_wait(&queue, waited) {
+                        Ok(()) => event,
+                        Err(refusal) => return Err((event, refusal)),
                     }
-                    if publish.room.uses_headroom_of(&queue) && queue.is_flooded() {
-                        let _ =
-                            FLOODED.try_with(|flooded| flooded.set(Some(Arc::downgrade(&queue))));
-                    }
-                    event
                 }
             };
             offered = publish.enter(route, |publish| self.offer(route, event, publish));
@@ -201,7 +219,7 @@ impl Core {
         &self,
         route: &Route,
         event: Unsent<'e>,
-        publish: &mut Publish,
+        publish: &mut Publish<'_>,
     ) -> Offered<'e> {
         let thread = self.shared.threads.current();
         thread.prepare(&self.shared.threads);
@@ -222,7 +240,8 @@ impl Core {
         }
         let mut matches = Matches::default();
         snapshot.look_up(event.view(), &mut matches);
-        let is_request = matches!(publish.purpose, Purpose::Request(_));
+        let purpose = publish.purpose.as_deref();
+        let is_request = purpose.is_some_and(Purpose::is_request);
         let selection = snapshot.select(event.view(), &matches, is_request);
         let needs_key = !snapshot.stores.is_empty()
             || selection
@@ -230,7 +249,8 @@ impl Core {
                 .iter()
                 .any(|to| to.queue.settings.needs_key());
         let key = needs_key.then(|| OrderKey::of(event.view()));
-        let checked = self.check(&selection, key.as_ref(), &thread, publish);
+        let checked = purpose.map_or(Ok(()), |it| it.check(&selection, key.as_ref(), &thread));
+        let checked = checked.map_err(Declined::Finally);
         if let Err(declined) =
             checked.and_then(|()| publish.prepare(self, snapshot, event.view(), thread.cause()))
         {
@@ -242,12 +262,11 @@ impl Core {
 
         // All user code has run by now, so the locks may be taken.
         let mut reservation = Reservation::default();
-        match reservation.lock(
-            &selection.destinations,
-            event.kind(),
-            key.as_ref(),
-            &publish.room,
-        ) {
+        let first_queue = selection.destinations.first().map(|to| to.queue.ops());
+        let (all, kind, room) = (&*selection.destinations, event.kind(), &publish.room);
+        match first_queue.map_or(Ok(()), |first| {
+            first.reserve(&mut reservation, all, kind, key.as_ref(), room)
+        }) {
             Ok(()) => {}
             Err(queue::NotAdmitted::Full(queue)) => {
                 return Err((event, Declined::Full(queue.clone())));
@@ -262,8 +281,11 @@ impl Core {
         if (!inline.is_empty() || selection.is_dead) && self.cascade_is_full(&thread) {
             return Err((event, PublishErrorKind::CascadeLimit.into()));
         }
-        let mut stores: SmallVec<[_; 1]> =
-            snapshot.stores.iter().map(|store| store.lock()).collect();
+        let mut stores = SmallVec::<[_; 1]>::new();
+        snapshot
+            .stores
+            .iter()
+            .for_each(|store| stores.push(store.lock()));
         if !stores.is_empty() && !route.snapshot.holds(snapshot) {
             return Err((event, Declined::Stale));
         }
@@ -281,11 +303,10 @@ impl Core {
                 event,
                 layers,
             };
-            replaced.extend(
-                stores
-                    .drain(..)
-                    .filter_map(|mut store| store.insert(kept.clone())),
-            );
+            for (store, events) in snapshot.stores.iter().zip(&mut stores) {
+                replaced.extend((store.insert)(events, kept.clone()));
+            }
+            stores.clear();
             let count = snapshot.stores.len() as u64;
             thread.add(Count::Delivered, count);
             let tracker = context
@@ -308,13 +329,16 @@ impl Core {
         let responder = selection.responder.filter(|(_, queue)| queue.is_none());
         let responder = responder.map(|(handler, _)| Recipients::from(handler.clone()));
         let has_inline = !inline.is_empty() || responder.is_some() || evicted.is_some();
-        let (queued, kept) = match (selection.destinations.is_empty(), has_inline) {
-            (true, _) => (0, Some(item)),
-            (false, true) => (
-                reservation.commit(item.clone(), key.as_ref(), thread.epoch()),
-                Some(item),
-            ),
-            (false, false) => (reservation.commit(item, key.as_ref(), thread.epoch()), None),
+        let (queued, kept) = match first_queue {
+            None => (0, Some(item)),
+            Some(first) => {
+                let kept = has_inline.then(|| item.clone());
+                let epoch = thread.epoch();
+                (
+                    first.commit(&mut reservation, item, key.as_ref(), epoch),
+                    kept,
+                )
+            }
         };
         publish.room.leave();
         let called = inline
@@ -330,18 +354,9 @@ impl Core {
         if let Some(dead) = dead {
             self.log_dead_event(route, dead);
         }
-        if let Purpose::Receipt(_) = publish.purpose {
-            let queues = selection
-                .destinations
-                .iter()
-                .map(|to| Arc::downgrade(to.queue));
-            publish.sent_to = Some(Box::new(SentTo {
-                queues: queues.collect(),
-                key,
-                deliveries,
-                is_dead: selection.is_dead,
-                is_deferred: !inline.is_empty() && thread.is_inline(),
-            }));
+        if let Some(purpose) = &mut publish.purpose {
+            let is_deferred = !inline.is_empty() && thread.is_inline();
+            purpose.note_sent(&selection, key, deliveries, is_deferred);
         }
         // A request's timeout must be able to end a backoff, so it awaits its inline handlers too.
         let blocks = publish.blocks() && !is_request;
@@ -353,39 +368,6 @@ impl Core {
         Ok(kept.and_then(|item| {
             self.run_or_defer(&thread, item, work, blocks, snapshot.open.as_ref())
         }))
-    }
-
-    /// Refuses a request that nobody would answer, and otherwise tells its tracker who will.
-    #[inline]
-    fn check(
-        &self,
-        selection: &Selection<'_>,
-        key: Option<&OrderKey>,
-        thread: &ThreadState,
-        publish: &Publish,
-    ) -> Result<(), Declined> {
-        let Purpose::Request(tracker) = &publish.purpose else {
-            return Ok(());
-        };
-        let (responder, queue): (&Arc<ErasedHandler>, _) = selection
-            .responder
-            .ok_or(Declined::Finally(Refusal::NoResponder))?;
-        let earlier = tracker.state.lock().waiting.take();
-        drop(earlier);
-        let waiting = match queue {
-            None if thread.request_depth.load(Relaxed) >= MAX_REQUEST_DEPTH => Err(graph::Circle),
-            None => Ok(None),
-            Some(queue) if publish.blocks() && queue.needs_current_thread() => Err(graph::Circle),
-            Some(queue) => graph::try_wait_for_reply(publish.blocks(), || {
-                (queue.actors(key), queue.call_limit())
-            }),
-        };
-        let waiting = waiting.map_err(|_| Declined::Finally(Refusal::WouldDeadlock))?;
-        tracker.expect_answer_from(responder.id());
-        let mut state = tracker.state.lock();
-        state.inline_responder = queue.is_none().then(|| responder.id());
-        state.waiting = waiting;
-        Ok(())
     }
 
     #[cold]

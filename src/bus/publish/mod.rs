@@ -19,7 +19,7 @@ use std::sync::{Arc, Weak};
 use std::task::{Poll, ready};
 
 pub(super) use cascade::Cascades;
-pub(super) use general::{Publish, Purpose, Refusal, SentTo};
+pub(super) use general::{Publish, Purpose, Refusal};
 use inline::Handover;
 use unfinished::{Boxed, Unfinished};
 
@@ -169,7 +169,7 @@ impl Core {
         route: &Route,
         event: Unsent<'e>,
     ) -> Result<Option<Box<Unfinished>>, Refused<'e>> {
-        let mut publish = Publish::new(WaitMode::Async, Purpose::Plain);
+        let mut publish = Publish::new(WaitMode::Async, None);
         match as_task(route, || self.offer(route, event, &mut publish)) {
             Ok(unfinished) => Ok(unfinished),
             // Boxed, so that the future of a publish that need not wait stays small.
@@ -204,7 +204,7 @@ impl Core {
     pub(super) async fn publish_for<E: Event>(
         &self,
         event: E,
-        publish: &mut Publish,
+        publish: &mut Publish<'_>,
     ) -> Result<Option<Boxed<'_>>, (E, Refusal)> {
         let (kind, route) = self.registry.route::<E>();
         let mut place = MaybeUninit::uninit();
@@ -217,7 +217,7 @@ impl Core {
         &'a self,
         route: &'a Route,
         event: Unsent<'e>,
-        publish: &mut Publish,
+        publish: &mut Publish<'_>,
     ) -> Result<Option<Boxed<'a>>, Refused<'e>> {
         if !publish.blocks() {
             self.pace(route).await;

@@ -1,12 +1,14 @@
 //! Which subscriptions share queues. Those that do are a *group*.
 
 use std::any::TypeId;
-use std::collections::HashMap;
 use std::sync::Arc;
+
+use foldhash::HashMap;
 
 use super::Entry;
 use crate::dispatch::Layout;
 use crate::queue::{Queue, Queues, Reader, Recipients, Settings, Workers};
+use crate::runtime::id_map::IdMap;
 use crate::worker::Shared;
 
 /// Where a subscription's handler is to run.
@@ -35,14 +37,14 @@ pub(in crate::bus) enum Sharing {
 /// The groups that have workers, by the id of their first queue.
 #[derive(Default)]
 pub(super) struct Groups {
-    all: HashMap<u64, Group>,
-    /// Those that still take members.
-    joinable: HashMap<(Sharing, Settings), u64>,
+    all: IdMap<Group>,
+    /// The newest group of each kind. It may have ended, or have stopped taking members.
+    newest: HashMap<(Sharing, Settings), u64>,
 }
 
 struct Group {
     queues: Queues,
-    sharing: Option<Sharing>,
+    is_joinable: bool,
     /// Members that have not been cancelled; that want their backlog; whose handler has not been dropped.
     subscribed: usize,
     unaborted: usize,
@@ -69,24 +71,29 @@ impl Groups {
             return ((placement.queues > 0).then(new_queues), Vec::new());
         }
         let (key, mut shards) = (sharing.map(|sharing| (sharing, settings)), Vec::new());
-        let known = key.and_then(|key| self.joinable.get(&key).copied());
-        let id = known.unwrap_or_else(|| {
+        let is_joinable = |id: &u64| self.all.get(*id).is_some_and(|group| group.is_joinable);
+        if self.newest.len() > 2 * self.all.len() + 16 {
+            self.newest.retain(|_, id| is_joinable(id));
+            self.newest.shrink_to_fit();
+        }
+        let known = key.and_then(|key| self.newest.get(&key).copied());
+        let id = known.filter(is_joinable).unwrap_or_else(|| {
             let queues = new_queues();
             let id = queues[0].id;
             let attach = |queue: &Arc<Queue>| (queue.clone(), queue.attach(Recipients::None));
             shards.extend(queues.iter().filter(|_| settings.is_shard).map(attach));
-            self.joinable.extend(key.map(|key| (key, id)));
+            self.newest.extend(key.map(|key| (key, id)));
             let group = Group {
                 queues,
-                sharing,
+                is_joinable: true,
                 subscribed: 0,
                 unaborted: 0,
                 unreleased: 0,
             };
-            self.all.insert(id, group);
+            self.all.get_or_insert(id, group);
             id
         });
-        let group = self.all.get_mut(&id).expect("a joinable group has members");
+        let group = self.all.get_mut(id).expect("a joinable group has members");
         group.subscribed += 1;
         group.unaborted += 1;
         group.unreleased += 1;
@@ -94,7 +101,7 @@ impl Groups {
     }
 
     fn of(&mut self, entry: &Entry) -> Option<&mut Group> {
-        self.all.get_mut(&entry.queues().first()?.id)
+        self.all.get_mut(entry.queues().first()?.id)
     }
 
     /// Counts a cancel, and says whether it was the group's last.
@@ -103,11 +110,8 @@ impl Groups {
             return false;
         };
         group.subscribed -= 1;
-        let is_last = group.subscribed == 0;
-        if is_last {
-            self.stop_joining(entry.queues());
-        }
-        is_last
+        group.is_joinable &= group.subscribed > 0;
+        group.subscribed == 0
     }
 
     /// Counts a subscription's first abort, and says whether nobody in the group wants a backlog now.
@@ -124,18 +128,13 @@ impl Groups {
         group.unaborted -= usize::from(!is_aborted);
         group.unreleased -= 1;
         if group.unreleased == 0 {
-            self.all.remove(&entry.queues()[0].id);
+            self.all.remove(entry.queues()[0].id);
         }
     }
 
     pub(super) fn stop_joining(&mut self, queues: &[Arc<Queue>]) {
-        let Queue { id, settings, .. } = *queues[0];
-        let sharing = self.all.get(&id).and_then(|group| group.sharing);
-        // The key may have passed to a newer group.
-        if let Some(key) = sharing.map(|sharing| (sharing, settings))
-            && self.joinable.get(&key) == Some(&id)
-        {
-            self.joinable.remove(&key);
+        if let Some(group) = self.all.get_mut(queues[0].id) {
+            group.is_joinable = false;
         }
     }
 

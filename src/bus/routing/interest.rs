@@ -1,13 +1,15 @@
 //! The subscriptions to one type.
 
 use std::any::TypeId;
-use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
 
-use super::key_map::KeyMap;
+use foldhash::HashSet;
+
+use super::key_map::{KeyMap, Maps};
 use super::{Entry, RetainedStore};
 use crate::event::Key;
 use crate::queue::{ErasedHandler, Recipients};
+use crate::runtime::id_map::IdMap;
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(in crate::bus) enum Role {
@@ -21,10 +23,10 @@ pub(in crate::bus) enum Role {
 #[derive(Default)]
 pub(super) struct Interest {
     /// Those that take every key, by the id of their first queue. Inline ones are under 0.
-    pub(super) groups: BTreeMap<u64, Recipients>,
+    pub(super) groups: IdMap<Recipients>,
     /// How many of those take their events as `Arc`s.
     pub(super) needing_arc: usize,
-    pub(super) by_key: Option<Arc<KeyMap>>,
+    pub(super) by_key: Option<Arc<dyn KeyMap>>,
     /// How many have keys.
     keyed: usize,
     /// Each with the id of its subscription. They are locked in this order.
@@ -59,18 +61,21 @@ impl Interest {
         keys.iter().any(has) || (keys.is_empty() && !self.groups.is_empty())
     }
 
-    /// Returns whether snapshots must be made again.
-    pub(super) fn add(&mut self, handler: &Arc<ErasedHandler>, keys: &[Key<'static>]) -> bool {
-        if keys.is_empty() {
-            let group = group_of(handler.queues.as_deref().unwrap_or_default());
-            self.groups
-                .entry(group)
-                .or_default()
-                .insert(handler.clone());
-            self.needing_arc += usize::from(handler.needs_arc);
-            return true;
-        }
-        let new = || Arc::new(KeyMap::new(&handler.subscriber.shared.threads));
+    /// Adds a subscriber of every key. Returns whether snapshots must be made again, as these all do.
+    pub(super) fn add(&mut self, handler: &Arc<ErasedHandler>) -> bool {
+        let group = group_of(handler.queues.as_deref().unwrap_or_default());
+        let members = self.groups.get_or_insert(group, Recipients::None);
+        members.insert(handler.clone());
+        self.needing_arc += usize::from(handler.needs_arc);
+        true
+    }
+
+    pub(super) fn add_keyed(
+        &mut self,
+        handler: &Arc<ErasedHandler>,
+        keys: &[Key<'static>],
+    ) -> bool {
+        let new = || Arc::new(Maps::new(&handler.subscriber.shared.threads)) as _;
         let map = self.by_key.get_or_insert_with(new);
         keys.iter().for_each(|key| map.insert(key, handler));
         self.keyed += 1;
@@ -94,10 +99,10 @@ impl Interest {
         };
         let Some(map) = self.by_key.as_ref().filter(|_| !entry.keys.is_empty()) else {
             let group = group_of(entry.queues());
-            if let Some(members) = self.groups.get_mut(&group) {
+            if let Some(members) = self.groups.get_mut(group) {
                 removed.handler = members.remove(entry.rank());
                 if members.is_empty() {
-                    self.groups.remove(&group);
+                    self.groups.remove(group);
                 }
             }
             self.needing_arc -= removed.handler.iter().filter(|h| h.needs_arc).count();
@@ -115,7 +120,7 @@ impl Interest {
             Some(key) => self.by_key.as_ref()?.get(key)?.get(entry.rank()).cloned(),
             None => self
                 .groups
-                .get(&group_of(entry.queues()))?
+                .get(group_of(entry.queues()))?
                 .get(entry.rank())
                 .cloned(),
         }

@@ -26,8 +26,29 @@ type Map<K> = DashMap<K, Members, foldhash::fast::RandomState>;
 /// Publishers read it with no lock of the registry's, so a change of one key's subscribers costs the
 /// same however many keys there are. Only a cancel during that handler's call makes snapshots stale.
 ///
+/// It is a trait so that a program which subscribes to no key does not link the maps.
+pub(in crate::bus) trait KeyMap: Send + Sync {
+    fn get(&self, key: &Key<'_>) -> Option<Recipients>;
+
+    /// The key's subscriber, if it has only one and that is not on shards.
+    ///
+    /// Call it inside a lease of the route's snapshot, whose end drops a handler removed meanwhile.
+    fn only<'a>(
+        &'a self,
+        key: &Key<'_>,
+        thread: Current<'a, ThreadState>,
+    ) -> Option<SoleSubscriber<'a>>;
+
+    /// Does nothing if the handler has that key already.
+    fn insert(&self, key: &Key<'_>, handler: &Arc<ErasedHandler>);
+
+    /// Removes a handler from its keys, and says whether a publisher is still using it. If one is,
+    /// the caller must make the snapshots stale, so that the end of that publish drops the handler.
+    fn remove(&self, keys: &[Key<'_>], rank: Rank) -> Option<(Arc<ErasedHandler>, bool)>;
+}
+
 /// Invariant: a handler leaves it only in `remove`, or when it is dropped.
-pub(in crate::bus) struct KeyMap {
+pub(super) struct Maps {
     /// Keys of 8 bytes, which every integer is. They are quicker to hash and to compare.
     words: Map<u64>,
     others: Map<Box<[u8]>>,
@@ -67,7 +88,7 @@ pub(in crate::bus) struct SoleSubscriber<'a> {
     _protected: Protected<'a>,
 }
 
-impl KeyMap {
+impl Maps {
     pub(super) fn new(threads: &Arc<Threads<ThreadState>>) -> Self {
         const SHARDS: usize = 16;
         Self {
@@ -115,16 +136,14 @@ impl KeyMap {
             None => change_in(&self.others, key.as_bytes().into(), change),
         }
     }
+}
 
-    pub(in crate::bus) fn get(&self, key: &Key<'_>) -> Option<Recipients> {
+impl KeyMap for Maps {
+    fn get(&self, key: &Key<'_>) -> Option<Recipients> {
         self.read(key, |members| Some(members.all.clone()))
     }
 
-    /// The key's subscriber, if it has only one and that is not on shards.
-    ///
-    /// Call it inside a lease of the route's snapshot, whose end drops a handler removed meanwhile.
-    #[inline(always)]
-    pub(in crate::bus) fn only<'a>(
+    fn only<'a>(
         &'a self,
         key: &Key<'_>,
         thread: Current<'a, ThreadState>,
@@ -146,17 +165,15 @@ impl KeyMap {
         })
     }
 
-    pub(super) fn insert(&self, key: &Key<'_>, handler: &Arc<ErasedHandler>) {
-        self.change(key, |all| all.insert(handler.clone()));
+    fn insert(&self, key: &Key<'_>, handler: &Arc<ErasedHandler>) {
+        self.change(key, |all| {
+            if all.get(handler.rank()).is_none() {
+                all.insert(handler.clone());
+            }
+        });
     }
 
-    /// Removes a handler from its keys, and says whether a publisher is still using it. If one is,
-    /// the caller must make the snapshots stale, so that the end of that publish drops the handler.
-    pub(super) fn remove(
-        &self,
-        keys: &[Key<'_>],
-        rank: Rank,
-    ) -> Option<(Arc<ErasedHandler>, bool)> {
+    fn remove(&self, keys: &[Key<'_>], rank: Rank) -> Option<(Arc<ErasedHandler>, bool)> {
         let mut removed = None;
         for key in keys {
             self.change(key, |all| removed = all.remove(rank).or(removed.take()));

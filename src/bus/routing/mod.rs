@@ -12,12 +12,13 @@ mod select;
 mod snapshot;
 
 use std::any::TypeId;
-use std::collections::{BTreeMap, HashMap};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
 
 use arc_swap::Guard;
 use dashmap::DashMap;
+use foldhash::HashMap;
+use foldhash::fast::RandomState;
 
 use group::Groups;
 pub(super) use group::{Placement, Sharing};
@@ -29,14 +30,16 @@ pub(super) use select::{Matches, Selection};
 pub(super) use snapshot::{Hint, Path, Route, RouteSnapshot};
 
 use super::SubscribeError;
+use crate::dispatch::{Dispatcher, Inline};
 use crate::event::{Event, Key, Kind, KindOf, TypeIndex};
 use crate::queue::{ErasedHandler, Queue, Queues, Rank, Reader};
+use crate::runtime::id_map::IdMap;
 use crate::runtime::sync::{Mutex, MutexGuard};
 use crate::runtime::wait::{Hold, Latch};
 use crate::worker::{ErasedMiddleware, Phase, Shared, Subscriber, WorkerStatus};
 
 pub(super) struct Registry {
-    routes: DashMap<TypeId, Arc<Route>>,
+    routes: DashMap<TypeId, Arc<Route>, RandomState>,
     /// The same routes, for publishers, who then take no lock.
     index: TypeIndex<Arc<Route>>,
     state: Mutex<State>,
@@ -58,7 +61,7 @@ struct State {
     interests: HashMap<(TypeId, Role), Interest>,
     groups: Groups,
     /// Each with the hold that a shutdown waits for, if it is awaited.
-    entries: BTreeMap<u64, (Arc<Entry>, Option<Hold>)>,
+    entries: IdMap<(Arc<Entry>, Option<Hold>)>,
 }
 
 /// One subscription, from when it is made until its handler is released.
@@ -102,7 +105,33 @@ pub(super) struct Added {
     pub(super) readers: Vec<(Arc<Queue>, Option<Arc<Reader>>)>,
 }
 
+impl State {
+    fn insert(&mut self, entry: Entry) -> Arc<Entry> {
+        let hold = self.unreleased.clone().filter(|_| entry.is_awaited);
+        let (id, entry) = (entry.subscriber.id, Arc::new(entry));
+        self.entries.get_or_insert(id, (entry, hold)).0.clone()
+    }
+}
+
 impl Entry {
+    /// For an inline subscriber of every key.
+    fn inline(handler: &Arc<ErasedHandler>, hears: TypeId) -> Self {
+        Self {
+            subscriber: handler.subscriber.clone(),
+            handler: Arc::downgrade(handler),
+            hears,
+            role: Role::Subscriber,
+            priority: handler.priority,
+            keys: Box::default(),
+            dispatcher: Inline.name(),
+            is_awaited: true,
+            is_cancelled: false.into(),
+            is_aborted: false.into(),
+            queues: None,
+            reader: None,
+        }
+    }
+
     pub(super) fn rank(&self) -> Rank {
         (std::cmp::Reverse(self.priority), self.subscriber.id)
     }
@@ -125,12 +154,6 @@ impl Entry {
             .first()
             .is_some_and(|queue| queue.settings.is_shard)
     }
-
-    /// The workers that call its handler.
-    pub(super) fn statuses(&self) -> impl Iterator<Item = Arc<WorkerStatus>> {
-        let queues = self.queues().iter();
-        queues.flat_map(|queue| queue.statuses(self.reader.as_ref()))
-    }
 }
 
 impl Registry {
@@ -142,13 +165,13 @@ impl Registry {
             open: Some(open),
             unreleased: Some(unreleased),
             middleware: Some(middleware).filter(|all| !all.is_empty()),
-            interests: HashMap::new(),
+            interests: HashMap::default(),
             groups: Groups::default(),
-            entries: BTreeMap::new(),
+            entries: IdMap::new(),
         };
         Self {
             // Publishers go through the index, so a few shards are enough.
-            routes: DashMap::with_shard_amount(4),
+            routes: DashMap::with_hasher_and_shard_amount(RandomState::default(), 4),
             index: TypeIndex::new(),
             state: Mutex::new(state),
             shared: shared.clone(),
@@ -246,28 +269,18 @@ impl Registry {
         readers.extend(own_queue.map(|queue| (queue.clone(), reader.clone())));
         let is_changed = match retained.filter(|_| role == Role::Retainer) {
             Some(store) => interest.add_store(handler.id(), store.clone()),
-            None => interest.add(&handler, &keys),
+            None if keys.is_empty() => interest.add(&handler),
+            None => interest.add_keyed(&handler, &keys),
         };
         if is_changed {
             self.make_stale(interest.take_routes());
         }
 
-        let entry = Arc::new(Entry {
-            subscriber: handler.subscriber.clone(),
-            handler: Arc::downgrade(&handler),
-            hears,
-            role,
-            priority: handler.priority,
-            keys: keys.into(),
-            dispatcher: placement.name,
-            is_awaited: placement.is_awaited,
-            is_cancelled: false.into(),
-            is_aborted: false.into(),
-            queues,
-            reader,
-        });
-        let hold = state.unreleased.clone().filter(|_| entry.is_awaited);
-        state.entries.insert(handler.id(), (entry.clone(), hold));
+        let mut entry = Entry::inline(&handler, hears);
+        (entry.role, entry.keys) = (role, keys.into());
+        (entry.dispatcher, entry.is_awaited) = (placement.name, placement.is_awaited);
+        (entry.queues, entry.reader) = (queues, reader);
+        let entry = state.insert(entry);
         let added = Added {
             entry,
             handler,
@@ -280,13 +293,28 @@ impl Registry {
         Ok(added)
     }
 
+    /// As `add`, for an inline subscriber of every key. On a closed bus it does nothing.
+    pub(super) fn add_inline(&self, handler: &Arc<ErasedHandler>, hears: TypeId) {
+        let mut state = self.state.lock();
+        if state.phase == Phase::Open {
+            let interest = state
+                .interests
+                .entry((hears, Role::Subscriber))
+                .or_default();
+            interest.add(handler);
+            self.make_stale(interest.take_routes());
+            state.insert(Entry::inline(handler, hears));
+        }
+        self.unlock(state);
+    }
+
     /// Ends a subscription. Its snapshots go stale first, so a publisher that finds a queue closed
     /// only has to look again.
     pub(super) fn cancel(&self, entry: &Entry) {
         let mut guard = self.state.lock();
         let state = &mut *guard;
         let (mut _dropped_unlocked, mut is_unused) = (None, false);
-        if state.entries.contains_key(&entry.subscriber.id)
+        if state.entries.get(entry.subscriber.id).is_some()
             && !entry.is_cancelled.swap(true, Relaxed)
         {
             let interest = state
@@ -303,7 +331,7 @@ impl Registry {
         // A second canceller closes too, so that it cannot return before the first has.
         if is_unused || !entry.is_on_shards() {
             for queue in entry.queues() {
-                queue.close(entry.reader.as_ref());
+                queue.ops().close(entry.reader.as_ref());
             }
         }
     }
@@ -313,13 +341,13 @@ impl Registry {
     pub(super) fn discard(&self, entry: &Entry) {
         let mut guard = self.state.lock();
         let state = &mut *guard;
-        let is_first = state.entries.contains_key(&entry.subscriber.id)
+        let is_first = state.entries.get(entry.subscriber.id).is_some()
             && !entry.is_aborted.swap(true, Relaxed);
         let is_unwanted = state.groups.abort(entry, is_first);
         drop(guard);
         if is_unwanted || !entry.is_on_shards() {
             for queue in entry.queues() {
-                queue.discard(entry.reader.as_ref());
+                queue.ops().discard(entry.reader.as_ref());
             }
         }
     }
@@ -340,7 +368,7 @@ impl Registry {
     /// Forgets a subscription whose handler has been dropped.
     pub(super) fn release(&self, id: u64) {
         let mut state = self.state.lock();
-        let removed = state.entries.remove(&id);
+        let removed = state.entries.remove(id);
         if let Some((entry, _)) = &removed {
             state.groups.release(entry, entry.is_aborted.load(Relaxed));
         }
@@ -366,7 +394,7 @@ impl Registry {
 
     pub(super) fn entry(&self, id: u64) -> Option<Arc<Entry>> {
         let state = self.state.lock();
-        state.entries.get(&id).map(|(entry, _)| entry.clone())
+        state.entries.get(id).map(|(entry, _)| entry.clone())
     }
 
     /// The subscription's handler, if it has not been cancelled, and the bus's phase.
@@ -393,9 +421,13 @@ impl Registry {
 
     /// Every worker.
     pub(super) fn statuses(&self) -> Vec<Arc<WorkerStatus>> {
-        let groups = self.groups();
-        let queues = groups.iter().flat_map(|queues| queues.iter());
-        queues.flat_map(|queue| queue.statuses(None)).collect()
+        let mut all = Vec::new();
+        for queues in self.groups() {
+            queues
+                .iter()
+                .for_each(|queue| all.append(&mut queue.ops().statuses(None)));
+        }
+        all
     }
 
     /// Every event type that this bus has seen.

@@ -1,20 +1,26 @@
 //! The newest event of each key, kept for latecomers.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::HashMap;
 use std::sync::Arc;
 
 use crate::event::Key;
 use crate::queue::EventRef;
+use crate::runtime::id_map::IdMap;
 use crate::runtime::sync::{Mutex, MutexGuard};
 use crate::worker::{Layers, OrderKey};
 
-pub(in crate::bus) struct RetainedStore(Mutex<RetainedEvents>);
+pub(in crate::bus) struct RetainedStore {
+    events: Mutex<RetainedEvents>,
+    /// `RetainedEvents::insert`. Publishers call it through this pointer, so that a program which
+    /// retains nothing does not link it.
+    pub(in crate::bus) insert: fn(&mut RetainedEvents, RetainedEvent) -> Option<RetainedEvent>,
+}
 
 /// Its methods hand back what they remove, to be dropped after the lock.
 pub(in crate::bus) struct RetainedEvents {
     limit: usize,
     /// The events by the order of their publishing, and each key's place in that.
-    events: BTreeMap<u64, RetainedEvent>,
+    events: IdMap<RetainedEvent>,
     places: HashMap<OrderKey, u64>,
     published: u64,
 }
@@ -30,16 +36,18 @@ pub(in crate::bus) struct RetainedEvent {
 
 impl RetainedStore {
     pub(in crate::bus) fn new(limit: usize) -> Self {
-        Self(Mutex::new(RetainedEvents {
+        let events = Mutex::new(RetainedEvents {
             limit,
-            events: BTreeMap::new(),
+            events: IdMap::new(),
             places: HashMap::new(),
             published: 0,
-        }))
+        });
+        let insert = RetainedEvents::insert;
+        Self { events, insert }
     }
 
     pub(in crate::bus) fn lock(&self) -> MutexGuard<'_, RetainedEvents> {
-        self.0.lock()
+        self.events.lock()
     }
 
     /// The events of these keys or, if there are none, of all. Oldest first.
@@ -51,29 +59,30 @@ impl RetainedStore {
         let place = |key: &Key<'static>| kept.places.get(&OrderKey::Key(key.clone()));
         let mut places: Vec<_> = keys.iter().filter_map(place).collect();
         places.sort_unstable();
-        places
-            .iter()
-            .map(|place| kept.events[place].clone())
-            .collect()
+        places.dedup();
+        let events = places.iter().filter_map(|&&place| kept.events.get(place));
+        events.cloned().collect()
     }
 }
 
 impl RetainedEvents {
     /// Returns the event that makes way: its key's last, or that of the key published longest ago.
-    pub(in crate::bus) fn insert(&mut self, event: RetainedEvent) -> Option<RetainedEvent> {
+    fn insert(&mut self, event: RetainedEvent) -> Option<RetainedEvent> {
         self.published += 1;
         let replaced = self.places.insert(event.key.clone(), self.published);
-        self.events.insert(self.published, event);
+        self.events.get_or_insert(self.published, event);
         if let Some(place) = replaced {
-            return self.events.remove(&place);
+            return self.events.remove(place);
         }
-        let (_, oldest) = (self.events.len() > self.limit).then(|| self.events.pop_first())??;
+        let oldest = self.events.iter_from(0).next();
+        let (place, _) = oldest.filter(|_| self.events.len() > self.limit)?;
+        let oldest = self.events.remove(place)?;
         self.places.remove(&oldest.key);
         Some(oldest)
     }
 
     pub(in crate::bus) fn get(&self, key: &OrderKey) -> Option<&RetainedEvent> {
-        self.events.get(self.places.get(key)?)
+        self.events.get(*self.places.get(key)?)
     }
 
     pub(in crate::bus) fn latest(&self) -> Option<&RetainedEvent> {
@@ -81,7 +90,7 @@ impl RetainedEvents {
     }
 
     pub(in crate::bus) fn remove(&mut self, key: &OrderKey) -> Option<RetainedEvent> {
-        self.events.remove(&self.places.remove(key)?)
+        self.events.remove(self.places.remove(key)?)
     }
 
     pub(in crate::bus) fn len(&self) -> usize {

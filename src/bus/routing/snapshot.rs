@@ -1,7 +1,6 @@
 //! A route's subscribers, in the form that a publish needs. It is never changed, only replaced.
 
 use std::any::TypeId;
-use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicBool, AtomicU8, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
 
@@ -10,6 +9,7 @@ use super::key_map::KeyMap;
 use super::{RetainedStore, Role, State};
 use crate::event::{DeadEvent, Event, Kind};
 use crate::queue::{ErasedHandler, PairWriter, Queue, Queues, Recipients, Writers};
+use crate::runtime::id_map::IdMap;
 use crate::runtime::lease::Leased;
 use crate::runtime::sync::Mutex;
 use crate::runtime::wait::Hold;
@@ -94,9 +94,9 @@ pub(in crate::bus) struct RouteSnapshot {
     pub(in crate::bus) inline: Recipients,
     pub(super) queued: Box<[(Queues, Recipients)]>,
     /// The subscribers of single keys, and whether they count as hearing the event. Taps do not.
-    pub(super) by_key: Box<[(Arc<KeyMap>, bool)]>,
+    pub(super) by_key: Box<[(Arc<dyn KeyMap>, bool)]>,
     /// The responder of the type, and those of single keys.
-    pub(super) responders: (Recipients, Option<Arc<KeyMap>>),
+    pub(super) responders: (Recipients, Option<Arc<dyn KeyMap>>),
     pub(in crate::bus) stores: Box<[Arc<RetainedStore>]>,
     /// Whether it is heard whatever its key. If not, it may be a dead event.
     pub(super) is_heard: bool,
@@ -114,7 +114,7 @@ pub(in crate::bus) enum Path {
     /// Inline handlers, and nothing else.
     Inline,
     /// Subscribers of single keys, and nothing else.
-    ByKey(Arc<KeyMap>),
+    ByKey(Arc<dyn KeyMap>),
     /// One queue that takes an `Item`, as a receiver's, an async handler's or a responder's,
     /// and any inline handlers.
     Items(Arc<Queue>, Recipients),
@@ -147,14 +147,12 @@ impl State {
     }
 
     pub(super) fn snapshot(&mut self, kind: &'static Kind) -> RouteSnapshot {
-        let (mut groups, mut by_key) = (BTreeMap::<u64, Recipients>::new(), Vec::new());
+        let (mut groups, mut by_key) = (Vec::new(), Vec::new());
         let (mut is_heard, mut needs_arc) = (false, false);
         for id in kind.heard_as() {
             let interest = self.watch(kind, id, Role::Subscriber);
             let hears = id != TypeId::of::<dyn Event>();
-            for (&group, members) in &interest.groups {
-                groups.entry(group).or_default().merge(members);
-            }
+            groups = merged(groups, &interest.groups);
             by_key.extend(interest.by_key.clone().map(|map| (map, hears)));
             is_heard |= hears && !interest.groups.is_empty();
             needs_arc |= interest.needing_arc > 0;
@@ -173,16 +171,18 @@ impl State {
             let all = interest.groups.values();
             all.for_each(|members| dead_event_subscribers.merge(members));
         }
-        let inline = groups.remove(&0).unwrap_or_default();
-        let with_queues = |members: Recipients| {
-            let queues = members.iter().next()?.queues.clone()?;
-            Some((queues, members))
-        };
+        let (mut inline, mut queued) = (Recipients::None, Vec::with_capacity(groups.len()));
+        for (_, members) in groups {
+            match members.first().and_then(|any| any.queues.clone()) {
+                Some(queues) => queued.push((queues, members)),
+                None => inline = members,
+            }
+        }
         let mut snapshot = RouteSnapshot {
             path: Path::General,
             flat: Box::default(),
             inline,
-            queued: groups.into_values().filter_map(with_queues).collect(),
+            queued: queued.into(),
             by_key: by_key.into(),
             responders,
             needs_arc: needs_arc || !stores.is_empty(),
@@ -199,6 +199,23 @@ impl State {
         }
         snapshot
     }
+}
+
+/// Both lists of groups as one, in the order of their ids.
+fn merged(known: Vec<(u64, Recipients)>, more: &IdMap<Recipients>) -> Vec<(u64, Recipients)> {
+    let mut all = Vec::with_capacity(known.len() + more.len());
+    let mut more = more.iter_from(0).peekable();
+    for (id, mut members) in known {
+        while let Some((other, others)) = more.next_if(|(other, _)| *other <= id) {
+            match other == id {
+                true => members.merge(others),
+                false => all.push((other, others.clone())),
+            }
+        }
+        all.push((id, members));
+    }
+    more.for_each(|(id, members)| all.push((id, members.clone())));
+    all
 }
 
 impl RouteSnapshot {

@@ -56,7 +56,7 @@ impl Entry {
     /// Its unfinished events, apart from those that shards count by their handler lists.
     pub(in crate::bus) fn own_backlog(&self) -> u64 {
         let queue = self.queues().first();
-        let in_queue = queue.map_or(0, |queue| queue.unfinished(self.reader.as_ref()));
+        let in_queue = queue.map_or(0, |queue| queue.ops().unfinished(self.reader.as_ref()));
         in_queue + self.subscriber.addressed.load(Relaxed)
     }
 }
@@ -76,17 +76,26 @@ impl Control for SubscriptionControl {
 
     fn queued(&self) -> u64 {
         self.with(|_, entry| {
-            let lists = entry
-                .queues()
-                .iter()
-                .flat_map(|queue| queue.unfinished_by_list());
-            let own = lists.filter(|(list, _)| list.get(entry.rank()).is_some());
-            entry.own_backlog() + own.map(|(_, events)| events).sum::<u64>()
+            let mut queued = entry.own_backlog();
+            for queue in entry.queues() {
+                for (list, events) in queue.ops().unfinished_by_list() {
+                    queued += list.get(entry.rank()).map_or(0, |_| events);
+                }
+            }
+            queued
         })
     }
 
     fn workers(&self) -> Actors {
-        self.with(|_, entry| entry.statuses().map(|status| status.actor).collect())
+        self.with(|_, entry| {
+            let mut workers = Actors::new();
+            for queue in entry.queues() {
+                for status in queue.ops().statuses(entry.reader.as_ref()) {
+                    workers.push(status.actor);
+                }
+            }
+            workers
+        })
     }
 
     fn needs_current_thread(&self) -> bool {
@@ -141,7 +150,10 @@ impl HandlerOwner for Core {
             .needs_key()
             .then(|| OrderKey::of(item.event.view()));
         let limit = queue.settings.capacity + queue.settings.headroom;
-        match queue.push_extra(entry.reader.as_ref(), item, key.as_ref(), limit) {
+        match queue
+            .ops()
+            .push_extra(entry.reader.as_ref(), item, key.as_ref(), limit)
+        {
             Ok(_wakeups) => Ok(()),
             Err((_, NotAdmitted::Stale)) => Err(RedeliverError::Closed),
             Err(_) => Err(RedeliverError::Full),

@@ -12,8 +12,7 @@ use std::num::NonZeroU64;
 use std::sync::Arc;
 
 use control::SubscriptionControl;
-use start::Options;
-pub(super) use start::{Form, Started, or_panic};
+pub(super) use start::{Form, Options, Start, Started, or_panic};
 
 use super::core::Core;
 use super::{Receiver, SubscribeError};
@@ -62,6 +61,15 @@ impl<E: Event + ?Sized> SubscriptionBuilder<E> {
     pub(super) fn new(core: &Arc<Core>) -> Self {
         Self {
             options: Options::new(core, TypeId::of::<E>(), type_name::<E>()),
+            event: PhantomData,
+        }
+    }
+
+    /// For `subscribe` and the like, which set no option.
+    #[track_caller]
+    pub(super) fn of_bus(core: &Arc<Core>) -> Self {
+        Self {
+            options: Options::of_bus(core, TypeId::of::<E>(), type_name::<E>()),
             event: PhantomData,
         }
     }

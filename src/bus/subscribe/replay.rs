@@ -55,7 +55,10 @@ impl Replay {
                 shard_for(queues, retained.shard_hash),
                 added.entry.reader.as_ref(),
             );
-            match queue.push_extra(reader, item, Some(&retained.key), usize::MAX) {
+            match queue
+                .ops()
+                .push_extra(reader, item, Some(&retained.key), usize::MAX)
+            {
                 Ok(wakeups) => self.wakeups.extend(wakeups.if_any()),
                 Err((item, _)) => self.refused.push(item),
             }

@@ -47,7 +47,16 @@ pub(in crate::bus) struct Options {
     pub(in crate::bus) retained: Option<Arc<RetainedStore>>,
     /// Whether a closed bus gives a subscription that has ended, in place of an error.
     pub(in crate::bus) tolerates_closed: bool,
+    start: Start,
 }
+
+/// `start_inline` or `start_with_options`. The second links the queues, the workers and the checks of
+/// every option, so only the calls that may need those name it.
+pub(in crate::bus) type Start =
+    fn(Box<Options>, Form, MakeFunction<'_>) -> Result<Started, SubscribeError>;
+
+/// It is given the subscription's control, for a handler that cancels itself.
+type MakeFunction<'a> = Box<dyn FnOnce(SubscriptionControl) -> Box<dyn Function> + 'a>;
 
 /// How a subscriber takes its events.
 pub(in crate::bus) enum Form {
@@ -93,7 +102,7 @@ impl Form {
     }
 }
 
-/// A subscription, and its handler unless the bus was closed.
+/// A subscription and, for a receiver or a retainer, its handler unless the bus was closed.
 pub(in crate::bus) type Started = (Subscription, Option<Arc<ErasedHandler>>);
 
 /// For the calls that cannot return an error.
@@ -110,6 +119,15 @@ impl Options {
     #[track_caller]
     #[inline(never)]
     pub(super) fn new(core: &Arc<Core>, hears: TypeId, type_name: &'static str) -> Box<Self> {
+        let mut options = Self::of_bus(core, hears, type_name);
+        (options.start, options.tolerates_closed) = (Self::start_with_options, false);
+        options
+    }
+
+    /// For `subscribe` and the like, which change no option and cannot return an error.
+    #[track_caller]
+    #[inline(never)]
+    pub(super) fn of_bus(core: &Arc<Core>, hears: TypeId, type_name: &'static str) -> Box<Self> {
         Box::new(Self {
             core: core.clone(),
             hears,
@@ -130,7 +148,8 @@ impl Options {
             keys: Vec::new(),
             role: Role::Subscriber,
             retained: None,
-            tolerates_closed: false,
+            tolerates_closed: true,
+            start: core.start,
         })
     }
 
@@ -143,11 +162,32 @@ impl Options {
         Ok(self.start(form, Box::new(|_| function))?.0)
     }
 
-    /// `function` is given the subscription's control, for a handler that cancels itself.
     pub(in crate::bus) fn start(
-        mut self: Box<Self>,
+        self: Box<Self>,
         form: Form,
-        function: Box<dyn FnOnce(SubscriptionControl) -> Box<dyn Function> + '_>,
+        function: MakeFunction<'_>,
+    ) -> Result<Started, SubscribeError> {
+        (self.start)(self, form, function)
+    }
+
+    /// For the options of `EventBus::new`, unchanged.
+    pub(in crate::bus) fn start_inline(
+        self: Box<Self>,
+        _: Form,
+        function: MakeFunction<'_>,
+    ) -> Result<Started, SubscribeError> {
+        let Self { core, hears, .. } = *self;
+        let subscriber = Subscriber::new(&core.shared, self.identity, self.retry);
+        let control = SubscriptionControl::new(&core, subscriber.id);
+        let handler = new_handler(&core, &subscriber, hears, function(control.clone()));
+        core.registry.add_inline(&Arc::new(handler), hears);
+        Ok((Subscription::new(subscriber, Arc::new(control)), None))
+    }
+
+    pub(in crate::bus) fn start_with_options(
+        self: Box<Self>,
+        form: Form,
+        function: MakeFunction<'_>,
     ) -> Result<Started, SubscribeError> {
         self.check(&form)?;
         let placement = self.place(&form)?;
@@ -173,18 +213,10 @@ impl Options {
             });
         }
         let takes_arcs = form.is_async() || matches!(form, Form::Batch(_) | Form::Receiver);
-        let handler = ErasedHandler {
-            live_id: subscriber.id.into(),
-            subscriber: subscriber.clone(),
-            function,
-            priority: self.priority,
-            // An event that waits long for a newer one must not keep a whole chunk of others.
-            needs_arc: takes_arcs || placement.settings.keeps_latest,
-            hears_dead_events: hears == TypeId::of::<DeadEvent>(),
-            tag: self.tag,
-            queues: None,
-            owner: Arc::downgrade(&core) as _,
-        };
+        let mut handler = new_handler(&core, &subscriber, hears, function);
+        (handler.priority, handler.tag) = (self.priority, self.tag);
+        // An event that waits long for a newer one must not keep a whole chunk of others.
+        handler.needs_arc = takes_arcs || placement.settings.keeps_latest;
         let new = NewSubscription {
             handler,
             hears,
@@ -226,7 +258,7 @@ impl Options {
         Ok((subscription, Some(added.handler)))
     }
 
-    fn check(&mut self, form: &Form) -> Result<(), ConfigError> {
+    fn check(&self, form: &Form) -> Result<(), ConfigError> {
         self.retry.validate()?;
         self.identity
             .name
@@ -264,9 +296,6 @@ impl Options {
                 format!("expected at most {MAX_KEYS} keys, of at most {MAX_KEY_BYTES} bytes each");
             return Err(ConfigError::new("key", problem));
         }
-        self.keys
-            .sort_unstable_by(|a, b| a.as_bytes().cmp(b.as_bytes()));
-        self.keys.dedup();
         Ok(())
     }
 
@@ -366,6 +395,25 @@ impl Options {
             workers: Some(Workers { dispatcher, epochs }),
             is_awaited,
         })
+    }
+}
+
+fn new_handler(
+    core: &Arc<Core>,
+    subscriber: &Arc<Subscriber>,
+    hears: TypeId,
+    function: Box<dyn Function>,
+) -> ErasedHandler {
+    ErasedHandler {
+        live_id: subscriber.id.into(),
+        subscriber: subscriber.clone(),
+        function,
+        priority: 0,
+        needs_arc: false,
+        hears_dead_events: hears == TypeId::of::<DeadEvent>(),
+        tag: None,
+        queues: None,
+        owner: Arc::downgrade(core) as _,
     }
 }
 

@@ -61,7 +61,7 @@ struct SharedItem {
 }
 
 /// What the records of one event type have in common, settled when its handler list was built.
-pub(super) struct Header {
+pub(crate) struct Header {
     stride: usize,
     form: Form,
     release: Release,

@@ -217,6 +217,14 @@ impl Queue {
         })
     }
 
+    pub(super) fn forget_waiter(&self, ticket: u64) {
+        let _dropped_unlocked = self.locked(|state, after| {
+            let waker = state.waiters.as_mut()?.list.leave(ticket);
+            self.grant_room(state, after);
+            waker
+        });
+    }
+
     fn has_only_granted_waiters(&self) -> bool {
         let state = self.state.lock();
         let list = state.waiters.as_ref().map(|waiters| &waiters.list);

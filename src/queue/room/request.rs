@@ -91,11 +91,7 @@ impl RoomRequest {
     #[inline]
     pub(crate) fn leave(&mut self) {
         if let Some(queue) = self.waiting_in.take() {
-            let _dropped_unlocked = queue.locked(|state, after| {
-                let waker = state.waiters.as_mut()?.list.leave(self.ticket);
-                queue.grant_room(state, after);
-                waker
-            });
+            queue.ops().leave_wait_list(self.ticket);
         }
     }
 

@@ -15,8 +15,8 @@ pub(super) use take::MAX_BATCH;
 
 use super::record::Batch;
 use super::{
-    Caller, ErasedHandler, Item, Job, Queue, Reader, Reading, Recipients, Settings, Stopped, Store,
-    discard_batch,
+    Caller, ErasedHandler, Item, Job, Operations, Queue, Reader, Reading, Recipients, Settings,
+    Stopped, Store, discard_batch,
 };
 use crate::event::View;
 use crate::runtime::wait::graph::Actor;
@@ -265,7 +265,7 @@ fn call_items<const SHARES_THREAD: bool>(
 
 /// Ends the job of a batch handler that is not to get the event, and says whether it did.
 fn screen(job: &mut Job) -> bool {
-    let handler = job.item.recipients.iter().next();
+    let handler = job.item.recipients.first();
     let ending = handler.and_then(|handler| handler.screen(&job.item));
     ending.map(|ending| job.end(&ending)).is_some()
 }

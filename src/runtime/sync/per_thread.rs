@@ -2,6 +2,7 @@
 //! thread-locals are being dropped, which is when one that holds a bus or a subscription needs it.
 
 use std::cell::Cell;
+use std::ops::Range;
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
@@ -86,34 +87,46 @@ impl<T: Default> ThreadLocal<T> {
     #[inline(never)]
     fn find_or_make(&self) -> &T {
         let number = number();
-        let slot = self.near[..NEAR].get(number).unwrap_or_else(|| {
-            let bucket = (number / NEAR).ilog2() as usize;
-            let start = NEAR << bucket;
-            &self.far[bucket].get_or_init(|| (0..start).map(|_| Slot::new()).collect())
-                [number - start]
-        });
+        let slot = match far_place(number) {
+            None => &self.near[number],
+            Some((bucket, at)) => {
+                let empty = || (0..NEAR << bucket).map(|_| Slot::new()).collect();
+                &self.far[bucket].get_or_init(empty)[at]
+            }
+        };
         slot.get_or_init(Box::default)
     }
 
     pub(crate) fn iter(&self) -> impl Iterator<Item = &T> {
-        self.numbered().map(|(_, value)| value)
+        numbers().filter_map(|number| self.of(number))
     }
 
     /// Leaves out the values of threads that have ended.
     pub(crate) fn iter_live(&self) -> impl Iterator<Item = &T> {
-        let ended = GIVEN_BACK.lock().clone();
-        let live = self.numbered().filter(move |(n, _)| !ended.contains(n));
-        live.map(|(_, value)| value)
+        let live = numbers().filter(|&number| !has_ended(number));
+        live.filter_map(|number| self.of(number))
     }
 
-    fn numbered(&self) -> impl Iterator<Item = (usize, &T)> {
-        let far = self.far.iter().filter_map(OnceLock::get);
-        // A bucket's first number is its length.
-        let far = far.flat_map(|bucket| (bucket.len()..).zip(bucket));
-        // A thread takes its number before it makes a value, so whoever must see the value sees this too.
-        let used = NEXT_NUMBER.load(Relaxed);
-        let slots = self.near[..NEAR].iter().enumerate().chain(far);
-        let slots = slots.take_while(move |(number, _)| *number < used);
-        slots.filter_map(|(number, slot)| Some((number, slot.get()?)))
+    #[inline(never)]
+    fn of(&self, number: usize) -> Option<&T> {
+        match far_place(number) {
+            None => self.near.get(number)?.get(),
+            Some((bucket, at)) => self.far.get(bucket)?.get()?.get(at)?.get(),
+        }
     }
+}
+
+/// A thread takes its number before it makes a value, so whoever must see the value sees its number too.
+fn numbers() -> Range<usize> {
+    0..NEXT_NUMBER.load(Relaxed)
+}
+
+fn has_ended(number: usize) -> bool {
+    GIVEN_BACK.lock().contains(&number)
+}
+
+/// The bucket of a number that is not near, and its place there.
+fn far_place(number: usize) -> Option<(usize, usize)> {
+    let bucket = (number / NEAR).checked_ilog2()? as usize;
+    Some((bucket, number - (NEAR << bucket)))
 }

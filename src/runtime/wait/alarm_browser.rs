@@ -14,7 +14,7 @@ const MAX_MILLIS: u128 = i32::MAX as u128;
 
 thread_local!(static PENDING: RefCell<HashMap<u64, Timeout>> = RefCell::default());
 
-pub(super) fn cancel(_: Instant, ticket: u64) {
+pub(super) fn cancel(ticket: u64) {
     drop(PENDING.with_borrow_mut(|pending| pending.remove(&ticket)));
 }
 
@@ -24,7 +24,7 @@ pub(super) fn schedule(due: Instant, waker: &Waker) -> u64 {
     let left = due.saturating_duration_since(Instant::now());
     let millis = left.as_micros().div_ceil(1000).min(MAX_MILLIS);
     let timeout = Timeout::new(millis as u32, move || {
-        cancel(due, ticket);
+        cancel(ticket);
         super::wake(waker);
     });
     PENDING.with_borrow_mut(|pending| pending.insert(ticket, timeout));

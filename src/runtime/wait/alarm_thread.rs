@@ -1,33 +1,28 @@
 //! Wakes tasks at their deadlines, from one thread that runs only while a deadline is pending.
 
-use std::collections::BTreeMap;
+use std::cmp::Reverse;
+use std::collections::BinaryHeap;
 // The timer thread outlives any one run of a model checker, so it does not use the shim.
 use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
 use std::task::Waker;
 use std::time::Duration;
 
+use crate::runtime::id_map::IdMap;
 use crate::runtime::time::Instant;
 
 /// How long the timer thread stays for another deadline.
 const LINGER: Duration = Duration::from_millis(50);
 
-const RECENT: usize = 64;
-
-/// A deadline and its ticket.
-type Timer = (Instant, u64);
-
 struct Timers {
-    pending: BTreeMap<Timer, Waker>,
-    /// The newest, by ticket. Most timeouts are cancelled at once, and then are never sorted.
-    recent: [Option<(Timer, Waker)>; RECENT],
+    /// By ticket. Only the timer thread sorts them, since most timeouts are cancelled before it looks.
+    pending: IdMap<(Instant, Waker)>,
     tickets: u64,
     /// When the timer thread next looks, if it runs.
     looks_at: Option<Instant>,
 }
 
 static TIMERS: Mutex<Timers> = Mutex::new(Timers {
-    pending: BTreeMap::new(),
-    recent: [const { None }; RECENT],
+    pending: IdMap::new(),
     tickets: 0,
     looks_at: None,
 });
@@ -37,14 +32,8 @@ fn timers() -> MutexGuard<'static, Timers> {
     TIMERS.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-pub(super) fn cancel(due: Instant, ticket: u64) {
-    let mut timers = timers();
-    let recent = timers.recent[ticket as usize % RECENT].take_if(|((_, own), _)| *own == ticket);
-    let _dropped_unlocked = match recent {
-        Some((_, waker)) => Some(waker),
-        None => timers.pending.remove(&(due, ticket)),
-    };
-    drop(timers);
+pub(super) fn cancel(ticket: u64) {
+    let _dropped_unlocked = timers().pending.remove(ticket);
 }
 
 /// Returns a ticket to cancel it with.
@@ -53,17 +42,13 @@ pub(super) fn schedule(due: Instant, waker: &Waker) -> u64 {
     let mut timers = timers();
     timers.tickets += 1;
     let ticket = timers.tickets;
-    if let Some((older, waker)) =
-        timers.recent[ticket as usize % RECENT].replace(((due, ticket), stored))
-    {
-        timers.pending.insert(older, waker);
-    }
+    timers.pending.get_or_insert(ticket, (due, stored));
     match timers.looks_at {
         Some(then) if then <= due => {}
         Some(_) => SOONER.notify_one(),
         None if std::thread::Builder::new()
             .name("typebus-timer".into())
-            .spawn(run)
+            .spawn(Box::new(run) as Box<dyn FnOnce() + Send>)
             .is_ok() =>
         {
             timers.looks_at = Some(due);
@@ -78,23 +63,30 @@ pub(super) fn schedule(due: Instant, waker: &Waker) -> u64 {
 }
 
 fn run() {
-    let mut state = timers();
-    let mut lingered = false;
+    // Deadlines with their tickets, the soonest on top. Some of them have been cancelled.
+    let mut sorted = BinaryHeap::new();
+    let (mut state, mut first_unsorted, mut lingered) = (timers(), 0, false);
     loop {
-        let Timers {
-            pending, recent, ..
-        } = &mut *state;
-        pending.extend(recent.iter_mut().filter_map(Option::take));
+        if sorted.len() > 2 * state.pending.len() {
+            sorted.clear();
+            first_unsorted = 0;
+        }
+        for (ticket, (due, _)) in state.pending.iter_from(first_unsorted) {
+            sorted.push(Reverse((*due, ticket)));
+        }
+        first_unsorted = state.tickets + 1;
         let now = Instant::now();
-        let next = match state.pending.first_entry() {
-            Some(first) if first.key().0 <= now => {
-                let waker = first.remove();
-                drop(state);
-                super::wake(waker);
-                (state, lingered) = (timers(), false);
+        let next = match sorted.peek() {
+            Some(&Reverse((due, ticket))) if due <= now || state.pending.get(ticket).is_none() => {
+                sorted.pop();
+                if let Some((_, waker)) = state.pending.remove(ticket) {
+                    drop(state);
+                    super::wake(waker);
+                    (state, lingered) = (timers(), false);
+                }
                 continue;
             }
-            Some(first) => Some(first.key().0),
+            Some(&Reverse((due, _))) => Some(due),
             None if lingered => break state.looks_at = None,
             None => None,
         };

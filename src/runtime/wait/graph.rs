@@ -5,11 +5,11 @@
 //! when it is about to wait.
 
 use std::cell::{Cell, RefCell};
-use std::collections::{HashMap, HashSet};
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash};
 use std::marker::PhantomData;
 use std::sync::Arc;
 
+use foldhash::{HashMap, HashSet};
 use smallvec::SmallVec;
 
 use super::{Listener, Signal};
@@ -137,6 +137,11 @@ struct Edge {
 }
 
 impl Edge {
+    fn new(from: Actors, to: Actors, need: Need) -> Self {
+        let id = next_id();
+        Self { id, from, to, need }
+    }
+
     fn room(&self) -> Option<&Listener<Arc<Signal>>> {
         match &self.need {
             Need::Room(room) => Some(room),
@@ -171,13 +176,17 @@ pub(crate) fn wait_for_room(
     room: &Listener<Arc<Signal>>,
 ) -> Option<Waiting> {
     // A waiter that has been told to look again will find the circle itself, if there is one.
-    let still_waits = |edge: &Edge| !edge.room().is_some_and(Listener::is_ready);
-    add(waiter, workers, Need::Room(room.twin()), still_waits)
+    fn still_waits(edge: &Edge) -> bool {
+        !edge.room().is_some_and(Listener::is_ready)
+    }
+    let edge = Edge::new(waiter, workers, Need::Room(room.twin()));
+    add(edge, |graph, new| is_stuck(graph, new, still_waits))
 }
 
 /// Records that this thread waits for `lock`, unless waits that cannot give way would close a circle.
 pub(crate) fn wait_for_lock(lock: Actor) -> Option<Waiting> {
-    insist(playing(), Actors::from_elem(lock, 1), Need::Answer(None))
+    let edge = Edge::new(playing(), Actors::from_elem(lock, 1), Need::Answer(None));
+    insist(edge, answer_is_stuck)
 }
 
 /// Waiting would close a circle.
@@ -193,7 +202,9 @@ pub(crate) fn try_wait_for_work(
     blocks: bool,
     workers: impl FnOnce() -> Actors,
 ) -> Result<Option<Waiting>, Circle> {
-    try_wait(blocks, || (workers(), Need::Work))
+    // It cannot be stuck for want of a free call, since it may not need all its actors any more.
+    let is_stuck: IsStuck = |graph, new| follow(graph, new, cannot_give_way).is_err();
+    try_wait(blocks, is_stuck, || (workers(), Need::Work))
 }
 
 /// As `try_wait_for_work`, for a request. `responder` gives its actor and the limit on its calls.
@@ -201,7 +212,7 @@ pub(crate) fn try_wait_for_reply(
     blocks: bool,
     responder: impl FnOnce() -> (Actors, Option<CallLimit>),
 ) -> Result<Option<Waiting>, Circle> {
-    try_wait(blocks, || {
+    try_wait(blocks, answer_is_stuck, || {
         let (actors, limit) = responder();
         (actors, Need::Answer(limit))
     })
@@ -209,6 +220,7 @@ pub(crate) fn try_wait_for_reply(
 
 fn try_wait(
     blocks: bool,
+    is_stuck: IsStuck,
     awaited: impl FnOnce() -> (Actors, Need),
 ) -> Result<Option<Waiting>, Circle> {
     let mut waiter = playing();
@@ -219,12 +231,25 @@ fn try_wait(
         return Ok(None);
     }
     let (awaited, need) = awaited();
-    insist(waiter, awaited, need).map(Some).ok_or(Circle)
+    insist(Edge::new(waiter, awaited, need), is_stuck)
+        .map(Some)
+        .ok_or(Circle)
 }
 
-fn insist(waiter: Actors, awaited: Actors, need: Need) -> Option<Waiting> {
-    let waiting = add(waiter, awaited, need, |edge| edge.room().is_none())?;
-    // This wait cannot give way, so those that can must look again.
+/// Whether a new wait could never end, given those in the graph.
+type IsStuck = fn(&[Edge], &Edge) -> bool;
+
+fn cannot_give_way(edge: &Edge) -> bool {
+    edge.room().is_none()
+}
+
+fn answer_is_stuck(graph: &[Edge], new: &Edge) -> bool {
+    is_stuck(graph, new, cannot_give_way)
+}
+
+/// Adds a wait that cannot give way, and has those that can look again.
+fn insist(new: Edge, is_stuck: IsStuck) -> Option<Waiting> {
+    let waiting = add(new, is_stuck)?;
     let graph = GRAPH.lock();
     let rooms = graph.iter().filter_map(Edge::room);
     let signals: Vec<_> = rooms.map(Listener::signal).collect();
@@ -233,43 +258,58 @@ fn insist(waiter: Actors, awaited: Actors, need: Need) -> Option<Waiting> {
     Some(waiting)
 }
 
-fn add(from: Actors, to: Actors, need: Need, counts: fn(&Edge) -> bool) -> Option<Waiting> {
-    let id = next_id();
-    let new = Edge { id, from, to, need };
-    let mut graph = GRAPH.lock();
-    let (mut ahead, mut followed) = (new.to.clone(), HashSet::new());
-    let mut limits = Vec::from_iter(new.limit());
+fn add(new: Edge, is_stuck: IsStuck) -> Option<Waiting> {
+    let (mut graph, id) = (GRAPH.lock(), new.id);
+    if is_stuck(&graph, &new) {
+        return None;
+    }
+    graph.push(new);
+    Some(Waiting(id))
+}
+
+/// Follows the waits that count from `new` on, and says of each in the graph whether it was reached.
+fn follow(graph: &[Edge], new: &Edge, counts: fn(&Edge) -> bool) -> Result<Vec<bool>, Circle> {
+    let (mut ahead, mut reached) = (new.to.to_vec(), vec![false; graph.len()]);
     while let Some(actor) = ahead.pop() {
         if new.from.contains(&actor) {
-            return None;
+            return Err(Circle);
         }
-        for edge in graph.iter().filter(|edge| edge.from.contains(&actor)) {
-            if counts(edge) && followed.insert(edge.id) {
+        for (edge, is_reached) in graph.iter().zip(&mut reached) {
+            if !*is_reached && edge.from.contains(&actor) && counts(edge) {
+                *is_reached = true;
                 ahead.extend_from_slice(&edge.to);
-                limits.extend(edge.limit());
             }
         }
     }
+    Ok(reached)
+}
+
+/// Whether `new` closes a circle, or leaves a worker that it needs with no free call.
+fn is_stuck(graph: &[Edge], new: &Edge, counts: fn(&Edge) -> bool) -> bool {
+    let Ok(reached) = follow(graph, new, counts) else {
+        return true;
+    };
+    let reached = graph
+        .iter()
+        .zip(reached)
+        .filter(|(_, is_reached)| *is_reached);
+    let limits = reached.filter_map(|(edge, _)| edge.limit());
+    let mut limits: Vec<_> = limits.chain(new.limit()).collect();
+    limits.dedup();
     // A wait for `Work` may not need all its actors any more. Counting it by mistake would fail a
     // request, whereas a wait for room only goes into the headroom.
     let is_trusted = |edge: &&Edge| match new.need {
         Need::Room(_) => counts(edge),
         _ => matches!(edge.need, Need::Answer(_)),
     };
-    let waits = || graph.iter().chain([&new]).filter(is_trusted);
+    let waits = || graph.iter().chain([new]).filter(is_trusted);
     let may_be_reached = |limit: &CallLimit| {
         let of_worker = waits().filter(|edge| edge.from.contains(&limit.worker));
         of_worker.count() >= limit.calls
     };
-    limits.dedup();
-    if is_trusted(&&new)
+    is_trusted(&new)
         && limits.iter().any(may_be_reached)
-        && endless(waits().collect()).any(|stuck| stuck == id)
-    {
-        return None;
-    }
-    graph.push(new);
-    Some(Waiting(id))
+        && endless(waits().collect()).any(|stuck| stuck == new.id)
 }
 
 /// The ids of the `waits` that can never end. Each needs an actor that is in one of them, or a call of a
@@ -277,7 +317,7 @@ fn add(from: Actors, to: Actors, need: Need, counts: fn(&Edge) -> bool) -> Optio
 fn endless(mut waits: Vec<&Edge>) -> impl Iterator<Item = u64> {
     // Those that can end are taken away, until all that are left depend on each other.
     loop {
-        let (mut waiters, mut calls) = (HashSet::new(), HashMap::<Actor, usize>::new());
+        let (mut waiters, mut calls) = (HashSet::default(), HashMap::<Actor, usize>::default());
         for edge in &waits {
             // A call plays its worker and then its key, so the distinct actors that follow a worker
             // are its calls. The counts of other actors are never read.

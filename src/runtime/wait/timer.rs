@@ -93,8 +93,8 @@ pub(crate) struct Sleep {
 impl Sleep {
     #[inline]
     fn leave(&mut self) {
-        if let Some((due, ticket)) = self.due.zip(self.ticket.take()) {
-            alarm::cancel(due, ticket);
+        if let Some(ticket) = self.ticket.take() {
+            alarm::cancel(ticket);
         }
     }
 }
