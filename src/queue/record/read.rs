@@ -159,6 +159,17 @@ impl Batch {
         self.chunk.is_none() || !first_word(self.at).load(Ordering::Relaxed).is_null()
     }
 
+    /// For a reader that spins on `has_news`. Most records reach into a second cache line, and this
+    /// fetches that beside the first, and not after it.
+    #[inline(always)]
+    pub(in crate::queue) fn prefetch_next_line(&self) {
+        #[cfg(all(target_arch = "x86_64", not(miri)))]
+        // SAFETY: a prefetch has no effect but on the cache, whatever the address.
+        unsafe {
+            std::arch::asm!("prefetcht0 [{} + 64]", in(reg) self.at.addr().get(), options(nostack, nomem, preserves_flags));
+        }
+    }
+
     /// For a batch that is over: whether it ended for want of records, and not at a chunk's end.
     pub(in crate::queue) fn has_caught_up(&self) -> bool {
         self.chunk.is_some() && first_word(self.at).load(Ordering::Relaxed) != JUMP

@@ -116,12 +116,17 @@ impl Store {
 }
 
 impl Queue {
-    /// How many places the fast path may count on: none while anybody waits, or has yet to use a place.
+    /// How many places the fast path may count on. It has none while anybody waits. Nor has it while
+    /// a future may have yet to use its place, since an async newcomer must give way to that.
     #[inline]
     pub(super) fn unreserved(&self, waiters: Option<&Waiters>) -> usize {
-        match waiters {
-            Some(waiters) if waiters.list.has_waiting() || waiters.list.granted() > 0 => 0,
-            _ => self.settings.capacity,
+        let Some(waiters) = waiters else {
+            return self.settings.capacity;
+        };
+        let granted = waiters.list.granted();
+        match waiters.list.has_waiting() || (granted > 0 && waiters.has_had_futures) {
+            true => 0,
+            false => self.settings.capacity.saturating_sub(granted),
         }
     }
 

@@ -205,6 +205,11 @@ impl RoomRequest {
             queue.revoke_unused_grants();
         }
         let waited = wait::until(self.deadline, room).await;
+        // The system often runs a woken thread in the place of its waker, which has only begun to make
+        // room. Going on now would mean waiting again soon, and waking all the readers for a few events.
+        if waited.is_some() && self.blocks() && !is_brief && patience(1) > 0 {
+            thread::yield_now();
+        }
         waited.ok_or(NoRoom::Timeout)
     }
 

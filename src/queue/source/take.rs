@@ -135,7 +135,7 @@ impl QueueSource {
             looks = looks.saturating_add(1);
             match wait.unwrap_or(WaitStrategy::Park) {
                 // Not even a pause instruction, which would add its length to the latency.
-                WaitStrategy::Spin => {}
+                WaitStrategy::Spin => self.batch.prefetch_next_line(),
                 WaitStrategy::Park if looks <= closely => spin_loop(),
                 WaitStrategy::Park if looks > closely + patience(32) => return false,
                 _ => thread::yield_now(),
