@@ -36,7 +36,7 @@ fn a_take_wakes_the_publisher_before_the_handler_is_called() {
     });
 }
 
-/// Guards `grant_room` in `RoomRequest::leave`, and the check for waiters in `Queue::unreserved`
+/// Guards `grant_room` in `Queue::forget_waiter`, and the check for waiters in `Queue::unreserved`
 /// and in `Queue::admits`.
 #[test]
 fn places_go_to_the_oldest_waiters_and_pass_on_from_one_that_leaves() {
@@ -53,6 +53,36 @@ fn places_go_to_the_oldest_waiters_and_pass_on_from_one_that_leaves() {
         bus.flush(FOREVER).unwrap();
         assert_eq!(newcomer.unwrap_err().kind(), PublishErrorKind::Full);
         assert_eq!(seen.read(), [0, 1, 3, 4]);
+    });
+}
+
+/// Guards the subtraction of the granted places in `Queue::unreserved`.
+#[test]
+fn the_fast_path_leaves_a_granted_place_alone() {
+    check_queued(2, |bus| {
+        let gates = <[[Gate; 2]; 2]>::default();
+        let of_handler = gates.clone();
+        let _stuck_twice = bus.subscribe(move |number: &Number| {
+            if let Some([entered, shut]) = of_handler.get(number.0 as usize) {
+                entered.open();
+                shut.wait();
+            }
+        });
+        let [[in_first, first], [in_second, second]] = gates;
+        publish(bus, 0..1);
+        in_first.wait();
+        publish(bus, 1..3);
+        let waiter = aside(bus, |bus| publish(bus, 3..4));
+        dawdle(120);
+        first.open();
+        // The handler has taken 1 and 2, so there are two places.
+        in_second.wait();
+        (4..6).for_each(|n| _ = bus.try_publish(Number(n)));
+        dawdle(120);
+        let published = bus.stats().published;
+        second.open();
+        waiter.join().unwrap();
+        assert!(published <= 5);
     });
 }
 
@@ -93,7 +123,7 @@ fn shutdown_wakes_a_publisher_that_a_stuck_handler_blocks() {
     });
 }
 
-/// Guards the search for a circle in `graph::add`.
+/// Guards the search for a circle in `graph::follow`.
 #[test]
 fn handlers_that_fill_each_others_queues_do_not_deadlock() {
     check_queued(1, |bus| {

@@ -50,6 +50,17 @@ suite! {
         assert_eq!(stall.seen.get(), [0, 1]);
     }
 
+    queued fn a_timeout_leaves_out_what_waits_in_receivers_and_inboxes(on) {
+        let (bus, stall) = (on.bus(), Stall::new());
+        let (_subscription, _receiver, inbox) = (bus.subscribe::<A>(stall.handler()), bus.receiver::<A>(), bus.inbox::<()>());
+        let _on_the_shared_queue = [(); 3].map(|()| inbox.subscribe::<A>(|_, _| {}));
+        let _on_its_own = bus.on::<A>().capacity(9).subscribe_local(&inbox, |_, _| {}).unwrap();
+        stall.begin(&bus);
+        publish_all(&bus, [1, 2, 3]);
+        assert_eq!((bus.flush(SHORT), bus.stats().queued), (Err(WaitError::Timeout { left: 4 }), 24));
+        stall.go.open();
+    }
+
     all fn an_event_published_just_before_shutdown_is_always_handled(on) {
         let dispatcher = Arc::new(on.dispatcher());
         for _ in 0..10_000 {

@@ -108,7 +108,7 @@ suite! {
         let retained = bus.retain::<Keyed>(10);
         publish(&bus, [(1, 10), (2, 21), (3, 30)]);
         let on = || retained.on();
-        let late = [on().key(2).key(9), on().filter(|e| e.1 % 2 == 0), on().latest_per_key()].map(|on| on.receiver().unwrap());
+        let late = [on().key(2).key(9).key(2), on().filter(|e| e.1 % 2 == 0), on().latest_per_key()].map(|on| on.receiver().unwrap());
         publish(&bus, [(1, 12), (2, 23)]);
         assert_eq!(late.map(|late| values(late.try_iter())), [vec![21, 23], vec![10, 30, 12], vec![12, 23, 30]]);
     }

@@ -98,3 +98,40 @@ fn run() {
         state = woken.unwrap_or_else(PoisonError::into_inner).0;
     }
 }
+
+#[cfg(all(test, not(shuttle)))]
+mod tests {
+    use std::sync::{Arc, mpsc};
+    use std::task::Wake;
+
+    use super::*;
+
+    struct Tell(u64, mpsc::Sender<(u64, Instant)>);
+
+    impl Wake for Tell {
+        fn wake(self: Arc<Self>) {
+            self.1.send((self.0, Instant::now())).unwrap();
+        }
+    }
+
+    #[test]
+    fn alarms_ring_once_and_not_early_among_many_that_are_cancelled() {
+        let ((tell, told), start) = (mpsc::channel(), Instant::now());
+        let due = |millis| start + Duration::from_millis(millis);
+        let set = |millis| schedule(due(millis), &Arc::new(Tell(millis, tell.clone())).into());
+        let ring = |millis| {
+            let (rung, at) = told.recv_timeout(Duration::from_secs(60)).unwrap();
+            assert!(rung == millis && at >= due(millis));
+        };
+        let far: Vec<_> = (0..100).map(|n| set(3_600_000 + n)).collect();
+        let _ = [1, 50, 100].map(set);
+        // By now the thread has sorted the far ones, and their going makes it sort the rest anew.
+        ring(1);
+        far.into_iter().for_each(cancel);
+        ring(50);
+        ring(100);
+        drop(tell);
+        let last = told.recv_timeout(Duration::from_secs(60));
+        assert_eq!(last, Err(mpsc::RecvTimeoutError::Disconnected));
+    }
+}
