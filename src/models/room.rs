@@ -8,7 +8,7 @@ use super::{
 };
 use crate::runtime::sync::thread;
 use crate::runtime::wait::block_on;
-use crate::{EventBus, PublishErrorKind};
+use crate::{Event, EventBus, Key, PublishErrorKind};
 
 /// A publish that has found the queue full, and has joined its wait list.
 fn wait_in_line(bus: &EventBus, number: u32) -> Pin<Box<impl Future<Output = ()> + Send + use<>>> {
@@ -59,26 +59,38 @@ fn places_go_to_the_oldest_waiters_and_pass_on_from_one_that_leaves() {
 /// Guards the subtraction of the granted places in `Queue::unreserved`.
 #[test]
 fn the_fast_path_leaves_a_granted_place_alone() {
+    /// Once the first gate is open, its publisher waits for the second before each offer.
+    struct Held(usize, Option<[Gate; 2]>);
+    impl Event for Held {
+        fn key(&self) -> Option<Key<'_>> {
+            let gates = self.1.as_ref().filter(|[holds, _]| holds.0.is_open());
+            gates.inspect(|[_, released]| released.wait());
+            None
+        }
+    }
     check_queued(2, |bus| {
-        let gates = <[[Gate; 2]; 2]>::default();
+        let (gates, released) = (<[[Gate; 2]; 2]>::default(), Gate::default());
         let of_handler = gates.clone();
-        let _stuck_twice = bus.subscribe(move |number: &Number| {
-            if let Some([entered, shut]) = of_handler.get(number.0 as usize) {
+        let _stuck_twice = bus.subscribe(move |held: &Held| {
+            if let Some([entered, shut]) = of_handler.get(held.0) {
                 entered.open();
                 shut.wait();
             }
         });
         let [[in_first, first], [in_second, second]] = gates;
-        publish(bus, 0..1);
+        let admits = |n| bus.try_publish(Held(n, None)).is_ok();
+        assert!(admits(0));
         in_first.wait();
-        publish(bus, 1..3);
-        let waiter = aside(bus, |bus| publish(bus, 3..4));
-        dawdle(120);
+        assert!(admits(1) && admits(2));
+        let held = Held(3, Some([first.clone(), released.clone()]));
+        let waiter = aside(bus, |bus| bus.publish(held).unwrap());
+        dawdle(200);
         first.open();
         // The handler has taken 1 and 2, so there are two places.
         in_second.wait();
-        (4..6).for_each(|n| _ = bus.try_publish(Number(n)));
-        dawdle(120);
+        let _ = [4, 5].map(admits);
+        released.open();
+        dawdle(200);
         let published = bus.stats().published;
         second.open();
         waiter.join().unwrap();
