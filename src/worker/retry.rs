@@ -105,7 +105,7 @@ impl Clock {
     pub(crate) const WORDS: &[(&str, Self)] = &[("real", Self::Real), ("tokio", Self::Tokio)];
 
     /// Ready `time` after its first poll; never, if that is `None`.
-    pub(super) async fn sleep(self, time: Option<Duration>) {
+    pub(crate) async fn sleep(self, time: Option<Duration>) {
         match (self, time) {
             (_, Some(Duration::ZERO)) => {}
             #[cfg(feature = "tokio")]

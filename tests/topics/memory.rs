@@ -267,3 +267,51 @@ fn a_consumers_backoffs_timeouts_and_lingers_follow_tokios_paused_clock() {
         });
     });
 }
+
+/// How long, on a paused clock, an instant partition's records take beside a partition that sleeps
+/// for `pause` at every 64th record.
+fn time_beside_a_slow_partition(pause: Duration) -> Duration {
+    const RECORDS: u64 = 12_000;
+    let mut runtime = tokio::runtime::Builder::new_current_thread();
+    let runtime = runtime.enable_time().start_paused(true).build().unwrap();
+    runtime.block_on(async {
+        let broker = Broker::from_config(toml::from_str("clock = 'tokio'").unwrap()).unwrap();
+        let ticks = broker
+            .topic::<Tick>("ticks")
+            .partitions(2)
+            .create()
+            .unwrap();
+        for n in 0..2 * RECORDS {
+            ticks.publish_to(n as u32 % 2, Tick).unwrap();
+        }
+        let (start, (tell, mut told)) =
+            (tokio::time::Instant::now(), tokio::sync::mpsc::channel(1));
+        let consumer = ticks
+            .consumer()
+            .start(typebus::Start::Earliest)
+            .concurrency(16);
+        let subscription = consumer.subscribe_async(move |record| {
+            let tell = tell.clone();
+            async move {
+                match (record.partition(), record.offset()) {
+                    (0, offset) if offset % 64 == 0 => tokio::time::sleep(pause).await,
+                    (1, offset) if offset + 1 == RECORDS => tell.try_send(start.elapsed()).unwrap(),
+                    _ => {}
+                }
+            }
+        });
+        let took = told.recv().await.unwrap();
+        subscription.unwrap().abort();
+        took
+    })
+}
+
+#[test]
+fn under_concurrency_a_slow_partition_does_not_set_the_pace_whether_it_moves_or_not() {
+    within_deadline(|| {
+        for pause in [60, 200, 3_600_000].map(Duration::from_millis) {
+            let took = time_beside_a_slow_partition(pause);
+            assert!(took < Duration::from_secs(1), "{took:?} beside {pause:?}");
+        }
+    });
+}

@@ -365,8 +365,9 @@ impl<E: Event, S> Consumer<E, S> {
         feed: Option<(WeakBus, ReceiptSlot)>,
     ) -> Result<Subscription> {
         self.check()?;
+        let clock = self.retry.clock;
         if let Draw::Batches(batches) = &mut draw {
-            batches.clock = self.retry.clock;
+            batches.clock = clock;
         }
         let catalog = self.broker().catalog().clone();
         let (state, group) = (&catalog.state, self.group.as_deref());
@@ -417,7 +418,7 @@ impl<E: Event, S> Consumer<E, S> {
         let callee = Callee::new(control.clone(), call, failures, commits_first);
         let cursors = Cursors::new(control.clone(), cursors, discovery);
         let relay = feed.map(|(bus, slot)| Relay::new(bus, slot));
-        let runner = Runner::new(callee, status.clone(), cursors, &draw, relay);
+        let runner = Runner::new(callee, status.clone(), cursors, &draw, clock, relay);
         state
             .add(&control)
             .inspect_err(|_| subscriber.aborted.open())?;

@@ -20,11 +20,11 @@ use super::window::Window;
 use crate::event::Event;
 use crate::runtime::sync::atomic::Ordering::Relaxed;
 use crate::runtime::wait::graph::Actor;
-use crate::runtime::wait::{self, Listener, Signal, Sleep};
+use crate::runtime::wait::{self, Listener, Signal};
 use crate::store::memory::MAX_CHUNK;
 use crate::store::{Fetched, Position, Result};
 use crate::topic::offload::Offloaded;
-use crate::worker::{CallResult, Count, Draw, Permit, Source, Stamp, WorkerStatus};
+use crate::worker::{CallResult, Clock, Count, Draw, Permit, Source, Stamp, WorkerStatus};
 
 /// A read of fewer records says that the subscriber is right behind the publisher.
 pub(super) const SMALL_READ: usize = 256;
@@ -33,7 +33,7 @@ const GATHER: Duration = Duration::from_micros(8);
 /// The size of a read under `concurrency`. It is small, so that many partitions fit in the window.
 #[cfg(feature = "tokio")]
 const CONCURRENT_READ: usize = 64;
-/// How long a partition stays full before it is paused. On Kafka a pause throws away what the client
+/// How long a full partition holds up the reading before it is paused. On Kafka a pause throws away what the client
 /// has fetched ahead, so one that is draining quickly is waited for instead.
 const PAUSE_AFTER: Duration = Duration::from_millis(100);
 /// How far a feed may be ahead of its commits.
@@ -80,10 +80,12 @@ pub(super) struct Runner<E: Event, C: Call<E>> {
 
     pub(super) window: Window,
     window_limit: usize,
-    /// It runs while a partition is full.
-    pause_timer: Option<Sleep>,
-    /// Whether the operator has been told that a partition was paused.
+    /// It runs from the start of a wait for a full partition, on `clock`.
+    pause_timer: Option<Pin<Box<dyn Future<Output = ()> + Send>>>,
+    clock: Clock,
+    /// Whether the operator has been told that a partition was paused, and that the window was full.
     pub(super) has_logged_pause: bool,
+    has_logged_full: bool,
     pub(super) waiting: Waiting<E, C>,
     /// The job whose record is being committed before it is handled, or has been.
     pub(super) committing: Option<Job<E, C>>,
@@ -121,6 +123,7 @@ impl<E: Event, C: Call<E>> Runner<E, C> {
         status: Arc<WorkerStatus>,
         cursors: Cursors<E>,
         draw: &Draw,
+        clock: Clock,
         relay: Option<Relay<Job<E, C>>>,
     ) -> Self {
         let (read_size, window_limit, shares) = match draw {
@@ -153,7 +156,9 @@ impl<E: Event, C: Call<E>> Runner<E, C> {
             window: Window::new(shares),
             window_limit,
             pause_timer: None,
+            clock,
             has_logged_pause: false,
+            has_logged_full: false,
             waiting: Waiting::new(shares.is_some()),
             committing: None,
             relay,
@@ -201,6 +206,10 @@ impl<E: Event, C: Call<E>> Runner<E, C> {
     /// Deals with the next records in hand, or reads more.
     fn read(&mut self, cx: &mut Context<'_>) -> Step<Job<E, C>> {
         if self.window.len() >= self.window_limit {
+            if self.window.has_shares() && !std::mem::replace(&mut self.has_logged_full, true) {
+                let subscriber = &self.control.subscriber.name;
+                tracing::warn!(target: "typebus", ?subscriber, "all partitions wait, since together they have been read as far ahead of their commits as they may; later cases are not logged");
+            }
             return Step::Wait;
         }
         let front = self.cursors.get().current().and_then(|cursor| {
@@ -234,10 +243,12 @@ impl<E: Event, C: Call<E>> Runner<E, C> {
     }
 
     fn fetch(&mut self, cx: &mut Context<'_>) -> Step<Job<E, C>> {
-        let timer = self.pause_timer.take();
         if self.window.has_full_partition() {
-            let mut timer = timer.unwrap_or_else(|| wait::sleep(PAUSE_AFTER));
-            if Pin::new(&mut timer).poll(cx).is_pending() {
+            let is_new = self.window.take_is_new_wait();
+            let earlier = self.pause_timer.take().filter(|_| !is_new);
+            let mut timer =
+                earlier.unwrap_or_else(|| Box::pin(self.clock.sleep(Some(PAUSE_AFTER))));
+            if timer.as_mut().poll(cx).is_pending() {
                 self.pause_timer = Some(timer);
                 return Step::Wait;
             }

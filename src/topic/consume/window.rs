@@ -11,19 +11,31 @@ pub(super) type PartitionId = (u64, u32);
 /// Records may finish in any order, and a partition's commit follows its oldest unfinished one.
 ///
 /// Under `concurrency`, a partition that has taken its share of the window is *full*, and nothing is read.
-/// If it stays full it is *paused* until half its share is committed, and the others are read again.
+/// If it stays full, or keeps filling up while others have records, it is *paused* until half its share
+/// is committed, and the others are read again.
 #[derive(Default)]
 pub(super) struct Window {
     shares: Option<Shares>,
     /// How many partitions are full, and how many are paused.
     full: usize,
     paused: usize,
+    last_full: Option<LastFull>,
+    /// Whether a wait for a full partition has begun, since this was last taken.
+    is_new_wait: bool,
     /// Partitions to pause or to resume, since they were last taken.
     pause_changes: Vec<(PartitionId, bool)>,
     partitions: BTreeMap<PartitionId, Partition>,
     len: usize,
     /// Commits that have moved, by topic, since they were last taken.
     passed: Vec<(u64, Position)>,
+}
+
+/// The partition that last stopped the reading, until half its share has been committed.
+struct LastFull {
+    partition: PartitionId,
+    half_share: usize,
+    /// Whether another partition has been read since, and so was waiting for this one.
+    has_held_up_others: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -83,6 +95,9 @@ impl Window {
         let number = held.first + held.records.len();
         held.records.push_back((next, false));
         self.len += 1;
+        if let Some(last) = &mut self.last_full {
+            last.has_held_up_others |= last.partition != partition;
+        }
         if let (Some(shares), Fullness::Open) = (self.shares, held.fullness) {
             // Partitions that stall together must leave room too, so none may have more than is left.
             let left = shares.total.saturating_sub(self.len);
@@ -91,6 +106,13 @@ impl Window {
             if held.records.len() > until {
                 held.fullness = Fullness::Full { until };
                 self.full += 1;
+                let last = self.last_full.replace(LastFull {
+                    partition,
+                    half_share: until / 2,
+                    has_held_up_others: false,
+                });
+                // A partition that drains a little and fills again would otherwise set the pace for all.
+                self.is_new_wait |= !last.is_some_and(|last| last.has_held_up_others);
             }
         }
         Slot { partition, number }
@@ -109,6 +131,8 @@ impl Window {
             (held.first, self.len, commit) = (held.first + 1, self.len - 1, Some(next));
         }
         let (left, fullness) = (held.records.len(), held.fullness);
+        self.last_full
+            .take_if(|last| last.partition == slot.partition && left <= last.half_share);
         let is_open_again = matches!(fullness, Fullness::Full { until } | Fullness::Paused { until } if left <= until);
         if is_open_again {
             held.fullness = Fullness::Open;
@@ -140,11 +164,20 @@ impl Window {
         }
     }
 
+    pub(super) fn has_shares(&self) -> bool {
+        self.shares.is_some()
+    }
+
     pub(super) fn has_full_partition(&self) -> bool {
         self.full > 0
     }
 
+    pub(super) fn take_is_new_wait(&mut self) -> bool {
+        std::mem::take(&mut self.is_new_wait)
+    }
+
     pub(super) fn pause_full_partitions(&mut self) {
+        self.last_full = None;
         let half_read = self.shares.map_or(0, |shares| shares.read_size / 2);
         for (&partition, held) in &mut self.partitions {
             if let Fullness::Full { until } = held.fullness {
@@ -166,6 +199,7 @@ impl Window {
             .into_iter()
             .partition(|(id, _)| is_lost(*id));
         self.partitions = kept;
+        self.last_full.take_if(|last| is_lost(last.partition));
         // A partition may come back to this member, so the session must not keep it paused.
         lost.iter()
             .for_each(|(&id, held)| self.opened(id, held.fullness));
