@@ -2,7 +2,7 @@ use std::sync::{Arc, OnceLock};
 
 use super::publish::Cascades;
 use super::routing::{Registry, Route};
-use super::subscribe::Start;
+use super::subscribe::Starter;
 use super::{BusConfig, DeadEventQueue};
 use crate::dispatch::Dispatcher;
 use crate::event::{Event, KindOf};
@@ -19,7 +19,7 @@ pub(crate) struct Core {
     pub(super) config: BusConfig,
     pub(super) dispatcher: Arc<dyn Dispatcher>,
     /// How a subscription with no options of its own is started.
-    pub(super) start: Start,
+    pub(super) starter: Starter,
     pub(super) dead_events: DeadEventQueue,
     pub(super) threads: Arc<WorkerThreads>,
     /// Set when a shutdown misses its deadline, before the backlog is dropped.
@@ -31,7 +31,7 @@ impl Core {
     pub(super) fn new(
         config: BusConfig,
         dispatcher: Arc<dyn Dispatcher>,
-        start: Start,
+        starter: Starter,
         on_error: Option<ErrorHook>,
         middleware: Vec<Arc<dyn ErasedMiddleware>>,
     ) -> Arc<Self> {
@@ -45,7 +45,7 @@ impl Core {
             dead_events: DeadEventQueue::new(config.dead_event_limit),
             config,
             dispatcher,
-            start,
+            starter,
             cascades: Cascades::new(),
             threads,
             halted: OnceLock::new(),

@@ -92,7 +92,7 @@ macro_rules! publish_and_subscribe {
         /// If no thread can start. [`on`](Self::on) returns an error instead.
         #[track_caller]
         pub fn subscribe<E: Event + ?Sized>(&self, handler: impl Handler<E>) -> Subscription {
-            or_panic(SubscriptionBuilder::of_bus(&self.core).subscribe(handler))
+            or_panic(SubscriptionBuilder::without_options(&self.core).subscribe(handler))
         }
 
         /// As [`subscribe`](Self::subscribe), for a closure that changes its own state. It is never
@@ -105,7 +105,7 @@ macro_rules! publish_and_subscribe {
             &self,
             handler: impl HandlerMut<E>,
         ) -> Subscription {
-            or_panic(SubscriptionBuilder::of_bus(&self.core).subscribe_mut(handler))
+            or_panic(SubscriptionBuilder::without_options(&self.core).subscribe_mut(handler))
         }
 
         /// As [`subscribe`](Self::subscribe), for one event and one attempt.
@@ -117,7 +117,7 @@ macro_rules! publish_and_subscribe {
             &self,
             handler: impl HandlerOnce<E>,
         ) -> Subscription {
-            or_panic(SubscriptionBuilder::of_bus(&self.core).subscribe_once(handler))
+            or_panic(SubscriptionBuilder::without_options(&self.core).subscribe_once(handler))
         }
 
         /// As [`subscribe`](Self::subscribe), on behalf of an `owner` that it does not keep alive. The
@@ -133,7 +133,9 @@ macro_rules! publish_and_subscribe {
             owner: &Arc<T>,
             handler: impl Fn(&T, &E) -> O + Send + Sync + 'static,
         ) -> Subscription {
-            or_panic(SubscriptionBuilder::of_bus(&self.core).subscribe_weak(owner, handler))
+            or_panic(
+                SubscriptionBuilder::without_options(&self.core).subscribe_weak(owner, handler),
+            )
         }
 
         /// As [`subscribe`](Self::subscribe), for an async handler, which runs on the current runtime and

@@ -36,7 +36,7 @@ fn a_take_wakes_the_publisher_before_the_handler_is_called() {
     });
 }
 
-/// Guards `grant_room` in `Queue::forget_waiter`, and the check for waiters in `Queue::unreserved`
+/// Guards `grant_room` in `Queue::leave_wait_list`, and the check for waiters in `Queue::unreserved`
 /// and in `Queue::admits`.
 #[test]
 fn places_go_to_the_oldest_waiters_and_pass_on_from_one_that_leaves() {

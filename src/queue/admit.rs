@@ -68,7 +68,7 @@ impl<'a> Displaced<'a> {
 impl Queue {
     /// See `Operations::try_push`.
     #[inline]
-    pub(super) fn push_if_room<'e>(
+    pub(super) fn try_push<'e>(
         &self,
         event: Unsent<'e>,
         to_item: &mut dyn FnMut(Unsent<'e>) -> Item,
@@ -178,7 +178,7 @@ pub(crate) struct Reservation<'a> {
 impl<'a> Reservation<'a> {
     /// `destinations` come in the order of their queues' ids, which is the lock order.
     #[inline]
-    pub(super) fn lock(
+    pub(super) fn reserve(
         &mut self,
         destinations: &'a [Destination<'a>],
         kind: &Kind,

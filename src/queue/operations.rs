@@ -29,7 +29,8 @@ pub(crate) trait Operations {
         thread: &ThreadState,
     ) -> Option<Unsent<'e>>;
 
-    /// Locks this queue and those after it in `destinations`, if each has a place or can do without.
+    /// Locks the queues of `destinations`, if each has a place or can do without. This and `commit`
+    /// may be called on any of them.
     fn reserve<'a>(
         &self,
         reservation: &mut Reservation<'a>,
@@ -101,7 +102,7 @@ impl Operations for Queue {
         recipients: &Recipients,
         thread: &ThreadState,
     ) -> Option<Unsent<'e>> {
-        self.push_if_room(event, to_item, recipients, thread)
+        Queue::try_push(self, event, to_item, recipients, thread)
     }
 
     fn reserve<'a>(
@@ -112,7 +113,7 @@ impl Operations for Queue {
         key: Option<&OrderKey>,
         request: &RoomRequest,
     ) -> Result<(), NotAdmitted<'a>> {
-        reservation.lock(destinations, kind, key, request)
+        reservation.reserve(destinations, kind, key, request)
     }
 
     fn commit(
@@ -135,7 +136,7 @@ impl Operations for Queue {
     }
 
     fn leave_wait_list(&self, ticket: u64) {
-        self.forget_waiter(ticket);
+        Queue::leave_wait_list(self, ticket);
     }
 
     fn header(&self, kind: &'static Kind, is_pointer: bool, named: Recipients) -> Arc<Header> {

@@ -3,10 +3,9 @@
 /// Adding an id costs one step for each higher one. A removal leaves a gap, and the gaps are closed
 /// when they outnumber the values.
 ///
-/// Invariant: the ids rise, and the slots before `first` are all gaps.
+/// Invariant: the ids rise.
 pub(crate) struct IdMap<V> {
     slots: Vec<(u64, Option<V>)>,
-    first: usize,
     len: usize,
 }
 
@@ -20,7 +19,6 @@ impl<V> IdMap<V> {
     pub(crate) const fn new() -> Self {
         Self {
             slots: Vec::new(),
-            first: 0,
             len: 0,
         }
     }
@@ -55,7 +53,7 @@ impl<V> IdMap<V> {
             at
         });
         let slot = &mut self.slots[at].1;
-        (self.first, self.len) = (self.first.min(at), self.len + usize::from(slot.is_none()));
+        self.len += usize::from(slot.is_none());
         slot.get_or_insert(value)
     }
 
@@ -63,13 +61,8 @@ impl<V> IdMap<V> {
         let at = self.find(id).ok()?;
         let removed = self.slots.get_mut(at)?.1.take()?;
         self.len -= 1;
-        let is_gap = |slot: &(u64, Option<V>)| slot.1.is_none();
         if self.slots.len() > 2 * self.len {
-            self.slots.retain(|slot| !is_gap(slot));
-            self.first = 0;
-        }
-        while self.slots.get(self.first).is_some_and(is_gap) {
-            self.first += 1;
+            self.slots.retain(|(_, value)| value.is_some());
         }
         if self.slots.capacity() > 8 * self.len + MIN_CAPACITY {
             self.slots.shrink_to(2 * self.len);
@@ -78,13 +71,13 @@ impl<V> IdMap<V> {
     }
 
     /// The ids from `lowest` on with their values, in order.
-    pub(crate) fn iter_from(&self, lowest: u64) -> impl DoubleEndedIterator<Item = (u64, &V)> {
+    pub(crate) fn iter_from(&self, lowest: u64) -> impl Iterator<Item = (u64, &V)> {
         let (Ok(at) | Err(at)) = self.find(lowest);
-        let slots = self.slots[at.max(self.first)..].iter();
+        let slots = self.slots[at..].iter();
         slots.filter_map(|(id, value)| Some((*id, value.as_ref()?)))
     }
 
-    pub(crate) fn values(&self) -> impl DoubleEndedIterator<Item = &V> {
+    pub(crate) fn values(&self) -> impl Iterator<Item = &V> {
         self.iter_from(0).map(|(_, value)| value)
     }
 }

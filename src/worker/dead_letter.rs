@@ -174,17 +174,9 @@ impl DeadLetterQueue {
 
     /// Takes every letter, oldest first.
     pub fn drain(&self) -> Vec<DeadLetter> {
-        let mut letters: Vec<_> = self.take_unsorted();
-        letters.sort_unstable_by_key(|letter| letter.0.serial);
-        letters
-    }
-
-    pub(super) fn take_unsorted(&self) -> Vec<DeadLetter> {
         let taken = std::mem::take(&mut self.state.lock().by_subscriber);
-        let mut letters = Vec::new();
-        for (_, mut kept) in taken {
-            letters.extend(std::iter::from_fn(|| kept.pop_front()));
-        }
+        let mut letters: Vec<_> = taken.into_values().flatten().collect();
+        letters.sort_unstable_by_key(|letter| letter.0.serial);
         letters
     }
 

@@ -56,7 +56,7 @@ impl Shared {
         self.thread().inside(user_code)
     }
 
-    /// Drops values whose destructors are user code.
+    /// Drops values whose destructors are user code. Their iterator must not panic.
     pub(crate) fn discard<T>(&self, values: impl IntoIterator<Item = T>) {
         let mut values = values.into_iter();
         self.drop_each(&mut || values.next().is_some());
@@ -87,7 +87,7 @@ impl Shared {
 
     /// Lets go of what may hold a handle to the bus or broker.
     pub(crate) fn clear(&self) {
-        self.discard(self.dead_letters.take_unsorted());
+        self.discard(self.dead_letters.drain());
         self.set_on_error(None);
     }
 

@@ -45,7 +45,7 @@ pub(in crate::bus) trait Purpose: Send {
         Ok(())
     }
 
-    /// Runs once the event is in. It `is_deferred` if it has inline handlers that wait for the end
+    /// Runs once the event is in. `is_deferred` says that its inline handlers wait for the end
     /// of another inline handler's call.
     fn note_sent(
         &mut self,
@@ -262,6 +262,7 @@ impl Core {
 
         // All user code has run by now, so the locks may be taken.
         let mut reservation = Reservation::default();
+        // One queue's operations serve them all.
         let first_queue = selection.destinations.first().map(|to| to.queue.ops());
         let (all, kind, room) = (&*selection.destinations, event.kind(), &publish.room);
         match first_queue.map_or(Ok(()), |first| {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use foldhash::HashSet;
 
-use super::key_map::{KeyMap, Maps};
+use super::key_map::{DashKeyMap, KeyMap};
 use super::{Entry, RetainedStore};
 use crate::event::Key;
 use crate::queue::{ErasedHandler, Recipients};
@@ -61,30 +61,29 @@ impl Interest {
         keys.iter().any(has) || (keys.is_empty() && !self.groups.is_empty())
     }
 
-    /// Adds a subscriber of every key. Returns whether snapshots must be made again, as these all do.
-    pub(super) fn add(&mut self, handler: &Arc<ErasedHandler>) -> bool {
+    /// Adds a subscriber of every key. Snapshots must then be made again.
+    pub(super) fn add(&mut self, handler: &Arc<ErasedHandler>) {
         let group = group_of(handler.queues.as_deref().unwrap_or_default());
         let members = self.groups.get_or_insert(group, Recipients::None);
         members.insert(handler.clone());
         self.needing_arc += usize::from(handler.needs_arc);
-        true
     }
 
+    /// Returns whether snapshots must be made again.
     pub(super) fn add_keyed(
         &mut self,
         handler: &Arc<ErasedHandler>,
         keys: &[Key<'static>],
     ) -> bool {
-        let new = || Arc::new(Maps::new(&handler.subscriber.shared.threads)) as _;
+        let new = || Arc::new(DashKeyMap::new(&handler.subscriber.shared.threads)) as _;
         let map = self.by_key.get_or_insert_with(new);
         keys.iter().for_each(|key| map.insert(key, handler));
         self.keyed += 1;
         self.keyed == 1
     }
 
-    pub(super) fn add_store(&mut self, id: u64, store: Arc<RetainedStore>) -> bool {
+    pub(super) fn add_store(&mut self, id: u64, store: Arc<RetainedStore>) {
         self.stores.push((id, store));
-        true
     }
 
     /// Also returns whether snapshots must be made again.

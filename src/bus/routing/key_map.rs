@@ -48,7 +48,7 @@ pub(in crate::bus) trait KeyMap: Send + Sync {
 }
 
 /// Invariant: a handler leaves it only in `remove`, or when it is dropped.
-pub(super) struct Maps {
+pub(super) struct DashKeyMap {
     /// Keys of 8 bytes, which every integer is. They are quicker to hash and to compare.
     words: Map<u64>,
     others: Map<Box<[u8]>>,
@@ -88,7 +88,7 @@ pub(in crate::bus) struct SoleSubscriber<'a> {
     _protected: Protected<'a>,
 }
 
-impl Maps {
+impl DashKeyMap {
     pub(super) fn new(threads: &Arc<Threads<ThreadState>>) -> Self {
         const SHARDS: usize = 16;
         Self {
@@ -138,7 +138,7 @@ impl Maps {
     }
 }
 
-impl KeyMap for Maps {
+impl KeyMap for DashKeyMap {
     fn get(&self, key: &Key<'_>) -> Option<Recipients> {
         self.read(key, |members| Some(members.all.clone()))
     }

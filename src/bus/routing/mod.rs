@@ -114,8 +114,8 @@ impl State {
 }
 
 impl Entry {
-    /// For an inline subscriber of every key.
-    fn inline(handler: &Arc<ErasedHandler>, hears: TypeId) -> Self {
+    /// It describes an inline subscriber of every key, until its fields are changed.
+    fn new(handler: &Arc<ErasedHandler>, hears: TypeId) -> Self {
         Self {
             subscriber: handler.subscriber.clone(),
             handler: Arc::downgrade(handler),
@@ -267,16 +267,17 @@ impl Registry {
         let own_queue = own_queue.filter(|queue| !queue.settings.is_shard);
         let reader = own_queue.and_then(|queue| queue.attach(handler.clone().into()));
         readers.extend(own_queue.map(|queue| (queue.clone(), reader.clone())));
-        let is_changed = match retained.filter(|_| role == Role::Retainer) {
+        let mut is_changed = true;
+        match retained.filter(|_| role == Role::Retainer) {
             Some(store) => interest.add_store(handler.id(), store.clone()),
             None if keys.is_empty() => interest.add(&handler),
-            None => interest.add_keyed(&handler, &keys),
-        };
+            None => is_changed = interest.add_keyed(&handler, &keys),
+        }
         if is_changed {
             self.make_stale(interest.take_routes());
         }
 
-        let mut entry = Entry::inline(&handler, hears);
+        let mut entry = Entry::new(&handler, hears);
         (entry.role, entry.keys) = (role, keys.into());
         (entry.dispatcher, entry.is_awaited) = (placement.name, placement.is_awaited);
         (entry.queues, entry.reader) = (queues, reader);
@@ -303,7 +304,7 @@ impl Registry {
                 .or_default();
             interest.add(handler);
             self.make_stale(interest.take_routes());
-            state.insert(Entry::inline(handler, hears));
+            state.insert(Entry::new(handler, hears));
         }
         self.unlock(state);
     }

@@ -1,11 +1,10 @@
 //! The newest event of each key, kept for latecomers.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
 use crate::event::Key;
 use crate::queue::EventRef;
-use crate::runtime::id_map::IdMap;
 use crate::runtime::sync::{Mutex, MutexGuard};
 use crate::worker::{Layers, OrderKey};
 
@@ -20,7 +19,7 @@ pub(in crate::bus) struct RetainedStore {
 pub(in crate::bus) struct RetainedEvents {
     limit: usize,
     /// The events by the order of their publishing, and each key's place in that.
-    events: IdMap<RetainedEvent>,
+    events: BTreeMap<u64, RetainedEvent>,
     places: HashMap<OrderKey, u64>,
     published: u64,
 }
@@ -38,7 +37,7 @@ impl RetainedStore {
     pub(in crate::bus) fn new(limit: usize) -> Self {
         let events = Mutex::new(RetainedEvents {
             limit,
-            events: IdMap::new(),
+            events: BTreeMap::new(),
             places: HashMap::new(),
             published: 0,
         });
@@ -60,7 +59,7 @@ impl RetainedStore {
         let mut places: Vec<_> = keys.iter().filter_map(place).collect();
         places.sort_unstable();
         places.dedup();
-        let events = places.iter().filter_map(|&&place| kept.events.get(place));
+        let events = places.iter().filter_map(|place| kept.events.get(place));
         events.cloned().collect()
     }
 }
@@ -70,19 +69,17 @@ impl RetainedEvents {
     fn insert(&mut self, event: RetainedEvent) -> Option<RetainedEvent> {
         self.published += 1;
         let replaced = self.places.insert(event.key.clone(), self.published);
-        self.events.get_or_insert(self.published, event);
+        self.events.insert(self.published, event);
         if let Some(place) = replaced {
-            return self.events.remove(place);
+            return self.events.remove(&place);
         }
-        let oldest = self.events.iter_from(0).next();
-        let (place, _) = oldest.filter(|_| self.events.len() > self.limit)?;
-        let oldest = self.events.remove(place)?;
+        let (_, oldest) = (self.events.len() > self.limit).then(|| self.events.pop_first())??;
         self.places.remove(&oldest.key);
         Some(oldest)
     }
 
     pub(in crate::bus) fn get(&self, key: &OrderKey) -> Option<&RetainedEvent> {
-        self.events.get(*self.places.get(key)?)
+        self.events.get(self.places.get(key)?)
     }
 
     pub(in crate::bus) fn latest(&self) -> Option<&RetainedEvent> {
@@ -90,7 +87,7 @@ impl RetainedEvents {
     }
 
     pub(in crate::bus) fn remove(&mut self, key: &OrderKey) -> Option<RetainedEvent> {
-        self.events.remove(self.places.remove(key)?)
+        self.events.remove(&self.places.remove(key)?)
     }
 
     pub(in crate::bus) fn len(&self) -> usize {

@@ -12,7 +12,7 @@ use std::num::NonZeroU64;
 use std::sync::Arc;
 
 use control::SubscriptionControl;
-pub(super) use start::{Form, Options, Start, Started, or_panic};
+pub(super) use start::{Form, Options, Started, Starter, or_panic};
 
 use super::core::Core;
 use super::{Receiver, SubscribeError};
@@ -67,9 +67,9 @@ impl<E: Event + ?Sized> SubscriptionBuilder<E> {
 
     /// For `subscribe` and the like, which set no option.
     #[track_caller]
-    pub(super) fn of_bus(core: &Arc<Core>) -> Self {
+    pub(super) fn without_options(core: &Arc<Core>) -> Self {
         Self {
-            options: Options::of_bus(core, TypeId::of::<E>(), type_name::<E>()),
+            options: Options::without_options(core, TypeId::of::<E>(), type_name::<E>()),
             event: PhantomData,
         }
     }

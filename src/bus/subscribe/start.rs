@@ -47,12 +47,12 @@ pub(in crate::bus) struct Options {
     pub(in crate::bus) retained: Option<Arc<RetainedStore>>,
     /// Whether a closed bus gives a subscription that has ended, in place of an error.
     pub(in crate::bus) tolerates_closed: bool,
-    start: Start,
+    starter: Starter,
 }
 
 /// `start_inline` or `start_with_options`. The second links the queues, the workers and the checks of
 /// every option, so only the calls that may need those name it.
-pub(in crate::bus) type Start =
+pub(in crate::bus) type Starter =
     fn(Box<Options>, Form, MakeFunction<'_>) -> Result<Started, SubscribeError>;
 
 /// It is given the subscription's control, for a handler that cancels itself.
@@ -119,15 +119,19 @@ impl Options {
     #[track_caller]
     #[inline(never)]
     pub(super) fn new(core: &Arc<Core>, hears: TypeId, type_name: &'static str) -> Box<Self> {
-        let mut options = Self::of_bus(core, hears, type_name);
-        (options.start, options.tolerates_closed) = (Self::start_with_options, false);
+        let mut options = Self::without_options(core, hears, type_name);
+        (options.starter, options.tolerates_closed) = (Self::start_with_options, false);
         options
     }
 
     /// For `subscribe` and the like, which change no option and cannot return an error.
     #[track_caller]
     #[inline(never)]
-    pub(super) fn of_bus(core: &Arc<Core>, hears: TypeId, type_name: &'static str) -> Box<Self> {
+    pub(super) fn without_options(
+        core: &Arc<Core>,
+        hears: TypeId,
+        type_name: &'static str,
+    ) -> Box<Self> {
         Box::new(Self {
             core: core.clone(),
             hears,
@@ -149,7 +153,7 @@ impl Options {
             role: Role::Subscriber,
             retained: None,
             tolerates_closed: true,
-            start: core.start,
+            starter: core.starter,
         })
     }
 
@@ -167,15 +171,17 @@ impl Options {
         form: Form,
         function: MakeFunction<'_>,
     ) -> Result<Started, SubscribeError> {
-        (self.start)(self, form, function)
+        (self.starter)(self, form, function)
     }
 
     /// For the options of `EventBus::new`, unchanged.
     pub(in crate::bus) fn start_inline(
         self: Box<Self>,
-        _: Form,
+        form: Form,
         function: MakeFunction<'_>,
     ) -> Result<Started, SubscribeError> {
+        debug_assert!(matches!(form, Form::Fn | Form::FnMut) && self.filter.is_none());
+        debug_assert!(self.priority == 0 && self.keys.is_empty() && self.dispatcher.is_none());
         let Self { core, hears, .. } = *self;
         let subscriber = Subscriber::new(&core.shared, self.identity, self.retry);
         let control = SubscriptionControl::new(&core, subscriber.id);

@@ -116,8 +116,8 @@ impl Store {
 }
 
 impl Queue {
-    /// How many places the fast path may count on. It has none while anybody waits. Nor has it while
-    /// a future may have yet to use its place, since an async newcomer must give way to that.
+    /// How many places the fast path may count on: those that are not granted, or none while anybody
+    /// waits. If a grant may be a future's it is none too, since an async newcomer must give way to that.
     #[inline]
     pub(super) fn unreserved(&self, waiters: Option<&Waiters>) -> usize {
         let Some(waiters) = waiters else {
@@ -222,7 +222,7 @@ impl Queue {
         })
     }
 
-    pub(super) fn forget_waiter(&self, ticket: u64) {
+    pub(super) fn leave_wait_list(&self, ticket: u64) {
         let _dropped_unlocked = self.locked(|state, after| {
             let waker = state.waiters.as_mut()?.list.leave(ticket);
             self.grant_room(state, after);

@@ -206,7 +206,7 @@ impl RoomRequest {
         }
         let waited = wait::until(self.deadline, room).await;
         // The system often runs a woken thread in the place of its waker, which has only begun to make
-        // room. Going on now would mean waiting again soon, and waking all the readers for a few events.
+        // room. With many readers, going on now would mean waking them all for a few events.
         if waited.is_some() && self.blocks() && !is_brief && patience(1) > 0 {
             thread::yield_now();
         }

@@ -203,8 +203,8 @@ pub(crate) fn try_wait_for_work(
     workers: impl FnOnce() -> Actors,
 ) -> Result<Option<Waiting>, Circle> {
     // It cannot be stuck for want of a free call, since it may not need all its actors any more.
-    let is_stuck: IsStuck = |graph, new| follow(graph, new, cannot_give_way).is_err();
-    try_wait(blocks, is_stuck, || (workers(), Need::Work))
+    let closes_circle: IsStuck = |graph, new| follow(graph, new, cannot_give_way).is_err();
+    try_wait(blocks, closes_circle, || (workers(), Need::Work))
 }
 
 /// As `try_wait_for_work`, for a request. `responder` gives its actor and the limit on its calls.
@@ -220,7 +220,7 @@ pub(crate) fn try_wait_for_reply(
 
 fn try_wait(
     blocks: bool,
-    is_stuck: IsStuck,
+    check: IsStuck,
     awaited: impl FnOnce() -> (Actors, Need),
 ) -> Result<Option<Waiting>, Circle> {
     let mut waiter = playing();
@@ -231,12 +231,12 @@ fn try_wait(
         return Ok(None);
     }
     let (awaited, need) = awaited();
-    insist(Edge::new(waiter, awaited, need), is_stuck)
+    insist(Edge::new(waiter, awaited, need), check)
         .map(Some)
         .ok_or(Circle)
 }
 
-/// Whether a new wait could never end, given those in the graph.
+/// Says whether a new wait could never end, given those in the graph.
 type IsStuck = fn(&[Edge], &Edge) -> bool;
 
 fn cannot_give_way(edge: &Edge) -> bool {
@@ -248,8 +248,8 @@ fn answer_is_stuck(graph: &[Edge], new: &Edge) -> bool {
 }
 
 /// Adds a wait that cannot give way, and has those that can look again.
-fn insist(new: Edge, is_stuck: IsStuck) -> Option<Waiting> {
-    let waiting = add(new, is_stuck)?;
+fn insist(new: Edge, check: IsStuck) -> Option<Waiting> {
+    let waiting = add(new, check)?;
     let graph = GRAPH.lock();
     let rooms = graph.iter().filter_map(Edge::room);
     let signals: Vec<_> = rooms.map(Listener::signal).collect();
@@ -258,9 +258,9 @@ fn insist(new: Edge, is_stuck: IsStuck) -> Option<Waiting> {
     Some(waiting)
 }
 
-fn add(new: Edge, is_stuck: IsStuck) -> Option<Waiting> {
+fn add(new: Edge, check: IsStuck) -> Option<Waiting> {
     let (mut graph, id) = (GRAPH.lock(), new.id);
-    if is_stuck(&graph, &new) {
+    if check(&graph, &new) {
         return None;
     }
     graph.push(new);
