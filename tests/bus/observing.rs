@@ -100,6 +100,33 @@ suite! {
         bus.shutdown(LONG).unwrap();
     }
 
+    queued fn a_queue_that_drops_its_oldest_shows_no_backlog_once_it_is_done(on) {
+        let bus = on.bus();
+        let subscription = bus.on::<A>().overflow(typebus::Overflow::DropOldest).subscribe(|_| {}).unwrap();
+        publish_all(&bus, 0..3);
+        settle(&bus);
+        assert_eq!((subscription.stats().queued, bus.subscribers()[0].stats.queued), (0, 0));
+    }
+
+    all fn a_call_is_not_charged_with_the_idle_time_before_it(on) {
+        const IDLE: Duration = Duration::from_millis(200);
+        let (bus, entered, go) = (on.bus(), Latch::new(), Latch::new());
+        let _subscription = bus.subscribe::<A>(cloned!(entered, go => move |a| if a.0 == 1 { entered.open(); go.wait() }));
+        let publisher = std::thread::spawn(cloned!(bus => move || {
+            publish_all(&bus, [0]);
+            // Not a wait for anything: the time that must not be counted.
+            std::thread::sleep(IDLE);
+            let began = Instant::now();
+            publish_all(&bus, [1]);
+            began
+        }));
+        entered.wait();
+        let (shown, looked) = (bus.subscribers()[0].running_for.unwrap(), Instant::now());
+        go.open();
+        // The bus's clock is coarse.
+        assert!(shown < looked - publisher.join().unwrap() + IDLE / 2, "{shown:?}");
+    }
+
     /// A burst goes to the handler many events at a time, with no reading of the clock in between.
     queued fn a_call_in_a_burst_is_not_charged_with_the_time_of_the_one_before(on) {
         const SLOW: Duration = Duration::from_millis(200);
