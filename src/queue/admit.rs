@@ -66,12 +66,13 @@ impl<'a> Displaced<'a> {
 }
 
 impl Queue {
-    /// See `Operations::try_push`.
+    /// The fast path for an event that is an item of this queue and no other, which is not a shard.
+    /// The event is handed back, unless it replaces another or there is room that nobody waits for.
     #[inline]
-    pub(super) fn try_push<'e>(
+    pub(crate) fn try_push<'e>(
         &self,
         event: Unsent<'e>,
-        to_item: &mut dyn FnMut(Unsent<'e>) -> Item,
+        to_item: impl FnOnce(Unsent<'e>) -> Item,
         recipients: &Recipients,
         thread: &ThreadState,
     ) -> Option<Unsent<'e>> {

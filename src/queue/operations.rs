@@ -1,4 +1,4 @@
-//! What the bus does to a queue when it publishes, cancels, flushes or shuts down.
+//! What the bus does to a queue when it publishes the general way, cancels, flushes or shuts down.
 //!
 //! The bus calls these through a trait object, which only `Queue::new` makes. So a program that
 //! makes no queue does not link them, and `.ci/instructions` checks that.
@@ -14,21 +14,11 @@ use super::{
     AfterUnlock, Destination, Epoch, Item, Job, NoRoom, NotAdmitted, Queue, Reader, Recipients,
     Reservation, RoomRequest, Store,
 };
-use crate::event::{Kind, Unsent};
+use crate::event::Kind;
 use crate::runtime::wait::{self, Latch};
-use crate::worker::{Count, Ending, OrderKey, ThreadState, WorkerStatus};
+use crate::worker::{Count, Ending, OrderKey, WorkerStatus};
 
 pub(crate) trait Operations {
-    /// The fast path for an event that is an item of this queue and no other, which is not a shard.
-    /// The event is handed back, unless it replaces another or there is room that nobody waits for.
-    fn try_push<'e>(
-        &self,
-        event: Unsent<'e>,
-        to_item: &mut dyn FnMut(Unsent<'e>) -> Item,
-        recipients: &Recipients,
-        thread: &ThreadState,
-    ) -> Option<Unsent<'e>>;
-
     /// Locks the queues of `destinations`, if each has a place or can do without. This and `commit`
     /// may be called on any of them.
     fn reserve<'a>(
@@ -95,16 +85,6 @@ pub(crate) trait Operations {
 }
 
 impl Operations for Queue {
-    fn try_push<'e>(
-        &self,
-        event: Unsent<'e>,
-        to_item: &mut dyn FnMut(Unsent<'e>) -> Item,
-        recipients: &Recipients,
-        thread: &ThreadState,
-    ) -> Option<Unsent<'e>> {
-        Queue::try_push(self, event, to_item, recipients, thread)
-    }
-
     fn reserve<'a>(
         &self,
         reservation: &mut Reservation<'a>,

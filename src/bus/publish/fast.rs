@@ -108,7 +108,7 @@ impl Core {
         let handlers @ [_, ..] = &*snapshot.flat else {
             cold_path();
             return match &snapshot.path {
-                Path::ByKey(map) => self.to_keyed(thread, &**map, &snapshot, event, handover),
+                Path::ByKey(map) => self.to_keyed(thread, map, &snapshot, event, handover),
                 _ => self.to_queue_or_tree(thread.state(), &snapshot, event, handover),
             };
         };
@@ -155,11 +155,11 @@ impl Core {
             }
             Path::Items(queue, members) => {
                 let mut kept = None;
-                let to_item = &mut |event| {
+                let to_item = |event| {
                     let event = kept.insert(self.store(event, snapshot.needs_arc));
                     Item::new(event.clone(), None, Recipients::None)
                 };
-                let unsent = queue.ops().try_push(event, to_item, members, thread);
+                let unsent = queue.try_push(event, to_item, members, thread);
                 if let Some(event) = kept {
                     self.call_after_queueing(thread, event, snapshot, handover);
                 }
@@ -181,7 +181,7 @@ impl Core {
     fn to_keyed<'e>(
         &self,
         thread: Thread<'_>,
-        map: &dyn KeyMap,
+        map: &KeyMap,
         snapshot: &RouteSnapshot,
         event: Unsent<'e>,
         handover: Handover<'_>,
@@ -225,7 +225,7 @@ impl Core {
     fn to_many_keyed<'e>(
         &self,
         thread: &ThreadState,
-        map: &dyn KeyMap,
+        map: &KeyMap,
         snapshot: &RouteSnapshot,
         event: Unsent<'e>,
         handover: Handover<'_>,
@@ -270,8 +270,8 @@ impl Core {
         needs_arc: bool,
         event: Unsent<'e>,
     ) -> Option<Unsent<'e>> {
-        let to_item = &mut |event| Item::new(self.store(event, needs_arc), None, Recipients::None);
-        queue.ops().try_push(event, to_item, recipients, thread)
+        let to_item = |event| Item::new(self.store(event, needs_arc), None, Recipients::None);
+        queue.try_push(event, to_item, recipients, thread)
     }
 
     /// Calls the inline handlers of an event that is in its queue, and has been counted as published.
@@ -309,11 +309,11 @@ impl Core {
         {
             let context = RequestContext::new();
             context.tracker().expect_answer_from(responder.id());
-            let to_item = &mut |event| {
+            let to_item = |event| {
                 let event = self.store(event, snapshot.needs_arc);
                 Item::new(event, Some(context.share()), Recipients::None)
             };
-            let unsent = queue.ops().try_push(request, to_item, alone, &thread);
+            let unsent = queue.try_push(request, to_item, alone, &thread);
             return unsent.map_or(Ok(context), Err);
         }
         Err(request)

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use foldhash::HashSet;
 
-use super::key_map::{DashKeyMap, KeyMap};
+use super::key_map::KeyMap;
 use super::{Entry, RetainedStore};
 use crate::event::Key;
 use crate::queue::{ErasedHandler, Recipients};
@@ -26,7 +26,7 @@ pub(super) struct Interest {
     pub(super) groups: IdMap<Recipients>,
     /// How many of those take their events as `Arc`s.
     pub(super) needing_arc: usize,
-    pub(super) by_key: Option<Arc<dyn KeyMap>>,
+    pub(super) by_key: Option<Arc<KeyMap>>,
     /// How many have keys.
     keyed: usize,
     /// Each with the id of its subscription. They are locked in this order.
@@ -75,7 +75,7 @@ impl Interest {
         handler: &Arc<ErasedHandler>,
         keys: &[Key<'static>],
     ) -> bool {
-        let new = || Arc::new(DashKeyMap::new(&handler.subscriber.shared.threads)) as _;
+        let new = || Arc::new(KeyMap::new(&handler.subscriber.shared.threads));
         let map = self.by_key.get_or_insert_with(new);
         keys.iter().for_each(|key| map.insert(key, handler));
         self.keyed += 1;
@@ -107,7 +107,7 @@ impl Interest {
             self.needing_arc -= removed.handler.iter().filter(|h| h.needs_arc).count();
             return (removed, true);
         };
-        let (handler, is_in_use) = map.remove(&entry.keys, entry.rank()).unzip();
+        let (handler, is_in_use) = (map.remove)(map, &entry.keys, entry.rank()).unzip();
         removed.handler = handler;
         self.keyed -= 1;
         self.by_key.take_if(|_| self.keyed == 0);

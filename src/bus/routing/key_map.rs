@@ -26,34 +26,19 @@ type Map<K> = DashMap<K, Members, foldhash::fast::RandomState>;
 /// Publishers read it with no lock of the registry's, so a change of one key's subscribers costs the
 /// same however many keys there are. Only a cancel during that handler's call makes snapshots stale.
 ///
-/// It is a trait so that a program which subscribes to no key does not link the maps.
-pub(in crate::bus) trait KeyMap: Send + Sync {
-    fn get(&self, key: &Key<'_>) -> Option<Recipients>;
-
-    /// The key's subscriber, if it has only one and that is not on shards.
-    ///
-    /// Call it inside a lease of the route's snapshot, whose end drops a handler removed meanwhile.
-    fn only<'a>(
-        &'a self,
-        key: &Key<'_>,
-        thread: Current<'a, ThreadState>,
-    ) -> Option<SoleSubscriber<'a>>;
-
-    /// Does nothing if the handler has that key already.
-    fn insert(&self, key: &Key<'_>, handler: &Arc<ErasedHandler>);
-
-    /// Removes a handler from its keys, and says whether a publisher is still using it. If one is,
-    /// the caller must make the snapshots stale, so that the end of that publish drops the handler.
-    fn remove(&self, keys: &[Key<'_>], rank: Rank) -> Option<(Arc<ErasedHandler>, bool)>;
-}
-
 /// Invariant: a handler leaves it only in `remove`, or when it is dropped.
-pub(super) struct DashKeyMap {
+pub(in crate::bus) struct KeyMap {
     /// Keys of 8 bytes, which every integer is. They are quicker to hash and to compare.
     words: Map<u64>,
     others: Map<Box<[u8]>>,
     threads: Arc<Threads<ThreadState>>,
+    /// `Self::remove`. A cancel calls it through this pointer, so that a program with no keys does
+    /// not link it.
+    pub(super) remove: fn(&Self, &[Key<'_>], Rank) -> Option<Removal>,
 }
+
+/// A handler that has been removed, and whether a publisher is still using it.
+type Removal = (Arc<ErasedHandler>, bool);
 
 /// Invariant: `target` is `NO_SHORTCUT`, or `all` is one handler, which owns what `target` points to.
 struct Members {
@@ -88,13 +73,14 @@ pub(in crate::bus) struct SoleSubscriber<'a> {
     _protected: Protected<'a>,
 }
 
-impl DashKeyMap {
+impl KeyMap {
     pub(super) fn new(threads: &Arc<Threads<ThreadState>>) -> Self {
         const SHARDS: usize = 16;
         Self {
             words: Map::with_hasher_and_shard_amount(Default::default(), SHARDS),
             others: Map::with_hasher_and_shard_amount(Default::default(), SHARDS),
             threads: threads.clone(),
+            remove: Self::remove,
         }
     }
 
@@ -136,14 +122,16 @@ impl DashKeyMap {
             None => change_in(&self.others, key.as_bytes().into(), change),
         }
     }
-}
 
-impl KeyMap for DashKeyMap {
-    fn get(&self, key: &Key<'_>) -> Option<Recipients> {
+    pub(in crate::bus) fn get(&self, key: &Key<'_>) -> Option<Recipients> {
         self.read(key, |members| Some(members.all.clone()))
     }
 
-    fn only<'a>(
+    /// The key's subscriber, if it has only one and that is not on shards.
+    ///
+    /// Call it inside a lease of the route's snapshot, whose end drops a handler removed meanwhile.
+    #[inline(always)]
+    pub(in crate::bus) fn only<'a>(
         &'a self,
         key: &Key<'_>,
         thread: Current<'a, ThreadState>,
@@ -165,7 +153,8 @@ impl KeyMap for DashKeyMap {
         })
     }
 
-    fn insert(&self, key: &Key<'_>, handler: &Arc<ErasedHandler>) {
+    /// Does nothing if the handler has that key already.
+    pub(super) fn insert(&self, key: &Key<'_>, handler: &Arc<ErasedHandler>) {
         self.change(key, |all| {
             if all.get(handler.rank()).is_none() {
                 all.insert(handler.clone());
@@ -173,7 +162,9 @@ impl KeyMap for DashKeyMap {
         });
     }
 
-    fn remove(&self, keys: &[Key<'_>], rank: Rank) -> Option<(Arc<ErasedHandler>, bool)> {
+    /// Removes a handler from its keys, and says whether a publisher is still using it. If one is,
+    /// the caller must make the snapshots stale, so that the end of that publish drops the handler.
+    fn remove(&self, keys: &[Key<'_>], rank: Rank) -> Option<Removal> {
         let mut removed = None;
         for key in keys {
             self.change(key, |all| removed = all.remove(rank).or(removed.take()));

@@ -94,9 +94,9 @@ pub(in crate::bus) struct RouteSnapshot {
     pub(in crate::bus) inline: Recipients,
     pub(super) queued: Box<[(Queues, Recipients)]>,
     /// The subscribers of single keys, and whether they count as hearing the event. Taps do not.
-    pub(super) by_key: Box<[(Arc<dyn KeyMap>, bool)]>,
+    pub(super) by_key: Box<[(Arc<KeyMap>, bool)]>,
     /// The responder of the type, and those of single keys.
-    pub(super) responders: (Recipients, Option<Arc<dyn KeyMap>>),
+    pub(super) responders: (Recipients, Option<Arc<KeyMap>>),
     pub(in crate::bus) stores: Box<[Arc<RetainedStore>]>,
     /// Whether it is heard whatever its key. If not, it may be a dead event.
     pub(super) is_heard: bool,
@@ -114,7 +114,7 @@ pub(in crate::bus) enum Path {
     /// Inline handlers, and nothing else.
     Inline,
     /// Subscribers of single keys, and nothing else.
-    ByKey(Arc<dyn KeyMap>),
+    ByKey(Arc<KeyMap>),
     /// One queue that takes an `Item`, as a receiver's, an async handler's or a responder's,
     /// and any inline handlers.
     Items(Arc<Queue>, Recipients),
