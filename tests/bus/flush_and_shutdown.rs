@@ -57,7 +57,10 @@ suite! {
         let _on_its_own = bus.on::<A>().capacity(9).subscribe_local(&inbox, |_, _| {}).unwrap();
         stall.begin(&bus);
         publish_all(&bus, [1, 2, 3]);
-        assert_eq!((bus.flush(SHORT), bus.stats().queued), (Err(WaitError::Timeout { left: 4 }), 24));
+        // An event with no other queue is written into the inbox's, which counts it in another way.
+        let _alone = [(); 2].map(|()| inbox.subscribe::<B>(|_, _| {}));
+        (0..3).for_each(|n| bus.publish(B(n)).unwrap());
+        assert_eq!((bus.flush(SHORT), bus.stats().queued), (Err(WaitError::Timeout { left: 4 }), 30));
         stall.go.open();
     }
 
