@@ -267,9 +267,12 @@ fn add(new: Edge, check: IsStuck) -> Option<Waiting> {
     Some(Waiting(id))
 }
 
+/// Few threads wait at a time, so a search seldom allocates.
+type Reached = SmallVec<[bool; 16]>;
+
 /// Follows the waits that count from `new` on, and says of each in the graph whether it was reached.
-fn follow(graph: &[Edge], new: &Edge, counts: fn(&Edge) -> bool) -> Result<Vec<bool>, Circle> {
-    let (mut ahead, mut reached) = (new.to.to_vec(), vec![false; graph.len()]);
+fn follow(graph: &[Edge], new: &Edge, counts: fn(&Edge) -> bool) -> Result<Reached, Circle> {
+    let (mut ahead, mut reached) = (new.to.clone(), Reached::from_elem(false, graph.len()));
     while let Some(actor) = ahead.pop() {
         if new.from.contains(&actor) {
             return Err(Circle);
