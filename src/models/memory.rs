@@ -9,6 +9,7 @@ use super::{
     join_all, publish, publish_aside,
 };
 use crate::dispatch::{Inline, PerHandler, Sharded};
+use crate::runtime::confined::Home;
 use crate::runtime::lease::{Leased, Threads};
 use crate::runtime::sync::thread;
 use crate::{Event, EventBus, Key};
@@ -238,5 +239,33 @@ fn a_keyed_handler_outlives_its_last_call_and_goes_with_it() {
             seen.len().checked_sub(1)
         );
         assert!(!seen.is_empty());
+    });
+}
+
+/// Guards `take` in `Slot::disown`, and the check of `is_disowned` in `Confined::with`.
+#[test]
+fn a_confined_value_is_dropped_on_its_own_thread_whoever_holds_its_handle_last() {
+    struct Local(thread::ThreadId, Notes);
+    impl Drop for Local {
+        fn drop(&mut self) {
+            self.1.push((thread::current().id() == self.0).into());
+        }
+    }
+    check(SCHEDULES, || {
+        let (home, dropped_at_home) = (Home::<()>::new(), Notes::default());
+        let local = || Local(thread::current().id(), dropped_at_home.clone());
+        let [(idle_owner, idle), (busy_owner, busy)] = [(); 2].map(|()| home.confine(local()));
+        let handles = Arc::new([idle, busy]);
+        let elsewhere = handles.clone();
+        let other = thread::spawn(move || {
+            dawdle(10);
+            drop(elsewhere);
+        });
+        drop(idle_owner);
+        home.lend(&mut (), || handles[1].with(|_, _| drop(busy_owner)));
+        dawdle(10);
+        drop(handles);
+        other.join().unwrap();
+        assert_eq!(dropped_at_home.read(), [1, 1]);
     });
 }

@@ -119,7 +119,7 @@ impl<E: Event + ?Sized, F: Fn(&E, Option<&Item>) -> CallResult + Send + Sync> Fu
 
 /// The event as an `E`, where `downcast` does not know it, or else the result of the call.
 #[inline(always)]
-pub(crate) fn cast_slowly<'a, E: Event + ?Sized>(
+fn cast_slowly<'a, E: Event + ?Sized>(
     downcast: &Downcast<E>,
     event: View<'a>,
     item: Option<&'a Item>,

@@ -34,7 +34,7 @@ pub(crate) use epoch::{Epoch, Epochs};
 pub(crate) use event_ref::{EventRef, Storage};
 pub(crate) use handler::{
     BatchFunction, ErasedHandler, Extras, Filter, Filtered, Function, HandlerOwner, Rank, cast,
-    cast_slowly, share, typed,
+    share, typed,
 };
 pub(crate) use job::{Item, Job};
 use list::{List, ListReader};

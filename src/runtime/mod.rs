@@ -1,5 +1,6 @@
 //! What everything else stands on: locks and threads, waiting, and the panic policy.
 
+pub(crate) mod confined;
 pub(crate) mod console;
 pub(crate) mod id_map;
 pub(crate) mod lease;

@@ -1,9 +1,13 @@
-//! Tests of `lease.rs` on real threads. They are small enough for Miri, and `.ci/sanitize` runs them.
+//! Tests of `lease.rs` and `confined.rs` on real threads. They are small enough for Miri, and
+//! `.ci/sanitize` runs them.
 
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::rc::Rc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
 use std::thread;
 
+use super::confined::Home;
 use super::lease::{Leased, Threads};
 
 type Cell = Leased<Box<u32>, ()>;
@@ -72,4 +76,50 @@ fn readers_never_see_a_dropped_value_and_leave_none_behind() {
     });
     let alive = values.iter().filter_map(|value| Some(**value.upgrade()?));
     assert_eq!(Vec::from_iter(alive), [REPLACEMENTS - 1]);
+}
+
+fn panics<R>(run: impl FnOnce() -> R) -> bool {
+    catch_unwind(AssertUnwindSafe(run)).is_err()
+}
+
+#[test]
+fn a_confined_value_is_reached_only_under_its_own_homes_loan() {
+    let (home, other) = (Home::<u32>::new(), Home::<String>::new());
+    let [(_first, first), (_second, second)] = [1, 10].map(|step| home.confine(step));
+    let add = |sum: &mut u32, step: &mut u32| *sum += *step;
+    let mut sum = 0;
+    home.lend(&mut sum, || {
+        assert!(other.lend(&mut String::new(), || panics(|| first.with(add))));
+        thread::scope(|scope| {
+            scope.spawn(|| assert!(panics(|| first.with(add))));
+        });
+        assert!(panics(|| other.lend(&mut String::new(), || panic!())));
+        first.with(|sum, step| {
+            assert!(panics(|| second.with(add)), "the context is in use");
+            let nested = home.lend(sum, || (first.with(add), second.with(add)));
+            assert_eq!(nested, (None, Some(())));
+            add(sum, step);
+        });
+        second.with(add);
+    });
+    assert!(panics(|| first.with(add)), "the loan is over");
+    assert_eq!(sum, 21);
+}
+
+#[test]
+fn a_confined_value_goes_with_its_owner_but_not_while_it_is_in_use() {
+    let (home, value) = (Home::<()>::new(), Rc::new(()));
+    let [(idle_owner, idle), (busy_owner, busy)] = [(); 2].map(|()| home.confine(value.clone()));
+    drop(idle_owner);
+    assert_eq!(Rc::strong_count(&value), 2);
+    home.lend(&mut (), || {
+        assert_eq!(idle.with(|_, _| ()), None);
+        let during = busy.with(|_, value| {
+            drop(busy_owner);
+            Rc::strong_count(value)
+        });
+        assert_eq!((during, Rc::strong_count(&value)), (Some(2), 1));
+        assert_eq!(busy.with(|_, _| ()), None);
+    });
+    thread::spawn(move || drop((idle, busy))).join().unwrap();
 }

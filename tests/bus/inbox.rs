@@ -111,6 +111,23 @@ suite! {
         assert_eq!((drain(&inbox), Rc::strong_count(&own)), (vec![2], 1));
     }
 
+    all fn a_handler_may_pump_another_inbox_and_its_own(on) {
+        let (bus, inbox) = open(on);
+        let (other, own, publisher) = (bus.inbox::<u64>(), inbox.clone(), bus.publisher());
+        let _counting = other.subscribe::<A>(|count, _| *count += 1);
+        let _pumping = inbox.subscribe::<A>(move |log, a| {
+            let mut count = 0;
+            other.pump(&mut count, 1);
+            publisher.publish(B(a.0 + count)).unwrap();
+            own.pump(log, 1);
+            log.push(a.0);
+        });
+        let _apart = bus.on::<B>().capacity(8).subscribe_local(&inbox, |log: &mut Log, b: &B| log.push(b.0)).unwrap();
+        let _after = inbox.subscribe::<A>(|log, a| log.push(a.0 + 2));
+        bus.publish(A(10)).unwrap();
+        assert_eq!(drain(&inbox), [11, 10, 12]);
+    }
+
     all fn handlers_are_dropped_on_the_inboxs_thread_whoever_ends_the_bus(on) {
         let ((bus, inbox), threads) = (open(on), Seen::new());
         let witness = OnDrop::new(cloned!(threads => move || threads.push(thread::current().id())));

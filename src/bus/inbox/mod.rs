@@ -8,7 +8,6 @@ use std::sync::Arc;
 use std::time::Duration;
 use std::{fmt, io};
 
-use handler::{Handlers, Proxy, Slot};
 pub use handler::{LocalHandler, LocalOutcome};
 
 use super::core::Core;
@@ -16,7 +15,9 @@ use super::subscribe::{Form, or_panic};
 use super::{SubscribeError, SubscriptionBuilder};
 use crate::dispatch::{Dispatcher, Layout, Pump, Sharing, Worker};
 use crate::event::Event;
-use crate::runtime::unwind;
+use crate::runtime::confined::{Home, Owner};
+use crate::runtime::id_map::IdMap;
+use crate::runtime::sync::next_id;
 use crate::runtime::wait::{Listener, Signal};
 use crate::worker::{Subscription, SubscriptionStats, WorkerThreads};
 
@@ -53,10 +54,26 @@ struct Inner<App> {
     pump: Arc<Pump>,
     /// The inbox ends its own workers, and the bus's shutdown leaves them alone.
     workers: Arc<WorkerThreads>,
-    handlers: RefCell<Handlers<App>>,
+    home: Home<App>,
+    entries: Rc<Entries>,
     has_work: Arc<Signal>,
     /// Whether the loop sleeps until it is told of work, and so must be told when a backoff ends.
     sleeps: Cell<bool>,
+}
+
+type Entries = RefCell<IdMap<Entry>>;
+
+/// One subscription of an inbox, which ends when this is dropped. That runs the handler's destructor,
+/// which may use the inbox, so take it out of `Entries` first.
+struct Entry {
+    subscription: Rc<Subscription>,
+    _handler: Owner,
+}
+
+impl Drop for Entry {
+    fn drop(&mut self) {
+        self.subscription.abort();
+    }
 }
 
 impl<App: 'static> Inbox<App> {
@@ -65,7 +82,8 @@ impl<App: 'static> Inbox<App> {
             core: core.clone(),
             pump: Pump::new(true),
             workers: Arc::default(),
-            handlers: RefCell::default(),
+            home: Home::new(),
+            entries: Rc::default(),
             has_work: Arc::default(),
             sleeps: Cell::new(false),
         }));
@@ -138,7 +156,7 @@ impl<App: 'static> Inbox<App> {
     }
 
     fn lending(&self, app: &mut App, pump: impl FnOnce(&Pump) -> usize) -> usize {
-        let taken = handler::lending(&self.0.handlers, app, || pump(&self.0.pump));
+        let taken = self.0.home.lend(app, || pump(&self.0.pump));
         if self.0.sleeps.get() {
             self.0.pump.hand_retries_to_timer();
         }
@@ -161,19 +179,19 @@ impl<E: Event + ?Sized> SubscriptionBuilder<E> {
         if !Arc::ptr_eq(&inner.core, &self.options.core) {
             return Err(crate::ConfigError::new("inbox", "it belongs to another bus").into());
         }
-        let number = inner.handlers.borrow_mut().reserve();
+        let (owner, handler) = inner.home.confine(handler);
         let form = Form::Local(Arc::new(OnInbox(inner.pump.clone())), inner.workers.clone());
-        let subscribed = self.options.subscribe(form, Box::new(Proxy(number)));
-        let subscription = Rc::new(subscribed.inspect_err(|_| inner.unsubscribe(number))?);
-        let slot = Slot {
-            handler: handler::erase(handler),
+        let subscription = Rc::new(self.options.subscribe(form, handler::erase(handler))?);
+        let entry = Entry {
             subscription: subscription.clone(),
+            _handler: owner,
         };
-        inner.handlers.borrow_mut().fill(number, slot);
-        let inbox = Rc::downgrade(inner);
+        let id = next_id();
+        inner.entries.borrow_mut().get_or_insert(id, entry);
         Ok(LocalSubscription {
             subscription,
-            place: Some((inbox, number)),
+            entries: Rc::downgrade(&inner.entries),
+            id,
         })
     }
 }
@@ -199,27 +217,10 @@ impl Dispatcher for OnInbox {
     }
 }
 
-/// An inbox of any `App`.
-trait Unsubscribe {
-    fn unsubscribe(&self, number: usize);
-}
-
-impl<App> Unsubscribe for Inner<App> {
-    fn unsubscribe(&self, number: usize) {
-        let slot = self.handlers.borrow_mut().remove(number);
-        slot.into_iter().for_each(end);
-    }
-}
-
-fn end<App>(slot: Slot<App>) {
-    slot.subscription.abort();
-    unwind::discard(slot.handler);
-}
-
 impl<App> Drop for Inner<App> {
     fn drop(&mut self) {
         self.pump.on_wake(Arc::new(|| {}));
-        self.handlers.take().into_slots().for_each(end);
+        drop(self.entries.take());
         self.workers.dismiss();
     }
 }
@@ -244,14 +245,15 @@ impl<App> fmt::Debug for Inbox<App> {
 #[must_use = "dropping a LocalSubscription ends it: keep it in a variable, or call `.detach()`"]
 pub struct LocalSubscription {
     subscription: Rc<Subscription>,
-    /// Its inbox, and its number there. `None` once it is detached.
-    place: Option<(Weak<dyn Unsubscribe>, usize)>,
+    /// Those of its inbox, until it is detached.
+    entries: Weak<Entries>,
+    id: u64,
 }
 
 impl LocalSubscription {
     /// Gives up the handle. The subscription lives as long as its inbox and its bus.
     pub fn detach(mut self) {
-        self.place = None;
+        self.entries = Weak::new();
     }
 
     /// What has happened to this subscription's deliveries.
@@ -262,10 +264,8 @@ impl LocalSubscription {
 
 impl Drop for LocalSubscription {
     fn drop(&mut self) {
-        if let Some((inbox, number)) = self.place.take()
-            && let Some(inbox) = inbox.upgrade()
-        {
-            inbox.unsubscribe(number);
+        if let Some(entries) = self.entries.upgrade() {
+            let _dropped_unborrowed = entries.borrow_mut().remove(self.id);
         }
     }
 }
