@@ -57,6 +57,7 @@ impl<'a> Caller<'a> {
     #[inline(always)]
     pub(crate) fn count(&self, handler: &ErasedHandler, result: CallResult) -> Option<CallResult> {
         if !matches!(result, CallResult::Done) {
+            cold_path();
             return self.count_or_return(handler, result);
         }
         std::mem::forget(result);

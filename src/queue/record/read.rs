@@ -6,6 +6,7 @@ use crate::event::View;
 use crate::queue::chunk::{BODY, Chunk};
 use crate::queue::event_ref::{Stored, is_last_owner};
 use crate::queue::{ErasedHandler, Item, Recipients};
+use crate::runtime::cold_path;
 use std::ops::ControlFlow;
 use std::ptr::{self, NonNull};
 use std::sync::atomic::Ordering;
@@ -46,18 +47,20 @@ impl Cursor {
             word = word_at(self.at);
         }
         let (mut end, mut count) = (self.at, 0);
-        // SAFETY: the tail keeps a header for as long as a record points to it, and the next record
-        // starts a stride on, in the same chunk.
-        let after = |at: NonNull<u8>, word: *mut Header| unsafe { at.add((*word).stride) };
-        if stop.is_null() {
-            while count < max && word > EPOCH {
-                (end, count) = (after(end, word), count + 1);
-                word = first_word(end).load(Ordering::Acquire);
-            }
-        }
+        // SAFETY: the tail keeps a header for as long as a record points to it.
+        let stride_of = |word: *mut Header| unsafe { (*word).stride };
         while count < max && word > EPOCH {
-            (end, count) = (after(end, word), count + 1);
-            word = word_at(end);
+            // Within a run of records of one size, the next address does not wait for this record's
+            // header to be loaded, so the processor reads many records at a time.
+            let stride = stride_of(word);
+            loop {
+                // SAFETY: the next record starts a stride on, in the same chunk.
+                (end, count) = (unsafe { end.add(stride) }, count + 1);
+                word = word_at(end);
+                if count == max || word <= EPOCH || stride_of(word) != stride {
+                    break;
+                }
+            }
         }
         batch.begin(self, count);
         self.at = end;
@@ -199,7 +202,8 @@ impl Batch {
         mut deliver: impl FnMut(View<'_>, &ErasedHandler) -> ControlFlow<B>,
         mut passed: impl FnMut(),
     ) -> Option<B> {
-        // Kept in registers meanwhile. If `deliver` panicked, the rest of the batch would leak.
+        // The loop's speed depends on how few jumps it takes, so every other case is marked as cold.
+        // These are kept in registers meanwhile. If `deliver` panicked, the rest of the batch would leak.
         let (mut record, all) = (self.at, std::mem::take(&mut self.left));
         let (mut left, mut stopped) = (max.min(all), None);
         let untouched = all - left;
@@ -209,20 +213,30 @@ impl Batch {
                 let header = record.cast::<*const Header>().read();
                 let (kind, event) = match ((*header).hot_event, (*header).hot_pointer) {
                     (Some(kind), _) => (kind, record.add(BODY).cast()),
-                    (_, Some(kind)) => (kind, (*body::<Stored>(record)).event),
-                    _ => break,
+                    (_, Some(kind)) => {
+                        cold_path();
+                        (kind, (*body::<Stored>(record)).event)
+                    }
+                    _ => {
+                        cold_path();
+                        break;
+                    }
                 };
                 let Some(handler) = own.or_else(|| (*header).recipients.only()) else {
+                    cold_path();
                     break;
                 };
                 if let ControlFlow::Break(value) = deliver(View::from_raw(event, kind), handler) {
+                    cold_path();
                     stopped = Some(value);
                     break;
                 }
-                match (*header).release {
-                    Release::Nothing => {}
-                    Release::Share => self.give_back((*body::<Stored>(record)).chunk),
-                    Release::Owner => self.release((*header).form, record),
+                if (*header).release != Release::Nothing {
+                    cold_path();
+                    match (*header).release {
+                        Release::Share => self.give_back((*body::<Stored>(record)).chunk),
+                        _ => self.release((*header).form, record),
+                    }
                 }
                 (record, left) = (record.add((*header).stride), left - 1);
                 if own.is_none() {
