@@ -51,8 +51,7 @@ impl Retry {
         config::check_wait("backoff", self.backoff)?;
         config::check_wait("max_backoff", self.max_backoff.unwrap_or_default())?;
         if !(0.0..=1.0).contains(&self.jitter) {
-            // Showing the number would link the formatting of floats into every program.
-            let problem = "it is out of range; expected 0 to 1";
+            let problem = format!("{} is out of range; expected 0 to 1", self.jitter);
             return Err(ConfigError::new("jitter", problem));
         }
         let timeout = self.timeout.unwrap_or(MAX_WAIT);

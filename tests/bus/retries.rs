@@ -117,6 +117,7 @@ fn a_jitter_outside_zero_to_one_is_refused() {
             parsed.unwrap_err().message().into(),
         ] {
             assert!(refusal.contains("jitter"), "{refusal}");
+            assert!(refusal.to_lowercase().contains(text), "{refusal}");
         }
     }
 }
