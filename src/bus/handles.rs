@@ -34,8 +34,8 @@ use crate::worker::{
 /// ```
 ///
 /// Clones are cheap, and own one bus: dropping the last shuts it down, waiting for up to
-/// [`shutdown_timeout`](crate::BusConfig::shutdown_timeout). A handler that holds a clone would keep its own
-/// bus alive, so give it a [`WeakBus`] or a [`Publisher`].
+/// [`shutdown_timeout`](crate::BusConfig::shutdown_timeout). A handler that holds a clone would
+/// keep its own bus alive, so give it a [`WeakBus`] or a [`Publisher`].
 #[derive(Clone)]
 pub struct EventBus {
     core: Arc<Core>,
@@ -419,7 +419,8 @@ impl EventBus {
 
     /// Sends the counters and queue depths to the `metrics` recorder.
     ///
-    /// Call it before each scrape, or set [`metrics_every`](crate::BusBuilder::metrics_every). Publishing pays nothing for it.
+    /// Call it before each scrape, or set [`metrics_every`](crate::BusBuilder::metrics_every).
+    /// Publishing pays nothing for it.
     #[cfg(feature = "metrics")]
     pub fn record_metrics(&self) {
         self.core.record_metrics();

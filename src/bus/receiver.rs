@@ -30,9 +30,9 @@ use crate::worker::{Ending, Subscription, SubscriptionStats};
 /// ```
 ///
 /// It has a bounded queue of its own, so under `block` one that nobody reads holds up publishers.
-/// `flush` and `shutdown` do not wait for it to be read: it ends once the bus has shut down and it has been read
-/// to the end. Losses under a drop policy show in [`stats`](Self::stats), and never end it. Dropping it
-/// cancels the subscription, and counts what was unread as dropped.
+/// `flush` and `shutdown` do not wait for it to be read: it ends once the bus has shut down and it
+/// has been read to the end. Losses under a drop policy show in [`stats`](Self::stats), and never
+/// end it. Dropping it cancels the subscription, and counts what was unread as dropped.
 #[must_use = "dropping a Receiver cancels it"]
 pub struct Receiver<E: ?Sized> {
     subscription: Subscription,

@@ -12,7 +12,8 @@ use crate::config::{self, MAX_EVENTS};
 use crate::event::{Event, Key};
 use crate::worker::OrderKey;
 
-/// The newest event of each key, for those who come late. From [`EventBus::retain`](crate::EventBus::retain).
+/// The newest event of each key, for those who come late. From
+/// [`EventBus::retain`](crate::EventBus::retain).
 ///
 /// ```
 /// use typebus::{Event, EventBus, Key};

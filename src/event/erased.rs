@@ -1,4 +1,5 @@
-//! Events with their type erased, so that all but the fast path of a publish is compiled once for all types.
+//! Events with their type erased, so that all but the fast path of a publish is compiled once for
+//! all types.
 //!
 //! Safe Rust cannot move a value of unknown type, downcast to an `E: ?Sized`, nor turn
 //! `fn(&E) -> &dyn Trait` into a cast of `Arc`s. The safe way round is an `Arc` for each event, and

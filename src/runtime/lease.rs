@@ -95,8 +95,8 @@ impl<S: Default> Threads<S> {
         if retired.is_empty() || !self.make_notes_visible() {
             return;
         }
-        // Acquire: pairs with the stores that begin and end a lease or a `Protected`, so what the thread read under
-        // an earlier note comes before the drop.
+        // Acquire: pairs with the stores that begin and end a lease or a `Protected`, so what the
+        // thread read under an earlier note comes before the drop.
         let mut noted = Vec::new();
         for slot in self.slots.iter() {
             let notes = slot.notes.iter().map(|note| note.load(Ordering::Acquire));

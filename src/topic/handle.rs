@@ -109,8 +109,8 @@ impl<E: Event> Topic<E> {
     /// a group that exists, and leaves the others.
     ///
     /// # Errors
-    /// [`GroupActive`](crate::TopicError::GroupActive) while it has members, an invalid name or position, or a failure
-    /// of the store.
+    /// [`GroupActive`](crate::TopicError::GroupActive) while it has members, an invalid name or
+    /// position, or a failure of the store.
     pub fn reset_group(&self, group: &str, to: Start) -> Result<()> {
         names::check(group)?;
         self.log.state.check_open()?;
@@ -132,8 +132,8 @@ impl<E: Event> Topic<E> {
     /// Forgets the group's offsets. Its dead-letter topic stays.
     ///
     /// # Errors
-    /// [`GroupActive`](crate::TopicError::GroupActive) while it has members, [`UnknownGroup`](crate::TopicError::UnknownGroup), or a failure
-    /// of the store.
+    /// [`GroupActive`](crate::TopicError::GroupActive) while it has members,
+    /// [`UnknownGroup`](crate::TopicError::UnknownGroup), or a failure of the store.
     pub fn delete_group(&self, group: &str) -> Result<()> {
         self.log.state.check_open()?;
         self.log.entry.committed(group)?;

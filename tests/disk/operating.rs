@@ -216,6 +216,39 @@ fn logged_by(work: impl FnOnce(&std::path::Path)) -> Vec<String> {
 }
 
 #[test]
+fn a_consumer_says_once_that_its_stuck_partitions_have_used_up_its_read_ahead() {
+    const HOUR: Duration = Duration::from_secs(3600);
+    let lines = logged_by(|_| {
+        let mut runtime = tokio::runtime::Builder::new_current_thread();
+        let runtime = runtime.enable_time().start_paused(true).build().unwrap();
+        runtime.block_on(async {
+            let broker = Broker::from_config(toml::from_str("clock = 'tokio'").unwrap()).unwrap();
+            for (name, partitions) in [("few", 2), ("many", 40)] {
+                let topic = broker.topic::<String>(name).partitions(partitions);
+                let topic = topic.create().unwrap();
+                for n in 0..3000 * partitions {
+                    topic.publish_to(n % partitions, String::new()).unwrap();
+                }
+                let consumer = topic.consumer().name(name).start(typebus::Start::Earliest);
+                let stuck = consumer.concurrency(4).backoff(10 * HOUR);
+                let stuck = stuck.subscribe_async(|_| async { anyhow::bail!("stuck") });
+                // On the paused clock, these end only when the consumer can do no more.
+                tokio::time::sleep(HOUR).await;
+                topic.publish(String::new()).unwrap();
+                tokio::time::sleep(HOUR).await;
+                stuck.unwrap().abort();
+            }
+        });
+    });
+    let is_warning = |line: &&String| line.contains("WARN") && line.contains("all partitions wait");
+    let warnings = Vec::from_iter(lines.iter().filter(is_warning));
+    assert!(
+        matches!(warnings[..], [only] if only.contains("many")),
+        "{lines:?}"
+    );
+}
+
+#[test]
 fn create_warns_with_both_settings_only_when_they_differ() {
     let mut lines = logged_by(|dir| {
         for broker in [Broker::in_memory(), Broker::open(dir).unwrap()] {

@@ -1,4 +1,5 @@
-//! The general way to publish: `offer` tries once and never waits, and `offer_until_done` waits between offers.
+//! The general way to publish: `offer` tries once and never waits, and `offer_until_done` waits
+//! between offers.
 
 use std::num::NonZeroU64;
 use std::sync::Arc;

@@ -133,7 +133,8 @@ impl<E: Event + ?Sized> SubscriptionBuilder<E> {
         self
     }
 
-    /// Among handlers that share a thread, inline, on a shard or in an inbox, the highest runs first. Default: 0.
+    /// Among handlers that share a thread, inline, on a shard or in an inbox, the highest runs
+    /// first. Default: 0.
     pub fn priority(mut self, priority: i32) -> Self {
         self.options.priority = priority;
         self

@@ -30,8 +30,8 @@ impl Cursor {
         self.end.is_some()
     }
 
-    /// Moves up to `max` records, at least 1, into the empty `batch`, and returns how many. They are all in one
-    /// chunk and one epoch.
+    /// Moves up to `max` records, at least 1, into the empty `batch`, and returns how many. They
+    /// are all in one chunk and one epoch.
     #[inline]
     pub(in crate::queue) fn take(&mut self, batch: &mut Batch, max: usize) -> usize {
         assert!(batch.left == 0);

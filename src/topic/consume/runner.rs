@@ -33,8 +33,8 @@ const GATHER: Duration = Duration::from_micros(8);
 /// The size of a read under `concurrency`. It is small, so that many partitions fit in the window.
 #[cfg(feature = "tokio")]
 const CONCURRENT_READ: usize = 64;
-/// How long a full partition holds up the reading before it is paused. On Kafka a pause throws away what the client
-/// has fetched ahead, so one that is draining quickly is waited for instead.
+/// How long a full partition holds up the reading before it is paused. On Kafka a pause throws away
+/// what the client has fetched ahead, so one that is draining quickly is waited for instead.
 const PAUSE_AFTER: Duration = Duration::from_millis(100);
 /// How far a feed may be ahead of its commits.
 const FEED_WINDOW: usize = 65_536;

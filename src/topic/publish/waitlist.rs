@@ -1,8 +1,8 @@
 //! The order in which publishers get room in a full partition.
 //!
-//! Each takes a [`Ticket`] in a [`WaitList`]. Only the first in the list listens to the store, so a free slot wakes
-//! one publisher. It is then *admitted* until its append is over, and the next is woken when there
-//! is room for it as well.
+//! Each takes a [`Ticket`] in a [`WaitList`]. Only the first in the list listens to the store, so a
+//! free slot wakes one publisher. It is then *admitted* until its append is over, and the next is
+//! woken when there is room for it as well.
 //!
 //! A task may be woken and never polled, because its future is set aside or its thread is blocked,
 //! perhaps by a publisher further down the list. So if the list stands still for [`STALL`] while
