@@ -7,7 +7,9 @@ use super::{BusConfig, DeadEventQueue};
 use crate::dispatch::Dispatcher;
 use crate::event::{Event, KindOf};
 use crate::queue::Epochs;
-use crate::worker::{Deputy, ErasedMiddleware, ErrorHook, Shared, WaitError, WorkerThreads};
+use crate::worker::{
+    BackgroundShutdown, ErasedMiddleware, ErrorHook, Shared, WaitError, WorkerThreads,
+};
 
 /// What every handle of one bus points to. Each file of this module adds the methods of its job.
 pub(crate) struct Core {
@@ -23,8 +25,8 @@ pub(crate) struct Core {
     pub(super) dead_events: DeadEventQueue,
     pub(super) threads: Arc<WorkerThreads>,
     /// Set when a shutdown misses its deadline, before the backlog is dropped.
-    pub(super) halted: OnceLock<WaitError>,
-    pub(super) deputy: Deputy,
+    pub(super) missed_deadline: OnceLock<WaitError>,
+    pub(super) background_shutdown: BackgroundShutdown,
 }
 
 impl Core {
@@ -48,8 +50,8 @@ impl Core {
             starter,
             cascades: Cascades::new(),
             threads,
-            halted: OnceLock::new(),
-            deputy: Deputy::default(),
+            missed_deadline: OnceLock::new(),
+            background_shutdown: BackgroundShutdown::default(),
         })
     }
 

@@ -148,7 +148,7 @@ impl Receipt {
     pub(crate) fn verdict(&self, bus: &Core) -> Option<Verdict> {
         let is_done = self.tracker.done.is_open();
         let state = is_done.then(|| self.tracker.state.lock())?;
-        if state.is_abandoned || bus.halted.get().is_some() {
+        if state.is_abandoned || bus.missed_deadline.get().is_some() {
             return Some(Verdict::Abandoned);
         }
         let is_unheard = self.sent_to.is_dead || self.sent_to.deliveries == state.echoes;

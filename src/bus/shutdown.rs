@@ -9,10 +9,10 @@ use super::core::Core;
 use crate::queue::Queues;
 use crate::runtime::time::Instant;
 use crate::runtime::wait::{self, graph};
-use crate::worker::{Deputy, Phase, WaitError};
+use crate::worker::{BackgroundShutdown, Phase, WaitError};
 
 impl Core {
-    /// Refuses a wait that needs the caller to go on: its handler, or if it `blocks`, its thread.
+    /// Refuses a wait that would deadlock: in a handler, or blocking a thread that the workers need.
     fn may_wait(&self, blocks: bool) -> Result<(), WaitError> {
         let needed = || {
             self.awaited_groups()
@@ -30,9 +30,8 @@ impl Core {
         groups.filter(|queues| queues[0].is_awaited())
     }
 
-    /// Ready when all that is published by now, and what follows from it, is finished with. It is
-    /// false if a shutdown has dropped a backlog instead.
-    pub(crate) async fn flushed(&self) -> bool {
+    /// Ready when all that is published by now, and what follows from it, is finished with.
+    pub(crate) async fn flushed(&self) {
         let epoch = self.epochs.advance(&self.shared.threads);
         for queues in self.awaited_groups() {
             queues.iter().for_each(|queue| queue.ops().mark(&epoch));
@@ -40,10 +39,10 @@ impl Core {
         let id = epoch.id;
         drop(epoch);
         self.epochs.past(id).await;
-        self.halted.get().is_none()
     }
 
-    /// Waits for `work`, which the workers do. A handler that waits for the caller is told to go ahead.
+    /// Waits for `work`, which the workers do. The wait is recorded, so that a handler that is
+    /// blocked on the caller's receiver or inbox uses the headroom.
     async fn wait_for(
         &self,
         work: impl Future,
@@ -57,13 +56,14 @@ impl Core {
                 .map(|status| status.actor)
                 .collect()
         });
-        let halted_before = self.halted.get().is_some();
+        let _held_up = graph::pumping_is_held_up();
+        let had_missed = self.missed_deadline.get().is_some();
         wait::until(deadline, work).await?;
         // If another caller's deadline has dropped the work meanwhile, it was not done.
         Some(
-            self.halted
+            self.missed_deadline
                 .get()
-                .filter(|_| !halted_before)
+                .filter(|_| !had_missed)
                 .map_or(Ok(()), |&missed| Err(missed)),
         )
     }
@@ -108,12 +108,12 @@ impl Core {
         let deadline = wait::deadline(timeout);
         self.begin_shutdown();
         if let Err(refused) = self.may_wait(blocks) {
-            if self.deputy.accepts(deadline) {
-                self.wind_down_unattended(deadline, |_| {});
+            if self.background_shutdown.claim(deadline) {
+                self.drain_in_background(deadline, |_| {});
             }
             return Err(refused);
         }
-        self.wind_down(deadline, blocks).await?;
+        self.drain_or_abort(deadline, blocks).await?;
         if blocks {
             self.threads.join(deadline).await;
         }
@@ -129,14 +129,14 @@ impl Core {
         let timeout = self.config.shutdown_timeout;
         if self.may_wait(true).is_err() {
             self.begin_shutdown();
-            return self.wind_down_unattended(wait::deadline(timeout), clear);
+            return self.drain_in_background(wait::deadline(timeout), clear);
         }
         let _logged = wait::block_on(self.shutdown(timeout, true));
         clear(self);
     }
 
     fn begin_shutdown(&self) {
-        self.shared.dead_letters.keep_apart();
+        self.shared.dead_letters.stop_pooling();
         self.registry.advance_to(Phase::Draining);
         let entries = self.registry.entries();
         let receivers = entries
@@ -150,14 +150,18 @@ impl Core {
         }
     }
 
-    async fn wind_down(&self, deadline: Option<Instant>, blocks: bool) -> Result<(), WaitError> {
+    async fn drain_or_abort(
+        &self,
+        deadline: Option<Instant>,
+        blocks: bool,
+    ) -> Result<(), WaitError> {
         self.wait_for(self.drain(), deadline, blocks)
             .await
             .unwrap_or_else(|| Err(self.abort_at_deadline()))
     }
 
-    /// Winds down for a caller that cannot wait: here if there is nothing to wait for, else by deputy.
-    fn wind_down_unattended(self: &Arc<Self>, deadline: Option<Instant>, then: fn(&Self)) {
+    /// For a caller that cannot wait. If there is nothing to wait for, it drains here.
+    fn drain_in_background(self: &Arc<Self>, deadline: Option<Instant>, then: fn(&Self)) {
         if pin!(self.drain())
             .poll(&mut Context::from_waker(Waker::noop()))
             .is_ready()
@@ -165,8 +169,8 @@ impl Core {
             return then(self);
         }
         let core = self.clone();
-        let started = Deputy::start(async move {
-            let _logged = core.wind_down(deadline, false).await;
+        let started = BackgroundShutdown::start(async move {
+            let _logged = core.drain_or_abort(deadline, false).await;
             then(&core);
         });
         if started.is_err() {
@@ -196,10 +200,10 @@ impl Core {
     /// Gives up on the backlog. A receiver or an inbox keeps its own.
     fn abort_at_deadline(&self) -> WaitError {
         let error = self.timed_out();
-        self.halted.get_or_init(|| error);
+        self.missed_deadline.get_or_init(|| error);
         let mut handlers = self.registry.entries();
         handlers.retain(|entry| entry.is_awaited);
-        handlers.iter().for_each(|entry| entry.abort());
+        handlers.iter().for_each(|entry| entry.stop_calls());
         self.close();
         handlers
             .iter()

@@ -149,3 +149,21 @@ fn shutdown_finishes_every_publish_that_it_did_not_refuse() {
     check_on(Inline, 4, model);
     check_queued(4, model);
 }
+
+/// Guards the result of `Groups::leave` for a cancel that is not the first.
+#[test]
+fn an_abort_drops_a_shards_backlog_while_another_thread_is_cancelling() {
+    check_on(crate::dispatch::Sharded::new(1), 4, |bus| {
+        let (subscription, _, gate) = stick(bus);
+        publish(bus, 1..3);
+        let subscription = Arc::new(subscription);
+        let same = subscription.clone();
+        let canceller = thread::spawn(move || same.cancel());
+        dawdle(20);
+        subscription.abort();
+        let dropped = bus.stats().dropped;
+        gate.open();
+        canceller.join().unwrap();
+        assert_eq!(dropped, 2);
+    });
+}

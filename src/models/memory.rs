@@ -242,7 +242,7 @@ fn a_keyed_handler_outlives_its_last_call_and_goes_with_it() {
     });
 }
 
-/// Guards `take` in `Slot::disown`, and the check of `is_disowned` in `Confined::with`.
+/// Guards `take` in `Slot::drop_value`, and the check of `owner_is_gone` in `Confined::with`.
 #[test]
 fn a_confined_value_is_dropped_on_its_own_thread_whoever_holds_its_handle_last() {
     struct Local(thread::ThreadId, Notes);

@@ -156,3 +156,22 @@ fn handlers_that_fill_each_others_queues_do_not_deadlock() {
         assert_eq!(seen.sorted(), [1, 2, 3, 4]);
     });
 }
+
+/// Guards `look_again` in `pumping_is_held_up`, and that function's call in `block_until`.
+#[test]
+fn a_handler_stops_waiting_for_an_inbox_whose_thread_waits_for_it() {
+    check_queued(1, |bus| {
+        let (inbox, weak, done) = (bus.inbox::<Vec<u32>>(), bus.downgrade(), Gate::default());
+        let _local = inbox.subscribe::<FollowUp>(|seen, next| seen.push(next.0));
+        let (opened, mut seen) = (done.clone(), Vec::new());
+        let _flood = bus.subscribe(move |_: &Number| {
+            (0..3).for_each(|n| weak.publish(FollowUp(n)).unwrap());
+            opened.open();
+        });
+        publish(bus, 0..1);
+        dawdle(300);
+        done.wait();
+        inbox.pump(&mut seen, 9);
+        assert_eq!(seen, [0, 1, 2]);
+    });
+}

@@ -50,6 +50,7 @@ pub(crate) use writer::{PairWriter, Writers};
 
 use crate::dispatch::{Dispatcher, WaitStrategy};
 use crate::runtime::sync::{BriefGuard, BriefLock, next_id};
+use crate::runtime::wait::graph::Actor;
 use crate::runtime::wait::graph::{Actors, CallLimit};
 use crate::worker::{OrderKey, Shared, WorkerStatus};
 
@@ -126,6 +127,8 @@ pub(crate) struct Workers {
     pub(crate) dispatcher: Arc<dyn Dispatcher>,
     /// `None` if `flush` and `shutdown` do not wait for them, as for an inbox.
     pub(crate) epochs: Option<Arc<Epochs>>,
+    /// Set if they are an inbox's.
+    pub(crate) inbox_thread: Option<Actor>,
 }
 
 /// One queue, or shards of which an event's key chooses one. Their ids rise, and no other's lies between.
@@ -226,9 +229,8 @@ impl Queue {
             || workers.is_some_and(|workers| workers.dispatcher.needs_current_thread())
     }
 
-    /// Only an inbox has workers that are not awaited.
-    fn is_inbox_of_this_thread(&self) -> bool {
-        self.workers.is_some() && !self.is_awaited() && self.needs_current_thread()
+    fn inbox_thread(&self) -> Option<Actor> {
+        self.workers.as_ref()?.inbox_thread
     }
 
     /// Gives the queue a reader for `handler` or, on a shard, for the recipients that events name.

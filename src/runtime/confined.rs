@@ -56,7 +56,7 @@ impl<C> Home<C> {
     pub(crate) fn confine<T: 'static>(&self, value: T) -> (Owner, Confined<C, T>) {
         let slot = Arc::new(Slot {
             value: Cell::new(Some(Box::new(value))),
-            is_disowned: Cell::new(false),
+            owner_is_gone: Cell::new(false),
         });
         let owner = Owner(slot.clone());
         let (home, context) = (self.id, PhantomData);
@@ -84,26 +84,26 @@ impl<C> Home<C> {
 struct Slot<T> {
     /// Out of the slot while it is in use.
     value: Cell<Option<Box<T>>>,
-    is_disowned: Cell<bool>,
+    owner_is_gone: Cell<bool>,
 }
 
-trait Disown {
-    fn disown(&self);
+trait DropValue {
+    fn drop_value(&self);
 }
 
-impl<T> Disown for Slot<T> {
-    fn disown(&self) {
-        self.is_disowned.set(true);
+impl<T> DropValue for Slot<T> {
+    fn drop_value(&self) {
+        self.owner_is_gone.set(true);
         unwind::discard(self.value.take());
     }
 }
 
 /// Drops a confined value: at once or, if that is in use, when the use ends. It is not `Send`.
-pub(crate) struct Owner(Arc<dyn Disown>);
+pub(crate) struct Owner(Arc<dyn DropValue>);
 
 impl Drop for Owner {
     fn drop(&mut self) {
-        self.0.disown();
+        self.0.drop_value();
     }
 }
 
@@ -121,24 +121,29 @@ unsafe impl<C, T> Send for Confined<C, T> {}
 unsafe impl<C, T> Sync for Confined<C, T> {}
 
 impl<C, T> Confined<C, T> {
-    /// Calls `use_both`, unless the value has been dropped or is in use.
+    /// Calls `use_both`, unless the value has been dropped or is in use. If `use_both` panics, the
+    /// value is dropped and the loan is over, so it should catch the panics of user code.
     ///
     /// # Panics
     /// Unless its home is lending a context on this thread, which no other value is using.
     #[inline(always)]
     pub(crate) fn with<R>(&self, use_both: impl FnOnce(&mut C, &mut T) -> R) -> Option<R> {
         let loan = LOAN.with(Cell::get);
-        assert!(loan.home == self.home, "its home is lending no context");
+        assert!(
+            loan.home == self.home,
+            "a confined value was used outside `Home::lend`, or while another was in use"
+        );
         let Some(mut value) = self.slot.value.take() else {
             cold_path();
             return None;
         };
         replace_loan(NO_LOAN);
         // SAFETY: ids are not used twice, so by `LOAN`'s invariant this is a `&mut C` that nobody is
-        // using. Nobody else can get it until the loan is put back, and `lend` outlasts this call.
+        // using. Nobody else can get it until the loan is put back, and `lend` outlasts this call,
+        // since calls on one thread nest.
         let result = use_both(unsafe { &mut *loan.context.cast() }, &mut value);
         replace_loan(loan);
-        if self.slot.is_disowned.get() {
+        if self.slot.owner_is_gone.get() {
             cold_path();
             unwind::discard(value);
         } else {

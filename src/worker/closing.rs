@@ -27,19 +27,20 @@ impl Phase {
 
 /// Sees a shutdown through in the background, for callers that cannot wait for it.
 #[derive(Default)]
-pub(crate) struct Deputy {
-    /// The soonest deadline that a thread keeps, once one does.
-    kept: Mutex<Option<Option<Instant>>>,
+pub(crate) struct BackgroundShutdown {
+    /// The soonest deadline of any background thread, once there is one.
+    soonest: Mutex<Option<Option<Instant>>>,
 }
 
-impl Deputy {
-    /// Whether `deadline` needs a thread of its own: none keeps it, or an earlier one, yet.
-    pub(crate) fn accepts(&self, deadline: Option<Instant>) -> bool {
-        let mut kept = self.kept.lock();
-        let is_sooner =
-            kept.is_none_or(|kept| deadline.is_some_and(|new| kept.is_none_or(|kept| new < kept)));
+impl BackgroundShutdown {
+    /// True if no background thread has this deadline or an earlier one. The caller must then start one.
+    pub(crate) fn claim(&self, deadline: Option<Instant>) -> bool {
+        let mut soonest = self.soonest.lock();
+        let is_sooner = soonest.is_none_or(|soonest| {
+            deadline.is_some_and(|new| soonest.is_none_or(|soonest| new < soonest))
+        });
         if is_sooner {
-            *kept = Some(deadline);
+            *soonest = Some(deadline);
         }
         is_sooner
     }

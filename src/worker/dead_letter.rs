@@ -143,7 +143,7 @@ pub struct DeadLetterQueue {
 struct Letters {
     by_subscriber: HashMap<u64, VecDeque<DeadLetter>>,
     evicted: u64,
-    kept_apart: bool,
+    has_stopped_pooling: bool,
 }
 
 /// The key of ended subscriptions, which is no subscriber's id.
@@ -205,14 +205,14 @@ impl DeadLetterQueue {
 
     /// From now on an ended subscriber keeps its own allowance. That is bounded once nobody can
     /// subscribe, and a shutdown must not evict what its caller is about to read.
-    pub(crate) fn keep_apart(&self) {
-        self.state.lock().kept_apart = true;
+    pub(crate) fn stop_pooling(&self) {
+        self.state.lock().has_stopped_pooling = true;
     }
 
     /// Moves an ended subscriber's letters to the shared allowance. Returns what was evicted.
     pub(super) fn retire(&self, subscriber: u64) -> Vec<DeadLetter> {
         let mut state = self.state.lock();
-        if state.kept_apart {
+        if state.has_stopped_pooling {
             return Vec::new();
         }
         let own = state.by_subscriber.remove(&subscriber);

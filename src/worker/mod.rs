@@ -29,7 +29,7 @@ pub(crate) use activity::{Activity, Stamp, Tally};
 pub(crate) use attempts::Delivery;
 pub(crate) use by_key::{ByKey, OrderKey};
 pub(crate) use call::{Answer, CallOutput, CallResult, exclusive};
-pub(crate) use closing::{Deputy, Phase};
+pub(crate) use closing::{BackgroundShutdown, Phase};
 #[cfg(feature = "tokio")]
 pub(crate) use concurrency::{Concurrency, Permit};
 pub(crate) use context::{Cause, EventContext, RequestContext};

@@ -10,7 +10,7 @@ use crate::runtime::wait::graph::{self, Actors};
 pub(crate) trait Control: Send + Sync + 'static {
     /// May be called many times, from anywhere, and never waits for a handler.
     fn cancel(&self);
-    /// The first step of an abort, before the subscriber's `aborted` opens.
+    /// Stops new calls of the handler, as the first step of an abort.
     fn stop_calls(&self) {}
     /// Drops the backlog at once, where that is possible. The subscriber is aborted and cancelled.
     fn discard(&self) {}

@@ -11,8 +11,8 @@ use futures_lite::future::block_on;
 use typebus::{Event, EventBus, Inbox, LocalSubscription, Overflow, PublishErrorKind};
 
 use crate::rig::*;
-use crate::support::{LONG, Latch, Seen};
-use crate::tasks::try_finish;
+use crate::support::{LONG, Latch, Seen, eventually};
+use crate::tasks::{entered, try_finish, workers};
 
 type Log = Vec<u64>;
 
@@ -180,6 +180,74 @@ suite! {
             }
         });
         assert!(log.into_iter().eq(0..500));
+    }
+
+    queued fn a_handler_on_another_thread_waits_for_the_pump_unless_it_would_block_an_executor(on) {
+        let bus = on.builder().capacity(2).headroom(5).build().unwrap();
+        let (inbox, follow_ups, mut log) = (bus.inbox(), bus.publisher(), Log::new());
+        let _local = log_each(&inbox);
+        let _flood = bus.subscribe::<B>(move |b| (0..b.0).try_for_each(|n| Ok(follow_ups.publish(A(n))?)));
+        if !matches!(on, On::PerHandler | On::Sharded | On::Pool | On::Ring) {
+            bus.publish(B(500)).unwrap();
+            eventually("the headroom is full", || bus.stats().failed == 1);
+            return assert!(drain(&inbox).into_iter().eq(0..7));
+        }
+        bus.publish(B(500)).unwrap();
+        while log.len() < 500 && bus.stats().failed == 0 {
+            inbox.pump(&mut log, 1);
+            thread::yield_now();
+        }
+        assert!(log.into_iter().eq(0..500));
+    }
+
+    queued fn a_handler_does_not_wait_for_the_pump_while_that_thread_waits_for_the_bus(on) {
+        let bus = on.builder().capacity(2).build().unwrap();
+        let (inbox, follow_ups, done) = (bus.inbox(), bus.publisher(), bus.publisher());
+        let (_local, results) = (log_each(&inbox), bus.on::<C>().capacity(100).receiver().unwrap());
+        let _flood = bus.subscribe::<B>(move |b| {
+            (b.0 * 10..b.0 * 10 + 10).for_each(|n| follow_ups.publish(A(n)).unwrap());
+            done.publish(C(b.0)).unwrap();
+        });
+        // Each wait begins with the handler idle or blocked on the full inbox, and needs it to go on.
+        bus.publish(B(0)).unwrap();
+        assert_eq!(results.recv().unwrap().0, 0);
+        (1..20).for_each(|n| bus.publish(B(n)).unwrap());
+        block_on(bus.flush_async(LONG)).unwrap();
+        (20..40).for_each(|n| block_on(bus.publish_async(B(n))).unwrap());
+        bus.flush(LONG).unwrap();
+        assert!(drain(&inbox).into_iter().eq(0..400));
+    }
+
+    all fn an_async_handler_waits_for_the_pump_but_lets_a_flush_on_that_thread_end(on) {
+        let (bus, runtime) = (on.builder().capacity(2).headroom(20).build().unwrap(), workers(1));
+        let (inbox, follow_ups, mut log) = (bus.inbox(), bus.publisher(), Log::new());
+        let _local = log_each(&inbox);
+        let _flood = entered(&runtime, || bus.on::<B>().subscribe_async(move |b| cloned!(follow_ups => async move {
+            for n in 0..b.0 {
+                follow_ups.publish_async(A(n)).await.unwrap();
+            }
+        }))).unwrap();
+        bus.publish(B(20)).unwrap();
+        bus.flush(LONG).unwrap();
+        bus.publish(B(100)).unwrap();
+        assert!(bus.flush(Duration::from_millis(20)).is_err());
+        while log.len() < 120 {
+            block_on(inbox.ready());
+            inbox.pump(&mut log, 3);
+        }
+        assert!(log.into_iter().eq((0..20).chain(0..100)));
+    }
+
+    all fn a_wake_hook_may_pump_a_replay_before_the_subscribe_has_returned(on) {
+        thread_local!(static PUMP: RefCell<Option<Box<dyn Fn()>>> = const { RefCell::new(None) });
+        let ((bus, inbox), seen) = (open(on), Seen::new());
+        let retained = bus.retain::<A>(1);
+        bus.publish(A(7)).unwrap();
+        PUMP.set(Some(Box::new(cloned!(inbox, seen => move || seen.push(drain(&inbox))))));
+        inbox.on_wake(|| PUMP.with_borrow(|pump| pump.iter().for_each(|pump| pump())));
+        let _late = retained.on().subscribe_local(&inbox, |log, a| log.push(a.0)).unwrap();
+        PUMP.take();
+        assert_eq!(seen.get().concat(), [7]);
     }
 
     all fn flush_and_shutdown_on_its_thread_get_past_a_handler_that_has_filled_it(on) {

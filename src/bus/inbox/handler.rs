@@ -60,7 +60,7 @@ impl<App, E: ?Sized, F: FnMut(&mut App, &E) -> O + 'static, O: LocalOutcome> Loc
     type Out = O;
 }
 
-/// What the bus calls. Only the inbox's pump runs its workers, and it lends the app meanwhile.
+/// Wraps the handler for the bus. It is called only inside `Inbox::pump`, which lends the app.
 pub(super) fn erase<App: 'static, E: Event + ?Sized>(
     handler: Confined<App, impl LocalHandler<App, E>>,
 ) -> Box<dyn Function> {

@@ -17,7 +17,6 @@ use crate::dispatch::{Dispatcher, Layout, Pump, Sharing, Worker};
 use crate::event::Event;
 use crate::runtime::confined::{Home, Owner};
 use crate::runtime::id_map::IdMap;
-use crate::runtime::sync::next_id;
 use crate::runtime::wait::{Listener, Signal};
 use crate::worker::{Subscription, SubscriptionStats, WorkerThreads};
 
@@ -55,22 +54,22 @@ struct Inner<App> {
     /// The inbox ends its own workers, and the bus's shutdown leaves them alone.
     workers: Arc<WorkerThreads>,
     home: Home<App>,
-    entries: Rc<Entries>,
+    subscriptions: Rc<Subscriptions>,
     has_work: Arc<Signal>,
     /// Whether the loop sleeps until it is told of work, and so must be told when a backoff ends.
     sleeps: Cell<bool>,
 }
 
-type Entries = RefCell<IdMap<Entry>>;
+type Subscriptions = RefCell<IdMap<OwnedSubscription>>;
 
 /// One subscription of an inbox, which ends when this is dropped. That runs the handler's destructor,
-/// which may use the inbox, so take it out of `Entries` first.
-struct Entry {
+/// which may use the inbox, so take it out of `Subscriptions` first.
+struct OwnedSubscription {
     subscription: Rc<Subscription>,
     _handler: Owner,
 }
 
-impl Drop for Entry {
+impl Drop for OwnedSubscription {
     fn drop(&mut self) {
         self.subscription.abort();
     }
@@ -83,7 +82,7 @@ impl<App: 'static> Inbox<App> {
             pump: Pump::new(true),
             workers: Arc::default(),
             home: Home::new(),
-            entries: Rc::default(),
+            subscriptions: Rc::default(),
             has_work: Arc::default(),
             sleeps: Cell::new(false),
         }));
@@ -106,14 +105,14 @@ impl<App: 'static> Inbox<App> {
 
     /// Handles up to `max` events, follow-ups included, and returns how many it took.
     pub fn pump(&self, app: &mut App, max: usize) -> usize {
-        self.lending(app, |pump| pump.pump(max))
+        self.pump_with_app(app, |pump| pump.pump(max))
     }
 
     /// Handles events until there are none or `budget` is spent, and returns how many it took.
     ///
     /// A handler is never interrupted, and one waiting event is handled whatever the budget.
     pub fn pump_for(&self, app: &mut App, budget: Duration) -> usize {
-        self.lending(app, |pump| pump.pump_for(budget))
+        self.pump_with_app(app, |pump| pump.pump_for(budget))
     }
 
     /// Has `wake` called, from any thread, when pumping has something to do again. It replaces any
@@ -155,7 +154,7 @@ impl<App: 'static> Inbox<App> {
         self.0.pump.hand_retries_to_timer();
     }
 
-    fn lending(&self, app: &mut App, pump: impl FnOnce(&Pump) -> usize) -> usize {
+    fn pump_with_app(&self, app: &mut App, pump: impl FnOnce(&Pump) -> usize) -> usize {
         let taken = self.0.home.lend(app, || pump(&self.0.pump));
         if self.0.sleeps.get() {
             self.0.pump.hand_retries_to_timer();
@@ -176,22 +175,21 @@ impl<E: Event + ?Sized> SubscriptionBuilder<E> {
         handler: impl LocalHandler<App, E>,
     ) -> Result<LocalSubscription, SubscribeError> {
         let inner = &inbox.0;
+        let (owner, handler) = inner.home.confine(handler);
         if !Arc::ptr_eq(&inner.core, &self.options.core) {
             return Err(crate::ConfigError::new("inbox", "it belongs to another bus").into());
         }
-        let (owner, handler) = inner.home.confine(handler);
         let form = Form::Local(Arc::new(OnInbox(inner.pump.clone())), inner.workers.clone());
         let subscription = Rc::new(self.options.subscribe(form, handler::erase(handler))?);
-        let entry = Entry {
+        let owned = OwnedSubscription {
             subscription: subscription.clone(),
             _handler: owner,
         };
-        let id = next_id();
-        inner.entries.borrow_mut().get_or_insert(id, entry);
+        let id = subscription.subscriber().id;
+        inner.subscriptions.borrow_mut().get_or_insert(id, owned);
         Ok(LocalSubscription {
             subscription,
-            entries: Rc::downgrade(&inner.entries),
-            id,
+            subscriptions: Rc::downgrade(&inner.subscriptions),
         })
     }
 }
@@ -220,7 +218,7 @@ impl Dispatcher for OnInbox {
 impl<App> Drop for Inner<App> {
     fn drop(&mut self) {
         self.pump.on_wake(Arc::new(|| {}));
-        drop(self.entries.take());
+        drop(self.subscriptions.take());
         self.workers.dismiss();
     }
 }
@@ -245,15 +243,14 @@ impl<App> fmt::Debug for Inbox<App> {
 #[must_use = "dropping a LocalSubscription ends it: keep it in a variable, or call `.detach()`"]
 pub struct LocalSubscription {
     subscription: Rc<Subscription>,
-    /// Those of its inbox, until it is detached.
-    entries: Weak<Entries>,
-    id: u64,
+    /// The inbox's subscriptions. It dangles after `detach`, so that a drop removes nothing.
+    subscriptions: Weak<Subscriptions>,
 }
 
 impl LocalSubscription {
     /// Gives up the handle. The subscription lives as long as its inbox and its bus.
     pub fn detach(mut self) {
-        self.entries = Weak::new();
+        self.subscriptions = Weak::new();
     }
 
     /// What has happened to this subscription's deliveries.
@@ -264,8 +261,10 @@ impl LocalSubscription {
 
 impl Drop for LocalSubscription {
     fn drop(&mut self) {
-        if let Some(entries) = self.entries.upgrade() {
-            let _dropped_unborrowed = entries.borrow_mut().remove(self.id);
+        if let Some(subscriptions) = self.subscriptions.upgrade() {
+            let _dropped_unborrowed = subscriptions
+                .borrow_mut()
+                .remove(self.subscription.subscriber().id);
         }
     }
 }

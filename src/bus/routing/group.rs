@@ -45,9 +45,11 @@ pub(super) struct Groups {
 struct Group {
     queues: Queues,
     is_joinable: bool,
-    /// Members that have not been cancelled; that want their backlog; whose handler has not been dropped.
+    /// Members that have not been cancelled.
     subscribed: usize,
+    /// Members that want their backlog.
     unaborted: usize,
+    /// Members whose handler has not been dropped.
     unreleased: usize,
 }
 
@@ -104,14 +106,13 @@ impl Groups {
         self.all.get_mut(entry.queues().first()?.id)
     }
 
-    /// Counts a cancel, and says whether it was the group's last.
-    pub(super) fn leave(&mut self, entry: &Entry) -> bool {
-        let Some(group) = self.of(entry) else {
-            return false;
-        };
-        group.subscribed -= 1;
-        group.is_joinable &= group.subscribed > 0;
-        group.subscribed == 0
+    /// Counts a subscription's first cancel, and says whether all the group's members are cancelled now.
+    pub(super) fn leave(&mut self, entry: &Entry, is_first: bool) -> bool {
+        self.of(entry).is_some_and(|group| {
+            group.subscribed -= usize::from(is_first);
+            group.is_joinable &= group.subscribed > 0;
+            group.subscribed == 0
+        })
     }
 
     /// Counts a subscription's first abort, and says whether nobody in the group wants a backlog now.

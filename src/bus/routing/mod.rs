@@ -53,7 +53,9 @@ pub(super) struct Registry {
 
 struct State {
     phase: Phase,
+    /// Keeps `outside_publishes_done` shut until a shutdown begins. Each snapshot has a clone.
     open: Option<Hold>,
+    /// Keeps `handlers_released` shut until the bus is closed. Each awaited handler has a clone.
     unreleased: Option<Hold>,
     /// `None` once the bus is closed, since a middleware may hold a handle of this bus.
     middleware: Option<Arc<[Arc<dyn ErasedMiddleware>]>>,
@@ -136,9 +138,9 @@ impl Entry {
         (std::cmp::Reverse(self.priority), self.subscriber.id)
     }
 
-    /// Stops its handler from being called, and ends a backoff or an async call. The one inline handler
-    /// of a key is stopped only by the cancel that follows.
-    pub(super) fn abort(&self) {
+    /// Stops its handler from being called, and ends a backoff or an async call. The keyed fast path
+    /// ignores `live_id`, so there only the cancel that follows stops calls.
+    pub(super) fn stop_calls(&self) {
         if let Some(handler) = self.handler.upgrade() {
             handler.live_id.store(0, Relaxed);
         }
@@ -314,10 +316,10 @@ impl Registry {
     pub(super) fn cancel(&self, entry: &Entry) {
         let mut guard = self.state.lock();
         let state = &mut *guard;
-        let (mut _dropped_unlocked, mut is_unused) = (None, false);
-        if state.entries.get(entry.subscriber.id).is_some()
-            && !entry.is_cancelled.swap(true, Relaxed)
-        {
+        let mut _dropped_unlocked = None;
+        let is_first = state.entries.get(entry.subscriber.id).is_some()
+            && !entry.is_cancelled.swap(true, Relaxed);
+        if is_first {
             let interest = state
                 .interests
                 .entry((entry.hears, entry.role))
@@ -326,8 +328,9 @@ impl Registry {
             if is_changed {
                 self.make_stale(interest.take_routes());
             }
-            (_dropped_unlocked, is_unused) = (Some(removed), state.groups.leave(entry));
+            _dropped_unlocked = Some(removed);
         }
+        let is_unused = state.groups.leave(entry, is_first);
         self.unlock(guard);
         // A second canceller closes too, so that it cannot return before the first has.
         if is_unused || !entry.is_on_shards() {

@@ -67,7 +67,7 @@ impl Control for SubscriptionControl {
     }
 
     fn stop_calls(&self) {
-        self.with(|_, entry| entry.abort());
+        self.with(|_, entry| entry.stop_calls());
     }
 
     fn discard(&self) {

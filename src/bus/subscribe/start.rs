@@ -17,6 +17,7 @@ use crate::event::{DeadEvent, Key};
 use crate::queue::{
     ErasedHandler, Filter, Filtered, Function, Overflow, QueueSource, Reading, Settings, Workers,
 };
+use crate::runtime::wait::graph;
 use crate::worker::{
     self, Batches, Draw, Identity, Retry, Subscriber, Subscription, WorkerThreads, only_async,
 };
@@ -398,7 +399,11 @@ impl Options {
             settings,
             sharing: sharing.filter(|_| layout.sharing.is_some()),
             name: dispatcher.name(),
-            workers: Some(Workers { dispatcher, epochs }),
+            workers: Some(Workers {
+                dispatcher,
+                epochs,
+                inbox_thread: (!is_awaited).then(graph::inbox_thread),
+            }),
             is_awaited,
         })
     }

@@ -112,7 +112,8 @@ impl RoomRequest {
             return self.use_headroom(queue);
         }
         // This task may be the one that pumps the inbox.
-        if !self.uses_headroom_of(queue) && queue.is_inbox_of_this_thread() {
+        let is_inbox = queue.inbox_thread().is_some();
+        if is_inbox && !self.uses_headroom_of(queue) && queue.needs_current_thread() {
             return self.yield_or_use_headroom(queue).await;
         }
         if std::mem::take(&mut self.gives_way) && queue.has_only_granted_waiters() {
@@ -127,6 +128,10 @@ impl RoomRequest {
         // A wait with a deadline ends by itself, and its caller has asked to be told.
         if self.mode == WaitMode::Blocking {
             waiter.extend(graph::blocked_with_thread());
+        }
+        // An inline handler has no actor of its own, and without one its wait would not be checked.
+        if is_inbox && is_handler && waiter.is_empty() {
+            waiter.push(graph::this_thread());
         }
         let task = poll_fn(|cx| Poll::Ready(cx.waker().data().addr())).await;
         let could_close_circle = is_handler || !waiter.is_empty() || self.goes_first;
@@ -161,6 +166,8 @@ impl RoomRequest {
             },
             _ => None,
         };
+        // This task may be the one that pumps. A blocking wait says the same when its thread sleeps.
+        let _held_up = (!self.blocks()).then(graph::pumping_is_held_up);
         self.with_headroom.clear();
         if self
             .deadline
@@ -268,6 +275,9 @@ impl RoomRequest {
             self.waiting_in = Some(queue.clone());
         }
         let (is_headroom_full, blocks) = (self.uses_headroom_of(queue), self.blocks());
+        // A handler waits for an inbox's pump, unless that would block a thread which the loop may need.
+        let may_wait_for_pump = |_: &_| !(self.is_feed || (blocks && graph::is_borrowed_thread()));
+        let inbox_thread = queue.inbox_thread().filter(may_wait_for_pump);
         queue.locked(|state, after| {
             let waiters = state.waiters.get_or_insert_default();
             let has_overtaken = waiters.list.join(self.ticket);
@@ -315,9 +325,15 @@ impl RoomRequest {
                     ListReader::Receiver(last_read) => awaited = last_read.actors(is_headroom_full),
                 },
             }
-            // A worker with no thread may be waiting for the one that this handler would block.
-            if is_handler && blocks && !workers.iter().all(|w| w.watch_thread(&waiters.moved)) {
-                return Joined::WouldDeadlock;
+            match inbox_thread {
+                _ if !is_handler => {}
+                // An async handler holds no thread, so with the headroom full it waits and does not fail.
+                Some(thread) => awaited.extend((blocks || !is_headroom_full).then_some(thread)),
+                // A worker with no thread may be waiting for the one that this handler would block.
+                None if blocks && !workers.iter().all(|w| w.watch_thread(&waiters.moved)) => {
+                    return Joined::WouldDeadlock;
+                }
+                None => {}
             }
             // A broker's flush stands for a main loop, so that it need not wait for an inbox.
             if self.is_feed && !is_headroom_full && !workers.is_empty() && !queue.is_awaited() {

@@ -1,8 +1,8 @@
 //! Who waits for whom, across every bus in the process, so that no wait closes a circle.
 //!
 //! An actor is something that others can wait for: a worker, the lock of a `FnMut` handler, or a
-//! thread that reads a receiver. Only a thread that stands for an actor touches the graph, and only
-//! when it is about to wait.
+//! thread that reads a receiver or has an inbox. Only a thread that stands for an actor touches the
+//! graph, and only when it is about to wait.
 
 use std::cell::{Cell, RefCell};
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash};
@@ -24,6 +24,7 @@ thread_local! {
     /// Everything that stands still while this thread blocks, outermost first.
     static PLAYING: RefCell<Actors> = const { RefCell::new(Actors::new_const()) };
     static THREAD: Cell<Option<Actor>> = const { Cell::new(None) };
+    static INBOX_THREAD: Cell<Option<Actor>> = const { Cell::new(None) };
     static IN_TASK: Cell<bool> = const { Cell::new(false) };
 }
 
@@ -32,6 +33,8 @@ impl Actor {
     pub(crate) const EXECUTOR: Self = Self(u64::MAX);
     /// Any loop that lends its thread to a worker, and that may read a receiver between two turns.
     pub(crate) const MAIN_LOOP: Self = Self(u64::MAX - 1);
+    /// Whoever follows a wait to this actor has found a circle.
+    const ANYONE: Self = Self(u64::MAX - 2);
 
     /// The part of this worker that handles one key, where it handles several at a time.
     pub(crate) fn for_key(self, key: &impl Hash) -> Self {
@@ -83,6 +86,25 @@ pub(crate) fn this_thread() -> Actor {
     })
 }
 
+/// This thread as the one that pumps its inboxes, for handlers to wait for.
+pub(crate) fn inbox_thread() -> Actor {
+    let actor = INBOX_THREAD.with(Cell::get).unwrap_or_else(Actor::new);
+    INBOX_THREAD.with(|thread| thread.set(Some(actor)));
+    actor
+}
+
+/// Records that this thread, if it has an inbox, cannot pump until some wait of its own is over.
+///
+/// That wait may need any handler, as a read of a receiver does. So no handler waits for the pump
+/// meanwhile, and those that do are told to look again.
+pub(crate) fn pumping_is_held_up() -> Option<Waiting> {
+    let thread = INBOX_THREAD.with(Cell::get)?;
+    let [from, to] = [thread, Actor::ANYONE].map(|actor| Actors::from_elem(actor, 1));
+    let waiting = add(Edge::new(from, to, Need::Work), |_, _| false);
+    look_again(&|edge| edge.to.contains(&thread));
+    waiting
+}
+
 /// What stands still, beside `playing`, if this thread blocks with no deadline.
 pub(crate) fn blocked_with_thread() -> impl Iterator<Item = Actor> {
     let executor = is_in_task().then_some(Actor::EXECUTOR);
@@ -96,6 +118,11 @@ pub(crate) fn is_in_task() -> bool {
         return true;
     }
     IN_TASK.with(Cell::get)
+}
+
+/// Whether this thread belongs to an executor or a main loop, which may have any other work for it.
+pub(crate) fn is_borrowed_thread() -> bool {
+    is_in_task() || playing().contains(&Actor::MAIN_LOOP)
 }
 
 /// Runs `poll`, which is part of an async call, with `is_in_task` true.
@@ -250,12 +277,19 @@ fn answer_is_stuck(graph: &[Edge], new: &Edge) -> bool {
 /// Adds a wait that cannot give way, and has those that can look again.
 fn insist(new: Edge, check: IsStuck) -> Option<Waiting> {
     let waiting = add(new, check)?;
+    look_again(&|_| true);
+    Some(waiting)
+}
+
+/// Wakes those of the waits for room that `is_affected` accepts.
+fn look_again(is_affected: &dyn Fn(&Edge) -> bool) {
     let graph = GRAPH.lock();
-    let rooms = graph.iter().filter_map(Edge::room);
-    let signals: Vec<_> = rooms.map(Listener::signal).collect();
+    let affected = graph.iter().filter(|edge| is_affected(edge));
+    let signals: Vec<_> = affected
+        .filter_map(|edge| Some(edge.room()?.signal()))
+        .collect();
     drop(graph);
     signals.iter().for_each(|signal| signal.notify());
-    Some(waiting)
 }
 
 fn add(new: Edge, check: IsStuck) -> Option<Waiting> {
@@ -274,7 +308,7 @@ type Reached = SmallVec<[bool; 16]>;
 fn follow(graph: &[Edge], new: &Edge, counts: fn(&Edge) -> bool) -> Result<Reached, Circle> {
     let (mut ahead, mut reached) = (new.to.clone(), Reached::from_elem(false, graph.len()));
     while let Some(actor) = ahead.pop() {
-        if new.from.contains(&actor) {
+        if new.from.contains(&actor) || actor == Actor::ANYONE {
             return Err(Circle);
         }
         for (edge, is_reached) in graph.iter().zip(&mut reached) {

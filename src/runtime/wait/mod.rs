@@ -217,7 +217,10 @@ fn block_until(poll: &mut dyn FnMut(&mut Context<'_>) -> Poll<()>) {
         }
         let mut blocked = None;
         while !parker.woken.swap(false, Ordering::Acquire) {
-            blocked.get_or_insert_with(|| ON_BLOCK.try_with(|hook| hook.get().map(|hook| hook())));
+            blocked.get_or_insert_with(|| {
+                let hooked = ON_BLOCK.try_with(|hook| hook.get().map(|hook| hook()));
+                (hooked, graph::pumping_is_held_up())
+            });
             match due.map(|due| due.saturating_duration_since(Instant::now())) {
                 None => thread::park(),
                 Some(Duration::ZERO) => break,

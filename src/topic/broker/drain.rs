@@ -7,11 +7,12 @@ use super::catalog::Catalog;
 use super::unfinished::{Fails, GroupId};
 use crate::runtime::sync::atomic::Ordering::SeqCst;
 use crate::runtime::time::Instant;
+use crate::runtime::wait::graph;
 use crate::runtime::wait::{self, Listener};
 use crate::store::{Result, TopicError};
 use crate::topic::consume::control::{EndOffsets, total_backlog};
 use crate::topic::offload;
-use crate::worker::{Control, Deputy, Phase, WaitError};
+use crate::worker::{BackgroundShutdown, Control, Phase, WaitError};
 
 /// After this long, silence is the store's fault rather than a short timeout's.
 const UNANSWERED: Duration = Duration::from_secs(1);
@@ -24,6 +25,7 @@ impl Catalog {
 
     pub(crate) async fn flush(&self, deadline: Option<Instant>, blocks: bool) -> Result<()> {
         let _waiting = self.state.wait_for_feeds(blocks);
+        let _held_up = graph::pumping_is_held_up();
         let mut ends = None;
         let work = self.flush_noting(deadline, &mut ends);
         let unfinished = &self.state.unfinished;
@@ -62,6 +64,7 @@ impl Catalog {
 
     pub(crate) async fn shutdown(&self, deadline: Option<Instant>, blocks: bool) -> Result<()> {
         let _waiting = self.state.wait_for_feeds(blocks);
+        let _held_up = graph::pumping_is_held_up();
         let (work, unfinished) = (self.drain_and_close(deadline), &self.state.unfinished);
         unfinished
             .report(Fails::FlushAndShutdown, work, Vec::new)
@@ -132,7 +135,11 @@ impl Catalog {
     /// Refuses to wait for a shutdown, which another thread sees through.
     pub(crate) fn delegate_shutdown(self: &Arc<Self>, timeout: Duration) -> TopicError {
         self.state.enter(Phase::Draining);
-        if self.state.deputy.accepts(wait::deadline(timeout)) {
+        if self
+            .state
+            .background_shutdown
+            .claim(wait::deadline(timeout))
+        {
             self.shut_down_unattended(timeout, |_| ());
         }
         WaitError::WouldDeadlock.into()
@@ -141,7 +148,7 @@ impl Catalog {
     pub(crate) fn shut_down_unattended(self: &Arc<Self>, timeout: Duration, then: fn(&Self)) {
         self.state.enter(Phase::Draining);
         let catalog = self.clone();
-        let started = Deputy::start(async move {
+        let started = BackgroundShutdown::start(async move {
             catalog.shut_down_and_log(timeout).await;
             then(&catalog);
         });

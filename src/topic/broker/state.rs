@@ -15,12 +15,12 @@ use crate::store::{Result, TopicError};
 use crate::topic::BrokerConfig;
 use crate::topic::consume::control::ConsumerControl;
 use crate::worker::WorkerThreads;
-use crate::worker::{Control, Count, Deputy, Phase, Shared};
+use crate::worker::{BackgroundShutdown, Control, Count, Phase, Shared};
 
 pub(crate) struct BrokerState {
     pub(crate) shared: Arc<Shared>,
     pub(crate) threads: Arc<WorkerThreads>,
-    pub(crate) deputy: Deputy,
+    pub(crate) background_shutdown: BackgroundShutdown,
     phase: AtomicU8,
     /// Shutdown is not to wait for backlogs.
     is_stopping: AtomicBool,
@@ -48,7 +48,7 @@ impl BrokerState {
                 None,
             ),
             threads: Arc::default(),
-            deputy: Deputy::default(),
+            background_shutdown: BackgroundShutdown::default(),
             phase: AtomicU8::new(Phase::Open as u8),
             changed: Signal::default(),
             consumers_changed: Arc::default(),
@@ -69,7 +69,7 @@ impl BrokerState {
 
     /// Moves shutdown on to `phase`.
     pub(crate) fn enter(&self, phase: Phase) {
-        self.shared.dead_letters.keep_apart();
+        self.shared.dead_letters.stop_pooling();
         self.phase.fetch_max(phase as u8, SeqCst);
         self.changed.notify();
     }

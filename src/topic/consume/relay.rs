@@ -96,7 +96,7 @@ impl<J> Relay<J> {
         }
         let (covered, flush) = self.flush.get_or_insert_with(|| {
             let bus = self.bus.clone();
-            let flush = async move { _ = bus.core().flushed().await };
+            let flush = async move { bus.core().flushed().await };
             (self.published, Box::pin(flush))
         });
         let is_over = flush.as_mut().poll(cx).is_ready();

@@ -117,6 +117,23 @@ fn a_full_receiver_that_is_unread_or_that_the_caller_reads_holds_up_no_flush() {
 }
 
 #[test]
+fn a_consumer_that_fills_an_inbox_holds_up_no_wait_of_that_inboxs_thread() {
+    run(|fx| {
+        let bus = EventBus::builder().capacity(2).build().unwrap();
+        let (orders, inbox, shown) = (fx.orders(1), bus.inbox::<()>(), bus.publisher());
+        let _pumped = inbox.subscribe::<Order>(|_, _| ());
+        let _member = fx
+            .member(&orders, "g")
+            .subscribe(move |record| shown.publish(order(record.id)).unwrap());
+        publish(&orders, 0..10);
+        fx.flush();
+        publish(&orders, 10..20);
+        futures_lite::future::block_on(fx.broker.flush_async(LONG)).unwrap();
+        assert_eq!(inbox.pump(&mut (), 99), 20);
+    });
+}
+
+#[test]
 fn a_full_inbox_or_a_full_receiver_that_rejects_holds_up_no_flush() {
     run(|fx| {
         let bus = EventBus::new();
