@@ -133,7 +133,8 @@ impl Subscriber {
             Some(Some(ended)) => ended,
             Some(None) => {
                 let limit = retry.timeout.unwrap_or_default();
-                CallResult::Failed(anyhow::anyhow!("timed out after {limit:?}"))
+                let text = format!("timed out after {limit:?}");
+                CallResult::Failed(std::io::Error::new(std::io::ErrorKind::TimedOut, text).into())
             }
             None => CallResult::Aborted,
         }

@@ -168,7 +168,8 @@ macro_rules! retry_methods {
             ($noting)(self, "retry_if")
         }
 
-        /// Fails an async handler's attempt, and drops its future, after this long.
+        /// Fails an async handler's attempt, and drops its future, after this long. The error is an
+        /// `io::Error` of the kind `TimedOut`.
         #[cfg(feature = "tokio")]
         pub fn timeout(mut self, timeout: std::time::Duration) -> Self {
             self.$($retry).+.timeout = Some(timeout);

@@ -1,8 +1,8 @@
 //! `retry_if` and `jitter`.
 
-use std::fmt;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
+use std::{fmt, io};
 
 use typebus::dispatch::Manual;
 use typebus::{BusConfig, EventBus, SubscriptionBuilder};
@@ -40,6 +40,15 @@ suite! {
             assert_eq!(attempts(&bus), [1, 3], "shape {shape}");
         }
         assert_eq!(bus.stats().retried, 6);
+    }
+
+    all fn retry_if_knows_a_timeout_by_its_type(on) {
+        let (runtime, bus) = (workers(1), on.bus());
+        let is_timeout = |error: &anyhow::Error| error.downcast_ref::<io::Error>().is_some_and(|e| e.kind() == io::ErrorKind::TimedOut);
+        let stuck = bus.on::<A>().attempts(3).timeout(Duration::from_millis(1)).retry_if(is_timeout);
+        let _stuck = entered(&runtime, || stuck.subscribe_async(|_| std::future::pending::<()>())).unwrap();
+        publish_all(&bus, [1]);
+        assert_eq!(attempts(&bus), [3]);
     }
 
     all fn a_panic_in_retry_if_ends_the_delivery_with_the_handlers_error(on) {
