@@ -114,7 +114,8 @@ impl<R: Request> SubscriptionBuilder<R> {
     }
 
     /// As [`respond`](Self::respond), for an async function, which runs where
-    /// [`subscribe_async`](Self::subscribe_async) says.
+    /// [`subscribe_async`](Self::subscribe_async) says. Even with `concurrency`, requests that have
+    /// no [key](crate::Event::key) are answered one at a time.
     ///
     /// # Errors
     /// As `respond` and `subscribe_async`.

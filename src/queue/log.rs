@@ -72,7 +72,7 @@ pub(super) struct ReaderState {
     /// handler without the worker, and a wake-up needs no `Arc` clone.
     pub(super) idle_handler: Recipients,
     /// Events for it alone, which go first: redeliveries, and the replay of retained events.
-    pub(super) own: VecDeque<Item>,
+    pub(super) extra_items: VecDeque<Item>,
     /// Each epoch is held until the events below its number are finished.
     marks: VecDeque<(u64, Arc<Epoch>)>,
     /// Whether it must call `Log::review` after its next take.
@@ -281,7 +281,7 @@ impl Log {
                 end: None,
                 handler,
                 idle_handler: Recipients::None,
-                own: VecDeque::new(),
+                extra_items: VecDeque::new(),
                 marks: VecDeque::new(),
                 needs_review: false,
             }),
@@ -300,7 +300,7 @@ impl Log {
         state.end = Some(self.written());
         self.revoke_credit();
         reader.taken.store(CLOSED, Ordering::Relaxed);
-        if state.position == self.written() && state.own.is_empty() {
+        if state.position == self.written() && state.extra_items.is_empty() {
             after.rest().handlers.push(state.take_handler());
         }
         self.call(reader, after);
@@ -427,7 +427,7 @@ impl Reader {
 /// What a closed reader had not taken. A flush that waited for it waits until this is dropped.
 pub(super) struct Backlog {
     pub(super) cursor: Option<Cursor>,
-    pub(super) own: VecDeque<Item>,
+    pub(super) extra_items: VecDeque<Item>,
     pub(super) handler: Recipients,
     _marks: VecDeque<(u64, Arc<Epoch>)>,
 }
@@ -453,7 +453,7 @@ impl ReaderState {
         *self.end.as_mut()? = self.position;
         Some(Backlog {
             cursor: self.cursor.take(),
-            own: mem::take(&mut self.own),
+            extra_items: mem::take(&mut self.extra_items),
             handler: self.take_handler(),
             _marks: self.marks.clone(),
         })

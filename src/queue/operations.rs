@@ -168,7 +168,7 @@ impl Operations for Queue {
                 end_unhandled(item, &handler, &Ending::Aborted);
             }
             for backlog in &mut backlogs {
-                for item in backlog.own.drain(..) {
+                for item in backlog.extra_items.drain(..) {
                     end_unhandled(item, &backlog.handler, &Ending::Aborted);
                 }
                 let (mut batch, mut cursor) = (Batch::new(), backlog.cursor.take());
@@ -213,15 +213,15 @@ impl Operations for Queue {
                 let Some(reader) = chosen(log, reader).pop() else {
                     return Err((item, NotAdmitted::Stale));
                 };
-                let mut own = reader.state.lock();
-                if own.is_closed() {
+                let mut reader_state = reader.state.lock();
+                if reader_state.is_closed() {
                     return Err((item, NotAdmitted::Stale));
-                } else if own.own.len() >= limit {
+                } else if reader_state.extra_items.len() >= limit {
                     return Err((item, NotAdmitted::AtLimit));
                 }
                 item.epoch = self.epochs().map(|epochs| epochs.hold(epoch));
                 item.recipients.count_addressed(true);
-                own.own.push_back(item);
+                reader_state.extra_items.push_back(item);
                 log.call(&reader, &mut after);
             }
             Store::List(list) if !list.is_open => return Err((item, NotAdmitted::Stale)),

@@ -18,7 +18,8 @@ pub struct BusStats {
     pub failed: u64,
     /// Deliveries lost to a drop policy, an abort or a missed shutdown deadline.
     pub dropped: u64,
-    /// Deliveries that a filter turned down.
+    /// Deliveries that were not to be made, as when a filter turned the event down, a newer one
+    /// replaced it, or an inbox's handler consumed it.
     pub skipped: u64,
     /// Deliveries that are waiting or under way.
     pub queued: u64,
@@ -37,7 +38,7 @@ pub struct SubscriptionStats {
     pub failed: u64,
     /// Deliveries that were lost.
     pub dropped: u64,
-    /// Deliveries that its filter turned down.
+    /// Deliveries that were not to be made, as when its filter turned the event down.
     pub skipped: u64,
     /// Attempts after a delivery's first.
     pub retried: u64,

@@ -25,7 +25,7 @@ pub struct Report {
     pub delivered: u64,
     /// Deliveries lost to a drop policy, an abort or a missed shutdown deadline.
     pub dropped: u64,
-    /// Deliveries that a filter turned down, or that a newer event replaced.
+    /// Deliveries that a filter turned down, a newer event replaced, or an inbox's handler consumed.
     pub skipped: u64,
     /// Deliveries that failed in every attempt.
     pub failures: Vec<DeadLetter>,

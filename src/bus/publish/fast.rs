@@ -21,6 +21,8 @@ use crate::worker::{Count, INLINE, RequestContext, ThreadState};
 type Thread<'a> = Current<'a, ThreadState>;
 
 impl Core {
+    /// Returns the event if it needs the general way.
+    ///
     /// Every path calls `Event::key`, so that its effects and its panics do not depend on the
     /// dispatcher. Where the key is not needed, the compiler removes the call for most types.
     #[inline(always)]
@@ -33,7 +35,7 @@ impl Core {
         handover: Handover<'_>,
     ) -> Option<UnsentOf<'e, E>> {
         // The thread's flags are tested in the same step as the hint. An inline handler may write into
-        // queues too, but code that reacts to trouble has no fast path: its events need a context.
+        // queues too, but error hooks and dead-event handlers may not: their events need a context.
         let hint = route.hint().with(thread.flags());
         if hint.is_within(Hint::ONE_QUEUE.with(INLINE)) {
             return to_one_queue(thread, route, event, kind);

@@ -171,7 +171,7 @@ impl Core {
         mode: &WaitMode,
     ) -> Result<(), Refused<'e>> {
         let (mut publish, draining) = (Publish::new(*mode, None), &self.registry.draining);
-        // The inline handlers of a blocking publish have run by the time that it is in.
+        // A blocking `offer` runs inline handlers itself, so it leaves nothing unfinished.
         while let Err((unsent, declined)) = self.offer(route, event, &mut publish) {
             let may_go_on = match declined {
                 Declined::Finally(refusal) => Err(refusal),

@@ -3,6 +3,9 @@
 //! Each tries the fast path, in `fast.rs`, which serves the usual cases: inline handlers, one or
 //! two queues that have room, or subscribers of keys. Inside a span it serves only inline handlers,
 //! in `in_span.rs`. Everything else goes the general way, in `general.rs`.
+//!
+//! `publish` is inlined into its caller. What it cannot do there goes to `publish_slowly`, the last
+//! step that knows the event's type, and on through `publish_erased` to `publish_fast_or_general`.
 
 mod cascade;
 mod fast;
@@ -90,11 +93,11 @@ impl Core {
         event: Unsent<'e>,
         mode: &WaitMode,
     ) -> Result<(), PublishError<Unsent<'e>>> {
-        let published = self.publish_any_way(route, event, mode);
+        let published = self.publish_fast_or_general(route, event, mode);
         published.map_err(|(event, refusal)| PublishError::new(refusal, event))
     }
 
-    fn publish_any_way<'e>(
+    fn publish_fast_or_general<'e>(
         &self,
         route: &Route,
         mut event: Unsent<'e>,
@@ -138,7 +141,7 @@ impl Core {
     ) -> Result<(), PublishError<Box<dyn Event>>> {
         let route = self.registry.route_of(&*event);
         event::with_boxed(event, |event| {
-            self.publish_any_way(route, event, &WaitMode::Blocking)
+            self.publish_fast_or_general(route, event, &WaitMode::Blocking)
         })
         .map_err(|(event, refusal)| PublishError::new(refusal, event))
     }

@@ -50,8 +50,8 @@ impl Cursor {
         // SAFETY: the tail keeps a header for as long as a record points to it.
         let stride_of = |word: *mut Header| unsafe { (*word).stride };
         while count < max && word > EPOCH {
-            // Within a run of records of one size, the next address does not wait for this record's
-            // header to be loaded, so the processor reads many records at a time.
+            // The stride is used again while it stays the same, so that the processor can load the
+            // next record before this one's header has arrived.
             let stride = stride_of(word);
             loop {
                 // SAFETY: the next record starts a stride on, in the same chunk.
@@ -203,7 +203,8 @@ impl Batch {
         mut passed: impl FnMut(),
     ) -> Option<B> {
         // The loop's speed depends on how few jumps it takes, so every other case is marked as cold.
-        // These are kept in registers meanwhile. If `deliver` panicked, the rest of the batch would leak.
+        // The position is copied into locals, to stay in registers.
+        // If `deliver` panicked, the rest of the batch would leak.
         let (mut record, all) = (self.at, std::mem::take(&mut self.left));
         let (mut left, mut stopped) = (max.min(all), None);
         let untouched = all - left;
@@ -235,7 +236,7 @@ impl Batch {
                     cold_path();
                     match (*header).release {
                         Release::Share => self.give_back((*body::<Stored>(record)).chunk),
-                        _ => self.release((*header).form, record),
+                        Release::Owner | Release::Nothing => self.release((*header).form, record),
                     }
                 }
                 (record, left) = (record.add((*header).stride), left - 1);

@@ -32,8 +32,8 @@ pub(crate) struct QueueSource {
     shared: Arc<Shared>,
     settings: Settings,
     batch: Batch,
-    /// Whether the batch's first record is out as a job.
-    is_lent: bool,
+    /// Whether the batch's first record has been made a job, which is unfinished.
+    first_is_a_job: bool,
     /// Whether the last batch was small, and yet more than a lone event.
     is_streaming: bool,
     /// When a list last got an event while it was empty, as of the last take. `None` if it was full.
@@ -82,7 +82,7 @@ impl QueueSource {
             queue,
             reader,
             batch: Batch::new(),
-            is_lent: false,
+            first_is_a_job: false,
             is_streaming: false,
             backlog_since: None,
             batch_keys: None,
@@ -127,21 +127,21 @@ impl QueueSource {
                         }
                     }
                 };
-            return Err(self.lend(stopped));
+            return Err(self.job_from_first_record(stopped));
         }
         Ok(true)
     }
 
     /// Makes a job of the batch's first record, which stays there until the job is finished.
     #[inline(never)]
-    fn lend(&mut self, stopped: Option<Stopped>) -> QueuedJob {
+    fn job_from_first_record(&mut self, stopped: Option<Stopped>) -> QueuedJob {
         let record = self.batch.first().expect("a delivery has stopped at it");
         let (mut item, epoch) = (record.to_item(), self.batch.epoch());
         let is_addressed = record.contents().2.is_some() && !item.recipients.is_empty();
         if item.recipients.is_empty() {
             item.recipients = self.handler.clone();
         }
-        self.is_lent = true;
+        self.first_is_a_job = true;
         QueuedJob {
             job: match stopped {
                 Some(stopped) => Job::resume(item, epoch, stopped),
@@ -342,7 +342,7 @@ impl Source for QueueSource {
         self.shared.thread().set_epoch(queued.job.epoch);
         let key = queued.key.take();
         match &self.reader {
-            Some(_) if mem::take(&mut self.is_lent) => {
+            Some(_) if mem::take(&mut self.first_is_a_job) => {
                 drop(queued);
                 self.batch.pop(true);
                 self.status.finished.add(1);
@@ -379,7 +379,7 @@ impl Drop for QueueSource {
         let (queue, reader) = (&self.queue, self.reader.as_ref());
         queue.close(reader);
         queue.shared.inside(|| {
-            if self.is_lent {
+            if self.first_is_a_job {
                 // Its job has accounted for it.
                 self.batch.pop(false);
             }

@@ -69,8 +69,11 @@ impl QueueSource {
             let mut state = reader.state.lock();
             reader.is_called.store(false, Relaxed);
             reader.pass_marks(&mut state, &mut after);
-            let found = if !state.own.is_empty() {
-                let item = self.may_begin().then(|| state.own.pop_front()).flatten();
+            let found = if !state.extra_items.is_empty() {
+                let item = self
+                    .may_begin()
+                    .then(|| state.extra_items.pop_front())
+                    .flatten();
                 item.map_or(Found::TurnOver, |item| Found::Item(item, None))
             } else if let count @ 1.. = reader.take(&mut state, &mut self.batch, max) {
                 self.is_streaming = (2..max / 2).contains(&count);
