@@ -141,6 +141,15 @@ fn idle_subscribers_and_blocked_publishers_are_never_woken_and_threads_end() {
 
     let (buses, go) = (queueing(), Latch::new());
     for bus in &buses {
+        let subscription = bus.subscribe::<Tick<0>>(|_| {});
+        bus.publish(Tick::<0>(0)).unwrap();
+        eventually("a thread has started", || !threads().is_empty());
+        drop(subscription);
+        eventually("it has ended with the subscription", || {
+            threads().is_empty()
+        });
+    }
+    for bus in &buses {
         (0..20).for_each(|_| bus.subscribe::<Tick<0>>(|_| {}).detach());
         bus.publish(Tick::<0>(0)).unwrap();
     }

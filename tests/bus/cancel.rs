@@ -86,6 +86,40 @@ suite! {
         assert_eq!((settle(&bus).dead_events, stall.seen.get()), (2, vec![0, 1]));
     }
 
+    all fn a_filter_a_key_and_a_middleware_run_under_no_lock(on) {
+        type Probe = std::sync::Arc<dyn Fn(&'static str) + Send + Sync>;
+        struct Probing(Probe);
+        impl typebus::Event for Probing {
+            fn key(&self) -> Option<typebus::Key<'_>> {
+                self.0("key");
+                Some(0.into())
+            }
+        }
+        struct Layer;
+        impl typebus::Middleware for Layer {
+            type Context = ();
+            fn before_publish(&self, event: &dyn typebus::Event) -> anyhow::Result<()> {
+                event.downcast_ref::<Probing>().inspect(|event| event.0("middleware"));
+                Ok(())
+            }
+        }
+        // Middleware turns the fast path off, so both are tried.
+        for (builder, expected) in [(on.builder(), 2), (on.builder().middleware(Layer), 3)] {
+            let (bus, seen) = (builder.build().unwrap(), Seen::new());
+            let filtered = bus.on::<Probing>().filter(|event| { event.0("filter"); true }).subscribe(|_| {}).unwrap();
+            let weak = bus.downgrade();
+            let probe: Probe = std::sync::Arc::new(cloned!(seen => move |place| {
+                // These take the registry's lock and each queue's.
+                drop(weak.subscribe::<B>(|_| {}));
+                filtered.stats();
+                seen.push(place);
+            }));
+            (0..3).for_each(|_| assert!(bus.publish(Probing(probe.clone())).is_ok()));
+            settle(&bus);
+            assert_eq!(std::collections::HashSet::<_>::from_iter(seen.get()).len(), expected);
+        }
+    }
+
     all fn a_handler_may_publish_subscribe_and_drop_its_own_handle(on) {
         let (bus, seen, own) = (on.bus(), Seen::new(), Arc::new(Mutex::new(None)));
         let weak = bus.downgrade();

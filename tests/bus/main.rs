@@ -15,6 +15,7 @@ mod config;
 mod deadlines;
 mod deadlock;
 mod dispatchers;
+mod dropped_futures;
 mod failure;
 mod fairness;
 mod flush_and_shutdown;

@@ -100,6 +100,19 @@ suite! {
         bus.shutdown(LONG).unwrap();
     }
 
+    queued fn a_slow_call_raises_one_alert_however_long_it_lasts(on) {
+        let (stall, alerts, after) = (Stall::new(), Seen::new(), Duration::from_millis(8));
+        let watched = on.builder().alert_after(after).on_alert(cloned!(alerts => move |alert| alerts.push(alert.kind)));
+        let bus = watched.build().unwrap();
+        let _slow = bus.subscribe(stall.handler());
+        stall.begin(&bus);
+        alerts.wait_for(1);
+        eventually("several periods have passed", || bus.subscribers()[0].running_for > Some(5 * after));
+        stall.go.open();
+        bus.shutdown(LONG).unwrap();
+        assert_eq!(alerts.get(), [AlertKind::SlowHandler]);
+    }
+
     queued fn a_queue_that_drops_its_oldest_shows_no_backlog_once_it_is_done(on) {
         let bus = on.bus();
         let subscription = bus.on::<A>().overflow(typebus::Overflow::DropOldest).subscribe(|_| {}).unwrap();

@@ -8,6 +8,7 @@ use typebus::dispatch::Inline;
 use typebus::{Event, EventBus, Overflow, PublishErrorKind, Receiver, Subscription};
 
 use crate::rig::*;
+use crate::support::LONG;
 use crate::support::Seen;
 
 /// A bus whose one subscriber is stuck in `A(0)`, with `A(1)` to `A(4)` filling its queue.
@@ -63,6 +64,33 @@ suite! {
             stall.go.open();
             let stats = settle(&bus);
             assert_eq!((stall.seen.get(), stats.published, stats.dropped), (kept.to_vec(), 11, 6));
+        }
+    }
+
+    queued fn caller_runs_means_block_for_a_mut_handler_a_batch_a_responder_and_the_latest(on) {
+        struct Ask(u64);
+        impl Event for Ask {
+            fn key(&self) -> Option<typebus::Key<'_>> {
+                Some(self.0.into())
+            }
+        }
+        impl typebus::Request for Ask {
+            type Reply = ();
+        }
+        for shape in 0..4 {
+            let (bus, stall) = (on.bus(), Stall::new());
+            let (narrow, call) = (bus.on::<Ask>().capacity(1).overflow(Overflow::CallerRuns), stall.handler());
+            let _stalled = match shape {
+                0 => narrow.subscribe_mut(move |ask| call(&A(ask.0))),
+                1 => narrow.subscribe_batch(1, LONG, move |asks| call(&A(asks[0].0))),
+                2 => narrow.respond(move |ask| anyhow::Ok(&A(ask.0)).map(&call)),
+                _ => narrow.latest_per_key().subscribe(move |ask| call(&A(ask.0))),
+            }.unwrap();
+            assert!(bus.publish(Ask(0)).is_ok());
+            stall.seen.wait_for(1);
+            let refusal = (1..100).find_map(|n| bus.try_publish(Ask(n)).err());
+            stall.go.open();
+            assert_eq!(refusal.map(|refusal| refusal.kind()), Some(PublishErrorKind::Full), "shape {shape}");
         }
     }
 

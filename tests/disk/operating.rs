@@ -230,12 +230,10 @@ fn a_consumer_says_once_that_its_stuck_partitions_have_used_up_its_read_ahead() 
                     topic.publish_to(n % partitions, String::new()).unwrap();
                 }
                 let consumer = topic.consumer().name(name).start(typebus::Start::Earliest);
-                let stuck = consumer.concurrency(4).backoff(10 * HOUR);
+                let stuck = consumer.concurrency(4).backoff(HOUR);
                 let stuck = stuck.subscribe_async(|_| async { anyhow::bail!("stuck") });
-                // On the paused clock, these end only when the consumer can do no more.
-                tokio::time::sleep(HOUR).await;
-                topic.publish(String::new()).unwrap();
-                tokio::time::sleep(HOUR).await;
+                // The clock is paused, so this passes at once. The retries in it wake the consumer again.
+                tokio::time::sleep(2 * HOUR).await;
                 stuck.unwrap().abort();
             }
         });

@@ -135,6 +135,18 @@ fn by_default_a_topic_keeps_seven_days() {
 }
 
 #[test]
+fn a_dead_letter_topic_has_no_retention_limit() {
+    let dir = tempfile::tempdir().unwrap();
+    let (broker, notes) = notes(&dir);
+    let member = notes.consumer().group("g");
+    let _failing = member.subscribe(|_| anyhow::bail!("no")).unwrap();
+    write(&notes, 0..1);
+    broker.shutdown(crate::support::LONG).unwrap();
+    let settings = fs::read(dir.path().join("notes.g.dlq.topic/settings")).unwrap();
+    assert_eq!(settings[24..48], [0; 24]);
+}
+
+#[test]
 fn a_cap_on_unread_records_holds_after_a_reopen() {
     let dir = tempfile::tempdir().unwrap();
     let topic = builder(&Broker::open(&dir).unwrap()).retain_until_read(3, WhenFull::Reject);

@@ -25,6 +25,7 @@ struct Store {
     calls: Arc<Mutex<Vec<(&'static str, ThreadId)>>>,
     /// What the next reads of each topic fail with.
     failures: Arc<Mutex<HashMap<String, Vec<TopicError>>>>,
+    appends_begun: Arc<AtomicU64>,
 }
 
 impl Store {
@@ -85,6 +86,7 @@ impl Log for Topic {
 
 impl ByteLog for Topic {
     fn append(&self, entries: &mut [RawEntry<'_>], _: Timestamp, _: u64) -> Result<()> {
+        self.0.appends_begun.fetch_add(1, SeqCst);
         self.0.note("append");
         entries.iter_mut().for_each(|entry| entry.offset = Some(0));
         Ok(())
@@ -203,6 +205,30 @@ fn a_call_that_a_closing_runtime_drops_still_reaches_the_store() {
     let closed = runtime.unwrap().handle().clone();
     let _entered = closed.enter();
     futures_lite::future::block_on(topic.publish_async("one".into())).unwrap();
+    store.assert_made_elsewhere(&["append"]);
+}
+
+#[cfg(feature = "disk")]
+#[test]
+fn a_write_goes_on_when_its_batch_is_dropped_and_its_events_do_not_come_back() {
+    let (store, broker) = Store::failing("a", Vec::new());
+    let topic = broker.topic::<String>("a").raw().open().unwrap();
+    let (mut batch, append_waits) = (vec!["one".into()], store.calls.lock().unwrap());
+    let (mut publish, start) = (
+        Box::pin(topic.publish_batch_async(&mut batch)),
+        std::time::Instant::now(),
+    );
+    while store.appends_begun.load(SeqCst) == 0 && start.elapsed() < LONG {
+        let mut cx = std::task::Context::from_waker(Waker::noop());
+        assert!(publish.as_mut().poll(&mut cx).is_pending());
+        thread::yield_now();
+    }
+    drop(publish);
+    drop(append_waits);
+    while store.calls.lock().unwrap().is_empty() && start.elapsed() < LONG {
+        thread::yield_now();
+    }
+    assert!(batch.is_empty());
     store.assert_made_elsewhere(&["append"]);
 }
 

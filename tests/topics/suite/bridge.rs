@@ -32,6 +32,23 @@ fn a_buss_events_reach_the_topic_with_their_keys() {
 }
 
 #[test]
+fn a_records_headers_name_the_bus_that_it_came_from_and_those_before() {
+    run(|fx| {
+        let [first, second] = ["first", "second"].map(|name| fx.builder(name).create().unwrap());
+        let (origin, relay) = (EventBus::new(), EventBus::new());
+        let _forwarders = [first.forward_from(&origin), second.forward_from(&relay)];
+        let _feed = earliest(&first).forward_to(&relay).unwrap();
+        origin.publish(order(1)).unwrap();
+        let [one, two] =
+            [first, second].map(|topic| take(&mut earliest(&topic).reader().unwrap(), 1).remove(0));
+        let (one, two) = (one.headers(), two.headers());
+        assert!(one.get("bridge.bus").is_some() && one.get("bridge.via").is_none());
+        assert_eq!(two.get("bridge.via"), one.get("bridge.bus"));
+        assert!(two.get("bridge.bus").is_some() && two.get("bridge.bus") != one.get("bridge.bus"));
+    });
+}
+
+#[test]
 fn an_event_that_the_topic_refuses_is_a_dead_letter_of_the_bus() {
     run(|fx| {
         let bus = EventBus::new();

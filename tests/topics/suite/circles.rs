@@ -77,3 +77,24 @@ fn a_handler_that_the_feed_does_not_wait_for_keeps_to_the_cap() {
         handler.join(LONG).unwrap();
     });
 }
+
+#[test]
+fn a_handlers_publish_timeout_keeps_to_the_cap() {
+    run(|fx| {
+        let orders = fx.builder("orders").retain_until_read(4, WhenFull::Block);
+        let (orders, timed_out) = (orders.create().unwrap(), Seen::new());
+        let bus = EventBus::builder().dispatcher(PerHandler).build().unwrap();
+        let (topic, noted, brief) = (orders.clone(), timed_out.clone(), fx.brief);
+        let _handler = bus.subscribe::<Order>(move |first| {
+            if first.id == 0 {
+                let refusal = topic.publish_timeout(order(4), brief).err();
+                noted.push(refusal.is_some_and(|e| {
+                    matches!(e.error(), typebus::TopicError::PublishTimeout { .. })
+                }));
+            }
+        });
+        publish(&orders, 0..4);
+        let _feed = fx.member(&orders, "g").forward_to(&bus).unwrap();
+        assert_eq!(timed_out.wait_for(1), [true]);
+    });
+}

@@ -117,6 +117,18 @@ fn a_groups_dead_letter_is_a_record_that_says_where_it_came_from_and_can_go_back
 }
 
 #[test]
+fn a_long_error_is_cut_at_a_character_within_4_kib() {
+    run(|fx| {
+        let orders = fx.orders(1);
+        let member = fx.member(&orders, "g").attempts(1);
+        let _failing = member.subscribe(|_| anyhow::bail!("€".repeat(2000)));
+        publish(&orders, 0..1);
+        fx.flush();
+        assert_eq!(fx.letters(&orders), [(0, "€".repeat(4096 / 3))]);
+    });
+}
+
+#[test]
 fn stop_ends_the_subscription_at_the_failure_and_leaves_it_uncommitted() {
     run(|fx| {
         let (orders, seen) = (fx.orders(1), Seen::new());
