@@ -186,10 +186,11 @@ pub(super) async fn answer<R: Request>(
     let (caller, mut timer, mut is_reminded) = (Requester::<R>::new(tracker), None, false);
     // A reminder cannot be cancelled, so it saves work only if later requests share it.
     let may_remind = context.is_reused && timeout >= LONG_TIMEOUT;
+    let mut hold = graph::PumpHold::default();
     let is_settled = poll_fn(|cx| {
         let is_first = !is_reminded && timer.is_none();
         let reminds = is_first && may_remind && wait::needs_alarm(cx);
-        match tracker.poll_settled(cx, reminds) {
+        match hold.note(tracker.poll_settled(cx, reminds)) {
             Poll::Ready(()) => Poll::Ready(true),
             Poll::Pending if reminds => {
                 is_reminded = true;
@@ -278,12 +279,13 @@ impl Core {
         let mut inline = published.map_err(|(_, refusal)| refused(type_name::<R>(), refusal))?;
         // Declared after `inline`, so that the caller has gone by the time that is dropped.
         let caller = Requester::<R>::new(&tracker);
+        let mut hold = graph::PumpHold::default();
         let settled = poll_fn(|cx| {
             if let Some(deliveries) = &mut inline {
                 ready!(deliveries.as_mut().poll(cx));
                 inline = None;
             }
-            tracker.poll_settled(cx, false)
+            hold.note(tracker.poll_settled(cx, false))
         });
         let is_settled = wait::unless(timer, settled).await.is_some();
         let reply = caller.reply(is_settled && !tracker.has_timed_out());

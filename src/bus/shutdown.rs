@@ -56,7 +56,6 @@ impl Core {
                 .map(|status| status.actor)
                 .collect()
         });
-        let _held_up = graph::pumping_is_held_up();
         let had_missed = self.missed_deadline.get().is_some();
         wait::until(deadline, work).await?;
         // If another caller's deadline has dropped the work meanwhile, it was not done.

@@ -185,6 +185,7 @@ pub(crate) fn exclusive<E: ?Sized>(
     move |event| {
         let held = handler.try_lock().or_else(|| {
             let _waiting = graph::wait_for_lock(lock)?;
+            let _held_up = graph::pumping_is_held_up(true);
             Some(handler.lock())
         });
         let Some(mut handler) = held else {

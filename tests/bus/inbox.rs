@@ -218,6 +218,24 @@ suite! {
         assert!(drain(&inbox).into_iter().eq(0..400));
     }
 
+    queued fn a_handler_that_fills_the_inbox_lets_an_async_request_receipt_or_join_end(on) {
+        struct Ask;
+        impl Event for Ask {}
+        impl typebus::Request for Ask {
+            type Reply = ();
+        }
+        let bus = on.builder().capacity(2).build().unwrap();
+        let (inbox, follow_ups) = (bus.inbox(), bus.publisher());
+        let _local = log_each(&inbox);
+        let flood = bus.on::<Ask>().respond(move |_| (0..10).try_for_each(|n| Ok(follow_ups.publish(A(n))?))).unwrap();
+        // The first request goes the general way, and the second the fast way.
+        (0..2).for_each(|_| block_on(bus.request_async(Ask, LONG)).unwrap());
+        block_on(bus.publish_tracked(Ask).ok().unwrap().wait_async(LONG)).unwrap();
+        assert!(bus.publish(Ask).is_ok());
+        block_on(flood.join_async(LONG)).unwrap();
+        assert_eq!(drain(&inbox).len(), 40);
+    }
+
     all fn an_async_handler_waits_for_the_pump_but_lets_a_flush_on_that_thread_end(on) {
         let (bus, runtime) = (on.builder().capacity(2).headroom(20).build().unwrap(), workers(1));
         let (inbox, follow_ups, mut log) = (bus.inbox(), bus.publisher(), Log::new());
@@ -385,4 +403,47 @@ fn an_inbox_refuses_the_options_that_it_would_ignore_by_name() {
             .to_string();
         assert!(refusal.contains(name), "{refusal}");
     }
+}
+
+#[test]
+fn a_mut_handler_that_fills_the_inbox_lets_that_thread_have_its_lock() {
+    crate::support::within_deadline(|| {
+        let bus = EventBus::builder().capacity(2).build().unwrap();
+        let (inbox, follow_ups, entered) = (bus.inbox(), bus.publisher(), Latch::new());
+        let _local = log_each(&inbox);
+        let _flood = bus.subscribe_mut::<B>(cloned!(entered => move |b| {
+            entered.open();
+            (0..b.0).for_each(|n| follow_ups.publish(A(n)).unwrap());
+        }));
+        thread::scope(|scope| {
+            scope.spawn(|| bus.publish(B(10)).unwrap());
+            entered.wait();
+            bus.publish(B(0)).unwrap();
+        });
+        assert!(drain(&inbox).into_iter().eq(0..10));
+    });
+}
+
+#[test]
+fn with_the_headroom_full_a_handler_fails_only_if_the_inboxs_thread_waits_with_no_deadline() {
+    crate::support::within_deadline(|| {
+        let bus = On::PerHandler.builder().capacity(2).headroom(3);
+        let bus = bus.build().unwrap();
+        let (inbox, follow_ups, mut log) = (bus.inbox(), bus.publisher(), Log::new());
+        let _local = log_each(&inbox);
+        let _flood =
+            bus.subscribe::<B>(move |b| (0..b.0).try_for_each(|n| Ok(follow_ups.publish(A(n))?)));
+        bus.publish(B(20)).unwrap();
+        while bus.stats().published < 1 + 5 {
+            assert!(bus.flush(Duration::from_millis(5)).is_err());
+        }
+        assert!(bus.flush(Duration::from_millis(20)).is_err());
+        while log.len() < 20 {
+            block_on(inbox.ready());
+            inbox.pump(&mut log, 1);
+        }
+        bus.publish(B(20)).unwrap();
+        bus.flush(Duration::MAX).unwrap();
+        assert_eq!((bus.stats().failed, drain(&inbox).len()), (1, 5));
+    });
 }

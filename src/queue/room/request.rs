@@ -166,8 +166,6 @@ impl RoomRequest {
             },
             _ => None,
         };
-        // This task may be the one that pumps. A blocking wait says the same when its thread sleeps.
-        let _held_up = (!self.blocks()).then(graph::pumping_is_held_up);
         self.with_headroom.clear();
         if self
             .deadline
@@ -327,8 +325,10 @@ impl RoomRequest {
             }
             match inbox_thread {
                 _ if !is_handler => {}
-                // An async handler holds no thread, so with the headroom full it waits and does not fail.
-                Some(thread) => awaited.extend((blocks || !is_headroom_full).then_some(thread)),
+                // With the headroom full, a circle would fail the publish. So it then waits out any
+                // wait of that thread which ends by itself.
+                Some(thread) if is_headroom_full => awaited.push(thread.blocked_for_ever()),
+                Some(thread) => awaited.push(thread),
                 // A worker with no thread may be waiting for the one that this handler would block.
                 None if blocks && !workers.iter().all(|w| w.watch_thread(&waiters.moved)) => {
                     return Joined::WouldDeadlock;

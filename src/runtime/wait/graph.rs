@@ -8,6 +8,7 @@ use std::cell::{Cell, RefCell};
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash};
 use std::marker::PhantomData;
 use std::sync::Arc;
+use std::task::Poll;
 
 use foldhash::{HashMap, HashSet};
 use smallvec::SmallVec;
@@ -33,12 +34,15 @@ impl Actor {
     pub(crate) const EXECUTOR: Self = Self(u64::MAX);
     /// Any loop that lends its thread to a worker, and that may read a receiver between two turns.
     pub(crate) const MAIN_LOOP: Self = Self(u64::MAX - 1);
-    /// Whoever follows a wait to this actor has found a circle.
-    const ANYONE: Self = Self(u64::MAX - 2);
 
     /// The part of this worker that handles one key, where it handles several at a time.
     pub(crate) fn for_key(self, key: &impl Hash) -> Self {
         Self(BuildHasherDefault::<DefaultHasher>::new().hash_one((self, key)) | 1 << 63)
+    }
+
+    /// An inbox's thread, as far as it waits with no deadline.
+    pub(crate) fn blocked_for_ever(self) -> Self {
+        Self(self.0 | 1 << 62)
     }
 
     pub(crate) fn new() -> Self {
@@ -93,16 +97,33 @@ pub(crate) fn inbox_thread() -> Actor {
     actor
 }
 
-/// Records that this thread, if it has an inbox, cannot pump until some wait of its own is over.
+/// Records that this thread, if it has an inbox, may not pump until some wait of its own is over.
+/// `is_endless` says that the thread itself blocks, with no deadline.
 ///
-/// That wait may need any handler, as a read of a receiver does. So no handler waits for the pump
-/// meanwhile, and those that do are told to look again.
-pub(crate) fn pumping_is_held_up() -> Option<Waiting> {
+/// That wait may need any handler, as a read of a receiver does. So handlers use the inbox's headroom
+/// meanwhile, and those that are waiting for the pump are told to look again.
+pub(crate) fn pumping_is_held_up(is_endless: bool) -> Option<Waiting> {
     let thread = INBOX_THREAD.with(Cell::get)?;
-    let [from, to] = [thread, Actor::ANYONE].map(|actor| Actors::from_elem(actor, 1));
-    let waiting = add(Edge::new(from, to, Need::Work), |_, _| false);
-    look_again(&|edge| edge.to.contains(&thread));
+    let mut from = Actors::from_elem(thread, 1);
+    from.extend(is_endless.then(|| thread.blocked_for_ever()));
+    let edge = Edge::new(from.clone(), Actors::new(), Need::Anyone);
+    let waiting = add(edge, |_, _| false);
+    look_again(&|edge| still_waits(edge) && edge.to.iter().any(|to| from.contains(to)));
     waiting
+}
+
+/// Calls `pumping_is_held_up` for a future, when that first has to wait.
+#[derive(Default)]
+pub(crate) struct PumpHold(Option<Waiting>);
+
+impl PumpHold {
+    #[inline]
+    pub(crate) fn note<T>(&mut self, poll: Poll<T>) -> Poll<T> {
+        if poll.is_pending() && self.0.is_none() {
+            self.0 = pumping_is_held_up(false);
+        }
+        poll
+    }
 }
 
 /// What stands still, beside `playing`, if this thread blocks with no deadline.
@@ -154,6 +175,8 @@ enum Need {
     Work,
     /// A lock or a reply, which the one actor has yet to give. With a limit, that needs a free call too.
     Answer(Option<CallLimit>),
+    /// Perhaps anything of anyone. See `pumping_is_held_up`.
+    Anyone,
 }
 
 struct Edge {
@@ -202,12 +225,18 @@ pub(crate) fn wait_for_room(
     workers: Actors,
     room: &Listener<Arc<Signal>>,
 ) -> Option<Waiting> {
-    // A waiter that has been told to look again will find the circle itself, if there is one.
-    fn still_waits(edge: &Edge) -> bool {
-        !edge.room().is_some_and(Listener::is_ready)
-    }
     let edge = Edge::new(waiter, workers, Need::Room(room.twin()));
-    add(edge, |graph, new| is_stuck(graph, new, still_waits))
+    add(edge, |graph, new| {
+        let may_need_waiter = |edge: &Edge| {
+            matches!(edge.need, Need::Anyone) && edge.from.iter().any(|from| new.to.contains(from))
+        };
+        graph.iter().any(may_need_waiter) || is_stuck(graph, new, still_waits)
+    })
+}
+
+/// A waiter that has been told to look again will find the circle itself, if there is one.
+fn still_waits(edge: &Edge) -> bool {
+    !edge.room().is_some_and(Listener::is_ready)
 }
 
 /// Records that this thread waits for `lock`, unless waits that cannot give way would close a circle.
@@ -308,7 +337,7 @@ type Reached = SmallVec<[bool; 16]>;
 fn follow(graph: &[Edge], new: &Edge, counts: fn(&Edge) -> bool) -> Result<Reached, Circle> {
     let (mut ahead, mut reached) = (new.to.clone(), Reached::from_elem(false, graph.len()));
     while let Some(actor) = ahead.pop() {
-        if new.from.contains(&actor) || actor == Actor::ANYONE {
+        if new.from.contains(&actor) {
             return Err(Circle);
         }
         for (edge, is_reached) in graph.iter().zip(&mut reached) {

@@ -31,7 +31,7 @@ mod timer;
 use std::cell::{Cell, OnceCell};
 use std::future::poll_fn;
 use std::io;
-use std::pin::pin;
+use std::pin::{Pin, pin};
 use std::sync::Arc;
 use std::task::{Context, Poll, Wake, Waker};
 use std::time::Duration;
@@ -67,12 +67,22 @@ pub(crate) async fn unless<T>(stop: impl Future, work: impl Future<Output = T>) 
     .await
 }
 
-/// The output of `work`, or `None` at the deadline.
-pub(crate) fn until<T>(
+/// The output of `work`, or `None` at the deadline. The caller may be the task that pumps an inbox, so
+/// its wait is recorded as holding up the pump.
+pub(crate) async fn until<T>(
     deadline: Option<Instant>,
     work: impl Future<Output = T>,
-) -> impl Future<Output = Option<T>> {
-    unless(sleep_until(deadline), work)
+) -> Option<T> {
+    let (mut timer, mut work, mut hold) = (
+        sleep_until(deadline),
+        pin!(work),
+        graph::PumpHold::default(),
+    );
+    poll_fn(|cx| match work.as_mut().poll(cx) {
+        Poll::Ready(output) => Poll::Ready(Some(output)),
+        Poll::Pending => hold.note(Pin::new(&mut timer).poll(cx).map(|()| None)),
+    })
+    .await
 }
 
 /// Lets whatever shares this thread go first.
@@ -217,10 +227,12 @@ fn block_until(poll: &mut dyn FnMut(&mut Context<'_>) -> Poll<()>) {
         }
         let mut blocked = None;
         while !parker.woken.swap(false, Ordering::Acquire) {
-            blocked.get_or_insert_with(|| {
+            if blocked.is_none() {
                 let hooked = ON_BLOCK.try_with(|hook| hook.get().map(|hook| hook()));
-                (hooked, graph::pumping_is_held_up())
-            });
+                blocked = Some((hooked, graph::pumping_is_held_up(due.is_none())));
+                // Those may have run a waker that used up this thread's token.
+                continue;
+            }
             match due.map(|due| due.saturating_duration_since(Instant::now())) {
                 None => thread::park(),
                 Some(Duration::ZERO) => break,

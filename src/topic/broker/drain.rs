@@ -7,7 +7,6 @@ use super::catalog::Catalog;
 use super::unfinished::{Fails, GroupId};
 use crate::runtime::sync::atomic::Ordering::SeqCst;
 use crate::runtime::time::Instant;
-use crate::runtime::wait::graph;
 use crate::runtime::wait::{self, Listener};
 use crate::store::{Result, TopicError};
 use crate::topic::consume::control::{EndOffsets, total_backlog};
@@ -25,7 +24,6 @@ impl Catalog {
 
     pub(crate) async fn flush(&self, deadline: Option<Instant>, blocks: bool) -> Result<()> {
         let _waiting = self.state.wait_for_feeds(blocks);
-        let _held_up = graph::pumping_is_held_up();
         let mut ends = None;
         let work = self.flush_noting(deadline, &mut ends);
         let unfinished = &self.state.unfinished;
@@ -64,7 +62,6 @@ impl Catalog {
 
     pub(crate) async fn shutdown(&self, deadline: Option<Instant>, blocks: bool) -> Result<()> {
         let _waiting = self.state.wait_for_feeds(blocks);
-        let _held_up = graph::pumping_is_held_up();
         let (work, unfinished) = (self.drain_and_close(deadline), &self.state.unfinished);
         unfinished
             .report(Fails::FlushAndShutdown, work, Vec::new)

@@ -89,9 +89,8 @@ impl<'a, E: Event> RoomWait<'a, E> {
     /// the publisher's queue takes that queue's headroom.
     async fn would_deadlock(&self) -> u64 {
         let (state, blocks) = (&self.log.state, self.caller != Caller::Task);
-        let _held_up = graph::pumping_is_held_up();
         if !blocks && graph::playing().is_empty() {
-            // Nobody else can be waiting for a task that is not a handler.
+            // Nobody can be waiting for a task that is not a handler.
             return std::future::pending().await;
         }
         let (mut awaited, mut _waiting) = (Actors::new(), None);
