@@ -1,5 +1,6 @@
 //! What operators and their systems do to a store: updates, renames, archives and limits.
 
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::time::Duration;
 use std::{fs, io};
 
@@ -231,8 +232,16 @@ fn a_consumer_says_once_that_its_stuck_partitions_have_used_up_its_read_ahead() 
                 }
                 let consumer = topic.consumer().name(name).start(typebus::Start::Earliest);
                 let stuck = consumer.concurrency(4).backoff(HOUR);
-                let stuck = stuck.subscribe_async(|_| async { anyhow::bail!("stuck") });
-                // The clock is paused, so this passes at once. The retries in it wake the consumer again.
+                // One retry succeeds, so the consumer reads on and uses up its read-ahead a second time.
+                let calls = AtomicU32::new(0);
+                let stuck = stuck.subscribe_async(move |_| {
+                    let succeeds = calls.fetch_add(1, Relaxed) == partitions;
+                    async move {
+                        anyhow::ensure!(succeeds, "stuck");
+                        Ok(())
+                    }
+                });
+                // The clock is paused, so this passes at once.
                 tokio::time::sleep(2 * HOUR).await;
                 stuck.unwrap().abort();
             }
